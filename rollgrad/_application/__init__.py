@@ -1,0 +1,1 @@
+"""The trainer, the command line and helpers for test suites."""

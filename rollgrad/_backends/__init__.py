@@ -1,0 +1,1 @@
+"""Where environments run: this process, workers, Ray or another library. No TensorFlow."""

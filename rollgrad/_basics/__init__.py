@@ -1,0 +1,1 @@
+"""Checks, spaces, seeding and records. No TensorFlow."""

@@ -1,0 +1,41 @@
+"""Checks of scalar arguments."""
+
+import math
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+
+def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Returns `value` as an `int`, if it is a whole number of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer of at least {minimum}, got {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def check_fraction(name: str, value: Any) -> float:
+    """Returns `value` as a `float`, if it lies in 0..1."""
+    if not 0.0 <= _as_float(name, value) <= 1.0:
+        raise ValueError(f"{name} must lie between 0 and 1, got {value}.")
+    return float(value)
+
+
+def check_positive(name: str, value: Any) -> float:
+    """Returns `value` as a `float`, if it is finite and above 0."""
+    if not 0.0 < _as_float(name, value) < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, got {value}.")
+    return float(value)
+
+
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Raises unless `value` is one of `choices`."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def _as_float(name: str, value: Any) -> float:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, got {value!r}.")
+    return float(value)

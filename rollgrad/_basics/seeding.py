@@ -1,0 +1,62 @@
+"""How one seed becomes the random streams of many episodes."""
+
+import numbers
+import random
+from collections.abc import Sequence
+
+import numpy as np
+
+Seed = int | tuple[int, ...]
+
+# Environments pass their seed to C code, where it must fit a signed 32-bit integer.
+_RESET_SEED_BITS = 31
+
+
+def as_tuple(seed: Seed | Sequence[int]) -> tuple[int, ...]:
+    """Checks a seed and returns its integers."""
+    parts = tuple(seed) if isinstance(seed, tuple | list) else (seed,)
+    if not parts or not all(isinstance(p, numbers.Integral) and int(p) >= 0 for p in parts):
+        raise ValueError(f"seed must be a non-negative integer or a tuple of them, got {seed!r}.")
+    return tuple(map(int, parts))
+
+
+def entropy(seed: Seed) -> np.ndarray:
+    """Encodes a seed so that no two differ only in trailing zeros, which NumPy would ignore."""
+    words = []
+    for part in as_tuple(seed):
+        n_words = max(1, -(-part.bit_length() // 32))
+        words += [n_words, *((part >> 32 * i) & 0xFFFFFFFF for i in range(n_words))]
+    return np.array(words, np.uint32)
+
+
+def start_episode(seed_entropy: np.ndarray, episode: int) -> tuple[int, np.random.Generator]:
+    """Returns an episode's reset seed and the generator of its action noise."""
+    bits = np.random.PCG64(np.random.SeedSequence(seed_entropy, spawn_key=(episode,)))
+    return bits.random_raw() >> (64 - _RESET_SEED_BITS), np.random.Generator(bits)
+
+
+def reset_seeds(seed: Seed, episodes: Sequence[int]) -> list[int]:
+    seed_entropy = entropy(seed)
+    return [start_episode(seed_entropy, episode)[0] for episode in episodes]
+
+
+def collection_generator(seed: Seed) -> np.random.Generator:
+    """Returns a generator for noise that belongs to a collection and not to one episode."""
+    return np.random.default_rng(np.random.SeedSequence(entropy(seed)))
+
+
+class SeedStream:
+    """Gives a new seed for each call that names none."""
+
+    # Keeps the stream apart from seeds such as (run, iteration) that a user may pass.
+    _TAG = 0x9E3779B97F4A7C15
+
+    def __init__(self, seed: Seed | None) -> None:
+        self.root = None if seed is None else as_tuple(seed)
+        self.n_drawn = 0
+
+    def draw(self) -> Seed:
+        if self.root is None:
+            return random.getrandbits(96)  # keras.utils.set_random_seed seeds this.
+        self.n_drawn += 1
+        return (*self.root, self._TAG, self.n_drawn)

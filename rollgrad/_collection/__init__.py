@@ -1,0 +1,1 @@
+"""Acting with TensorFlow policies, and scoring episodes under the tape."""

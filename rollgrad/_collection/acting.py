@@ -1,0 +1,161 @@
+"""The first phase of a collection: picks the actor and runs the episodes."""
+
+import contextlib
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rollgrad._basics import checks, seeding, spaces, trees
+from rollgrad._basics.records import EpisodeBatch
+from rollgrad._basics.seeding import Seed
+from rollgrad._basics.trees import Tree
+from rollgrad._collection import tf_actors
+from rollgrad._collection.policy_view import PolicyView
+from rollgrad._collection.taping import TapedActor
+from rollgrad._environments.batch import BatchEnv
+from rollgrad._rollout import dispatch
+from rollgrad._rollout.actors import HeadActor
+from rollgrad._rollout.schedule import Plan
+from rollgrad.env_spec import EnvSpec
+
+ACTORS = ("auto", "numpy", "graph", "taped", "xla")
+
+
+class Acted(NamedTuple):
+    """A record, the name of the actor that made it, and any scores that it has already taped."""
+
+    batch: EpisodeBatch
+    actor: str
+    scores: tuple[tf.Tensor, tf.Tensor] | None
+
+
+def act(
+    env: BatchEnv,
+    policy: Any,
+    n_episodes: int,
+    *,
+    spec: EnvSpec | None = None,
+    max_steps: int = 1500,
+    seed: Seed | None = None,
+    actor: str = "auto",
+    keep_infos: bool = False,
+    use_action_masks: bool = True,
+    deterministic: bool | None = None,
+    learn: bool = True,
+) -> Acted:
+    """Runs episodes without scoring them. The arguments are the collector's, and two more.
+
+    Args:
+        deterministic: Overrides the policy's own setting. An opaque callable has no such switch.
+        learn: Whether the batch's wrappers may update their statistics.
+    """
+    spec = _check_arguments(env, spec, actor)
+    n_episodes = checks.check_count("n_trajectories", n_episodes)
+    max_steps = checks.check_count("max_steps", max_steps)
+    view = PolicyView(policy)
+    view.prepare(spec)
+    if deterministic is None or view.is_opaque:
+        deterministic = getattr(policy, "deterministic", False) is True
+    seed = env._core.seeds.draw() if seed is None else seeding.as_tuple(seed)
+    use_action_masks = use_action_masks and not view.is_opaque
+    plan = Plan(n_episodes, len(env), max_steps, seed, keep_infos, use_action_masks)
+
+    name, chosen = _make_actor(view, spec, plan, actor, deterministic)
+    in_workers = name == "numpy" and not _overrides_step_conversions(spec)
+    # init_scope hides what TensorFlow does from the caller's tape.
+    with contextlib.nullcontext() if name == "taped" else tf.init_scope():
+        batch = dispatch.roll_out(env, chosen, plan, in_workers=in_workers, learn=learn)
+    batch = dataclasses.replace(
+        batch, spec=spec, deterministic=deterministic, packed=_convert_rewards(spec, batch)
+    )
+    return Acted(batch, name, chosen.padded_scores(batch) if name == "taped" else None)
+
+
+def _check_arguments(env: Any, spec: Any, actor: str) -> EnvSpec:
+    if not tf.executing_eagerly():
+        raise RuntimeError(
+            "Episodes cannot be collected inside tf.function, which would replay the first ones "
+            "for ever. Collect eagerly, and compile only the loss and the update."
+        )
+    if not isinstance(env, BatchEnv):
+        raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
+    checks.check_choice("actor", actor, ACTORS)
+    if spec is None:
+        return EnvSpec(env)
+    if not isinstance(spec, EnvSpec):
+        raise TypeError(f"env_spec must be an EnvSpec, got {spec!r}. Pass max_steps by name.")
+    for name in ("observation_space", "action_space"):
+        ours, theirs = getattr(spec, name), getattr(env, name)
+        if ours is not theirs and ours != theirs:
+            raise ValueError(
+                f"env_spec has the {name} {ours}, but the batch has {theirs}. "
+                "Make the spec from this batch, with its wrappers: EnvSpec(env)."
+            )
+    return spec
+
+
+def _make_actor(
+    view: PolicyView, spec: EnvSpec, plan: Plan, wanted: str, deterministic: bool
+) -> tuple[str, Any]:
+    snapshot = view.policy._numpy_network() if view.is_builtin else None
+    fitting = ["numpy"] * (snapshot is not None) + ["graph"] * (not view.is_opaque) + ["taped"]
+    name = fitting[0] if wanted == "auto" else wanted
+    if name not in fitting:
+        raise ValueError(
+            f"The {name!r} actor cannot run this policy here; use one of {fitting}, or 'auto'. "
+            "'numpy' needs a built-in policy of dense layers, and 'graph' one with get_dist."
+        )
+    featurize, convert_action = _conversions(spec)
+    taped = name == "taped"
+    actor: Any
+    if view.is_builtin:
+        network: Any = snapshot if name == "numpy" else tf_actors.KerasNetwork(view, taped)
+        head = view.policy._numpy_head()
+        actor = HeadActor(featurize, network, head, convert_action, deterministic)
+    else:
+        actor = tf_actors.SamplingActor(
+            view,
+            featurize,
+            convert_action,
+            spec.action_space,
+            seeding.collection_generator(plan.seed),
+            deterministic=deterministic,
+            taped=taped,
+        )
+    return name, TapedActor(view, actor) if taped else actor
+
+
+def _overrides_step_conversions(spec: EnvSpec) -> bool:
+    return spec._overrides("convert_obs_gym_to_tf") or spec._overrides("convert_act_tf_to_gym")
+
+
+def _conversions(spec: EnvSpec) -> tuple[Any, Any]:
+    """Returns the spec's two conversions on NumPy arrays."""
+
+    def featurize(observations: Tree) -> np.ndarray:
+        return np.asarray(spec.convert_obs_gym_to_tf(trees.copy(observations)), np.float32)
+
+    def convert_action(actions: Tree) -> Tree:
+        converted = spec.convert_act_tf_to_gym(trees.map_leaves(tf.constant, actions))
+        n_rows = len(trees.leaves(actions)[0])
+        return spaces.check_actions(spec.action_space, converted, n_rows, np.arange(n_rows))
+
+    return (
+        featurize if spec._overrides("convert_obs_gym_to_tf") else spec._featurizer,
+        convert_action if spec._overrides("convert_act_tf_to_gym") else spec._action_converter,
+    )
+
+
+def _convert_rewards(spec: EnvSpec, batch: EpisodeBatch) -> Any:
+    steps = batch.packed
+    if not spec._overrides("convert_reward_gym_to_tf"):
+        return steps
+    rewards = np.array(spec.convert_reward_gym_to_tf(steps.rewards.copy()), np.float32)
+    if rewards.shape != steps.rewards.shape:
+        raise ValueError(
+            f"convert_reward_gym_to_tf turned rewards of shape {steps.rewards.shape} into "
+            f"{rewards.shape}. It must keep the shape."
+        )
+    return dataclasses.replace(steps, rewards=rewards)

@@ -1,0 +1,1 @@
+"""The batch of environments, its factory and its adapters. No TensorFlow."""

@@ -1,0 +1,64 @@
+"""`make_batch_env`: a batch on any backend, from one description of an environment."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rollgrad._basics import checks
+from rollgrad._basics.seeding import Seed
+from rollgrad._environments import backend_choice
+from rollgrad._environments.batch import BatchEnv
+
+
+def make_batch_env(
+    env: Any,
+    n_envs: int = 1,
+    *,
+    seed: Seed | None = None,
+    backend: str = "serial",
+    n_workers: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Callable[[Any], Any]] = (),
+    max_episode_steps: int | None = None,
+    on_nonfinite: str = "raise",
+    timeout: float | None = None,
+    max_restarts: int = 0,
+    initializer: Callable[[], object] | None = None,
+    address: str | None = None,
+) -> BatchEnv:
+    """Makes a batch of `n_envs` copies of an environment.
+
+    Args:
+        env: An id, a class or a function that makes one environment. A PettingZoo parallel
+            environment gets a slot for each agent of each copy.
+        n_envs: How many copies.
+        seed: Makes the sequence of resets and collections that name no seed repeatable.
+        backend: `"serial"`, `"process"`, `"ray"`, `"envpool"` or `"tensorflow"`.
+        n_workers: Processes, Ray actors or EnvPool threads. By default one for each core.
+        env_kwargs: For the environment's constructor.
+        wrappers: Functions or classes that wrap one environment, innermost first.
+        max_episode_steps: A time limit, in place of the registered one.
+        on_nonfinite: `"raise"`, `"warn"` or `"ignore"` at a NaN or infinite reward or observation.
+        timeout: The seconds that workers may take over one call: a step, or a whole collection.
+        max_restarts: How many times in all a worker that died is replaced.
+        initializer: Runs in each worker before its environments are made.
+        address: The Ray cluster to join. Without it, a local Ray is started if none is running.
+    """
+    checks.check_count("n_envs", n_envs)
+    if max_episode_steps is not None:
+        checks.check_count("max_episode_steps", max_episode_steps)
+    request = backend_choice.Request(
+        env=env,
+        n_envs=n_envs,
+        seed=seed,
+        env_kwargs=dict(env_kwargs or {}),
+        wrappers=tuple(wrappers),
+        max_episode_steps=max_episode_steps,
+        n_workers=n_workers,
+        timeout=timeout,
+        max_restarts=max_restarts,
+        initializer=initializer,
+        address=address,
+    )
+    make_backend = functools.partial(backend_choice.make_backend, backend, request)
+    return BatchEnv._from_backend(make_backend, seed, on_nonfinite)

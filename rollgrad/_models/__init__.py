@@ -1,0 +1,1 @@
+"""Policies, their distributions and environments written in TensorFlow."""

@@ -1,0 +1,1 @@
+"""Gradient checks, landscapes, evaluation and checkpoints."""

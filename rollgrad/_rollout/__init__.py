@@ -1,0 +1,1 @@
+"""The rollout loop, the NumPy actor and what is made of episodes. No TensorFlow."""

@@ -1,0 +1,47 @@
+"""A snapshot of a stack of dense layers, evaluated in NumPy."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+
+def _sigmoid(values: np.ndarray) -> np.ndarray:
+    return 0.5 * (1 + np.tanh(0.5 * values))
+
+
+# By Keras's names. A policy with any other activation gets the graph actor.
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "linear": lambda x: x,
+    "tanh": np.tanh,
+    "relu": lambda x: np.maximum(x, 0),
+    "leaky_relu": lambda x: np.maximum(x, 0.2 * x),
+    "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "softplus": lambda x: np.logaddexp(x, 0),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseLayer:
+    kernel: np.ndarray
+    bias: np.ndarray | None
+    activation: str
+
+
+@dataclasses.dataclass(frozen=True)
+class DenseNetwork:
+    layers: tuple[DenseLayer, ...]
+
+    def begin(self, n_slots: int) -> None:
+        pass
+
+    def __call__(self, slots: np.ndarray, ages: np.ndarray, features: np.ndarray) -> np.ndarray:
+        values = features if features.ndim == 2 else features.reshape(len(features), -1)
+        for layer in self.layers:
+            values = np.dot(values, layer.kernel)
+            if layer.bias is not None:
+                values += layer.bias
+            values = ACTIVATIONS[layer.activation](values)
+        return values

@@ -1,0 +1,145 @@
+"""The one rollout loop. It runs in the parent and in workers alike."""
+
+from typing import Any
+
+import numpy as np
+
+from rollgrad._backends.protocol import Outcome, Stepper
+from rollgrad._basics import seeding, spaces, trees
+from rollgrad._basics.records import EpisodeBatch, Steps
+from rollgrad._basics.trees import Tree
+from rollgrad._rollout import action_masks
+from rollgrad._rollout.actors import Actor
+from rollgrad._rollout.schedule import Plan
+
+
+def run_episodes(stepper: Stepper, actor: Actor, plan: Plan) -> EpisodeBatch | None:
+    """Runs a group's share of the plan, and returns it in order; `None` if it has no share."""
+    episodes = plan.episodes_of(stepper.layout)
+    return _Rollout(stepper, actor, plan, episodes).run() if len(episodes) else None
+
+
+class _Rollout:
+    """The state of one rollout. A `number` is a position in `episodes`, the group's share."""
+
+    def __init__(self, stepper: Stepper, actor: Actor, plan: Plan, episodes: np.ndarray) -> None:
+        layout = stepper.layout
+        self._stepper, self._actor, self._plan, self._episodes = stepper, actor, plan, episodes
+        self._entropy = seeding.entropy(plan.seed)
+        self._n_started = 0
+        self._ticks: list[tuple[Any, ...]] = []
+        # By slot, brought up to date only when an episode ends.
+        self._busy = np.zeros(layout.n_slots, bool)
+        self._numbers = np.zeros(layout.n_slots, np.intp)
+        self._first_ticks = np.zeros(layout.n_slots, np.intp)
+        self._observations = spaces.zeros(layout.observation_space, layout.n_slots)
+        self._masks: np.ndarray | None = None
+        # By episode.
+        self._slots = np.zeros(len(episodes), np.intp)
+        self._terminated = np.zeros(len(episodes), bool)
+        self._truncated = np.zeros(len(episodes), bool)
+        self._final_observations = spaces.zeros(layout.observation_space, len(episodes))
+        self._infos: Any = tuple([] for _ in episodes) if plan.keep_infos else None
+
+    def run(self) -> EpisodeBatch:
+        self._actor.begin(len(self._busy))
+        self._refill()
+        while len(slots := self._busy.nonzero()[0]):
+            self._step_until_an_end(slots)
+            self._refill()
+        return self._record()
+
+    def _step_until_an_end(self, slots: np.ndarray) -> None:
+        numbers = self._numbers[slots]
+        ages = len(self._ticks) - self._first_ticks[slots]
+        observations = trees.take(self._observations, slots)
+        masks = None if self._masks is None else self._masks[slots]
+        steps_left = self._plan.max_steps - int(ages.max())
+        while True:
+            actions, kept = self._actor.act(slots, ages, observations, masks)
+            outcome = self._stepper.step(slots, actions)
+            self._ticks.append(
+                (numbers, ages, observations, masks, outcome.rewards, outcome.raw_rewards, kept)
+            )
+            if self._infos is not None:
+                for number, info in zip(numbers, outcome.infos, strict=True):
+                    self._infos[number].append(trees.snapshot(info))
+            observations, ages, steps_left = outcome.observations, ages + 1, steps_left - 1
+            if not steps_left:
+                cut_off = (ages == self._plan.max_steps) & ~outcome.terminated
+                outcome = outcome._replace(truncated=outcome.truncated | cut_off)
+            ended = outcome.terminated | outcome.truncated
+            if masks is not None:
+                masks = action_masks.read(self._stepper.layout, slots, outcome.infos, ended)
+            if np.count_nonzero(ended):
+                break
+        trees.put(self._observations, slots, observations)
+        if self._masks is not None:
+            self._masks[slots] = masks
+        self._end(slots, numbers, outcome, ended.nonzero()[0])
+
+    def _end(
+        self, slots: np.ndarray, numbers: np.ndarray, outcome: Outcome, rows: np.ndarray
+    ) -> None:
+        numbers = numbers[rows]
+        self._busy[slots[rows]] = False
+        self._terminated[numbers] = outcome.terminated[rows]
+        self._truncated[numbers] = outcome.truncated[rows]
+        trees.put(self._final_observations, numbers, trees.take(outcome.observations, rows))
+
+    def _refill(self) -> None:
+        """Starts the next episodes in the slots that are free."""
+        n_left = len(self._episodes) - self._n_started
+        if not n_left:
+            return
+        size = self._stepper.layout.reset_size
+        taken = self._busy if size == 1 else self._busy.reshape(-1, size).any(axis=1).repeat(size)
+        slots = (~taken).nonzero()[0][:n_left]
+        if not len(slots):
+            return
+        seeds = []
+        for number, slot in enumerate(slots.tolist(), self._n_started):
+            seed, generator = seeding.start_episode(self._entropy, int(self._episodes[number]))
+            self._actor.start_episode(slot, generator)
+            seeds.append(seed)
+            self._numbers[slot], self._slots[number] = number, slot
+            self._busy[slot], self._first_ticks[slot] = True, len(self._ticks)
+        observations, infos = self._stepper.reset(slots, seeds, None)
+        trees.put(self._observations, slots, observations)
+        if self._masks is not None or (
+            self._plan.use_action_masks and action_masks.KEY in infos[0]
+        ):
+            masks = action_masks.read(
+                self._stepper.layout, slots, infos, np.zeros(len(slots), bool)
+            )
+            if self._masks is None:
+                self._masks = trees.zeros_like_rows(masks, len(self._busy))
+            self._masks[slots] = masks
+        self._n_started += len(slots)
+
+    def _record(self) -> EpisodeBatch:
+        numbers, ages, observations, masks, rewards, raw_rewards, kept = trees.concatenate(
+            self._ticks
+        )
+        self._ticks.clear()
+        lengths = np.bincount(numbers)
+        order = np.empty(len(numbers), np.intp)
+        order[(np.cumsum(lengths) - lengths)[numbers] + ages] = np.arange(len(numbers))
+        rows: dict[str, Tree] = {
+            "observations": observations,
+            "action_masks": masks,
+            "rewards": rewards.astype(np.float32),
+            "raw_rewards": raw_rewards,
+            **self._actor.finish(kept),
+        }
+        layout = self._stepper.layout
+        return EpisodeBatch(
+            packed=Steps(**trees.map_leaves(lambda leaf: leaf.take(order, axis=0), rows)),
+            lengths=lengths,
+            terminated=self._terminated,
+            truncated=self._truncated,
+            final_observations=self._final_observations,
+            worlds=self._episodes // layout.world_size,
+            slots=self._slots + layout.first_slot,
+            infos=self._infos,
+        )
