@@ -1,13 +1,18 @@
 """The `rollgrad` command: picks the sub-command, parses its flags and reports mistakes."""
 
+import contextlib
 import importlib
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import textwrap
+import threading
+from collections.abc import Iterator, Sequence
 
 from absl import flags
 
 import rollgrad
+from rollgrad._application import flag_files
 from rollgrad._basics.errors import WorkerError
 
 COMMANDS = {
@@ -37,16 +42,47 @@ def main(argv: Sequence[str] | None = None) -> int:
     flag_values.set_gnu_getopt()
     command.define_flags(flag_values)
     if "--help" in arguments or "-h" in arguments:
-        print(f"{command.__doc__}\n{flag_values.get_help(include_special_flags=False)}")
+        print(f"{command.__doc__}\n{_flags_help(flag_values)}")
         return 0
     try:
-        return command.run(flag_values, flag_values([name, *arguments])[1:]) or 0
+        with _termination_as_interrupt():
+            arguments = flag_files.expand(arguments, flag_values)
+            return command.run(flag_values, flag_values([name, *arguments])[1:]) or 0
     except _USER_MISTAKES as error:
-        print(f"rollgrad {name}: {error}", file=sys.stderr)
+        _report(name, str(error), error)
         return 2
-    except KeyboardInterrupt:
-        print(f"rollgrad {name}: interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as error:
+        _report(name, "interrupted.", error)
         return 130
+
+
+@contextlib.contextmanager
+def _termination_as_interrupt() -> Iterator[None]:
+    """A job scheduler's SIGTERM gets the same care as Ctrl-C."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _report(name: str, message: str, error: BaseException) -> None:
+    print(f"rollgrad {name}: {message}", *getattr(error, "__notes__", ()), file=sys.stderr)
+
+
+def _flags_help(flag_values: flags.FlagValues) -> str:
+    entries = {"--flagfile": "Read more flags from this file, one on each line."}
+    for name in flag_values:
+        flag = flag_values[name]
+        default = "" if flag.default is None else f" (default: {flag.default})"
+        entries[f"--[no]{name}" if flag.boolean else f"--{name}"] = f"{flag.help}{default}"
+    return "\n".join(
+        textwrap.fill(f"  {name}: {text}", 100, subsequent_indent=" " * 6)
+        for name, text in entries.items()
+    )
 
 
 def _usage() -> str:

@@ -1,8 +1,9 @@
 """What the built-in policies share: the network from features to a head's outputs."""
 
+import contextlib
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import keras
@@ -66,6 +67,7 @@ class NetworkPolicy(Policy):
         # Past Keras's tracking: these hold no weights.
         object.__setattr__(self, "_arguments", arguments)
         object.__setattr__(self, "_spaces", None)
+        object.__setattr__(self, "_normalizations", ())
 
     @property
     def is_recurrent(self) -> bool:
@@ -115,6 +117,9 @@ class NetworkPolicy(Policy):
 
     def get_config(self) -> dict[str, Any]:
         stored_spaces = self._spaces and [space_config.to_config(space) for space in self._spaces]
+        normalizations = [
+            trees.map_leaves(np.ndarray.tolist, vars(n)) for n in self._normalizations
+        ]
         arguments = {**self._arguments, "network": self.network}
         return {
             "format_version": FORMAT_VERSION,
@@ -122,6 +127,7 @@ class NetworkPolicy(Policy):
             "trainable": self.trainable,
             # As text, because Keras would read a Dict space's keys as its own config.
             "spaces": json.dumps(stored_spaces),
+            "normalizations": json.dumps(normalizations),
             **{key: keras.saving.serialize_keras_object(value) for key, value in arguments.items()},
         }
 
@@ -135,10 +141,15 @@ class NetworkPolicy(Policy):
                 f"{FORMAT_VERSION}. Upgrade rollgrad."
             )
         stored_spaces = json.loads(config.pop("spaces", "null"))
+        normalizations = tuple(
+            dense.Normalization(**{key: np.array(part, np.float32) for key, part in stored.items()})
+            for stored in json.loads(config.pop("normalizations", "[]"))
+        )
         for key in ("network", "layer_arguments", "activation"):
             if key in config:
                 config[key] = keras.saving.deserialize_keras_object(config[key], custom_objects)
         policy = cls(**config)
+        object.__setattr__(policy, "_normalizations", normalizations)
         if stored_spaces:
             policy._remember_spaces(*map(space_config.from_config, stored_spaces))
         return policy
@@ -165,10 +176,27 @@ class NetworkPolicy(Policy):
                 return None
             bias = layer.bias.numpy() if layer.use_bias else None
             layers.append(dense.DenseLayer(layer.kernel.numpy(), bias, str(name)))
-        return dense.DenseNetwork(tuple(layers))
+        return dense.DenseNetwork(tuple(layers), self._normalizations)
 
     def _remember_spaces(self, observation_space: spaces.Space, action_space: spaces.Space) -> None:
         object.__setattr__(self, "_spaces", (observation_space, action_space))
+
+    @contextlib.contextmanager
+    def _taking_raw(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        normalizations: Sequence[dense.Normalization],
+    ) -> Iterator[None]:
+        """Puts normalisations in front of the network, for as long as it takes to save it."""
+        before = self._spaces, self._normalizations
+        self._remember_spaces(observation_space, action_space)
+        object.__setattr__(self, "_normalizations", (*normalizations, *before[1]))
+        try:
+            yield
+        finally:
+            object.__setattr__(self, "_spaces", before[0])
+            object.__setattr__(self, "_normalizations", before[1])
 
     def _featurize(self, observations: Any) -> np.ndarray:
         batch = spaces.as_batch(self._spaces[0], observations, "observations")
@@ -194,6 +222,10 @@ class NetworkPolicy(Policy):
         return self._decode(values), state
 
     def _encode(self, features: tf.Tensor) -> tf.Tensor:
+        for each in self._normalizations:
+            features = tf.clip_by_value(
+                (features - each.mean) * each.scale, -each.limit, each.limit
+            )
         values = features if self.network is None else self.network(features, training=False)
         if values.shape.rank != 2:
             values = tf.reshape(values, (-1, math.prod(values.shape[1:])))

@@ -24,6 +24,18 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 @dataclasses.dataclass(frozen=True)
+class Normalization:
+    """`clip((features - mean) * scale, -limit, limit)`, with one of each for every feature."""
+
+    mean: np.ndarray
+    scale: np.ndarray
+    limit: np.ndarray
+
+    def __call__(self, features: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum((features - self.mean) * self.scale, -self.limit), self.limit)
+
+
+@dataclasses.dataclass(frozen=True)
 class DenseLayer:
     kernel: np.ndarray
     bias: np.ndarray | None
@@ -33,12 +45,15 @@ class DenseLayer:
 @dataclasses.dataclass(frozen=True)
 class DenseNetwork:
     layers: tuple[DenseLayer, ...]
+    normalizations: tuple[Normalization, ...] = ()
 
     def begin(self, n_slots: int) -> None:
         pass
 
     def __call__(self, slots: np.ndarray, ages: np.ndarray, features: np.ndarray) -> np.ndarray:
         values = features if features.ndim == 2 else features.reshape(len(features), -1)
+        for normalize in self.normalizations:
+            values = normalize(values)
         for layer in self.layers:
             values = np.dot(values, layer.kernel)
             if layer.bias is not None:

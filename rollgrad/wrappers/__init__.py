@@ -1,0 +1,14 @@
+"""Wrappers around a whole batch. Each is a `BatchEnv` itself, and sees only live steps.
+
+They give the same results on every backend. For resizing, grey scale or Atari preprocessing,
+pass Gymnasium's own wrappers to `make_batch_env(..., wrappers=[...])`.
+"""
+
+from rollgrad.wrappers._check_finite import CheckFinite
+from rollgrad.wrappers._episode_monitor import EpisodeMonitor
+from rollgrad.wrappers._frame_stack import FrameStack
+from rollgrad.wrappers._moments import Moments
+from rollgrad.wrappers._normalize import Normalize
+from rollgrad.wrappers._scale_reward import ScaleReward
+
+__all__ = ["CheckFinite", "EpisodeMonitor", "FrameStack", "Moments", "Normalize", "ScaleReward"]

@@ -1,0 +1,60 @@
+"""A check for NaNs and infinities at one place in a stack of wrappers."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollgrad._backends import stages
+from rollgrad._backends.protocol import Stepper
+from rollgrad._basics import checks
+from rollgrad._basics.errors import NonFiniteError
+from rollgrad._basics.trees import Tree
+from rollgrad._environments.batch import BatchEnv, StageFactory
+from rollgrad._environments.wrapper import BatchWrapper
+
+
+class CheckFinite(BatchWrapper):
+    """Raises or warns at a NaN or infinite reward or observation, naming the slot, step and field.
+
+    Every batch checks what its environments give, as its `on_nonfinite` says. This wrapper checks
+    what comes out of the wrappers inside it.
+
+    Args:
+        env: The batch.
+        mode: `"raise"` a `NonFiniteError`, or `"warn"` and go on.
+    """
+
+    def __init__(self, env: BatchEnv, mode: str = "raise") -> None:
+        super().__init__(env)
+        checks.check_choice("mode", mode, ("raise", "warn"))
+        self._mode = mode
+
+    def _collection_stage(self) -> StageFactory:
+        if self._mode == "raise":
+            return _Raising
+        return functools.partial(stages.FiniteCheck, mode="warn")
+
+    def _stepping_stage(self, inner: Stepper) -> Stepper:
+        if self._mode == "raise":
+            return _Raising(inner)
+        return stages.FiniteCheck(inner, "warn", warn_at_once=True)
+
+    def _absorb_own(self, reports: Sequence[Any], learn: bool) -> None:
+        for messages in reports:
+            for message in messages:
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+class _Raising(stages.FiniteCheck):
+    """Raises with this wrapper's cure in place of the batch's."""
+
+    def __init__(self, inner: Stepper) -> None:
+        super().__init__(inner, "warn")
+
+    def check(self, name: str, values: Tree, slots: np.ndarray) -> None:
+        super().check(name, values, slots)
+        if messages := self.report():
+            raise NonFiniteError(f'{messages[0]} Fix it, or use CheckFinite(env, "warn").')

@@ -1,0 +1,43 @@
+"""Rewards times a constant."""
+
+import functools
+
+import numpy as np
+
+from rollgrad._backends.protocol import Outcome, Stepper
+from rollgrad._backends.stages import Stage
+from rollgrad._basics import checks
+from rollgrad._basics.trees import Tree
+from rollgrad._environments.batch import BatchEnv, StageFactory
+from rollgrad._environments.wrapper import BatchWrapper
+
+
+class ScaleReward(BatchWrapper):
+    """Multiplies rewards. Monitors, evaluation and a record's `raw_rewards` keep the raw ones.
+
+    Args:
+        env: The batch.
+        reward_scale: A number above 0.
+    """
+
+    def __init__(self, env: BatchEnv, reward_scale: float) -> None:
+        super().__init__(env)
+        self._reward_scale = checks.check_positive("reward_scale", reward_scale)
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are multiplied by."""
+        return self._reward_scale
+
+    def _collection_stage(self) -> StageFactory:
+        return functools.partial(_Scaling, scale=self._reward_scale)
+
+
+class _Scaling(Stage):
+    def __init__(self, inner: Stepper, scale: float) -> None:
+        super().__init__(inner)
+        self._scale = scale
+
+    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
+        outcome = self.inner.step(slots, actions)
+        return outcome._replace(rewards=outcome.rewards * self._scale)
