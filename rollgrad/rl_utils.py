@@ -1,7 +1,8 @@
 """Returns, advantages and baselines: pure functions of `[T, N]` arrays.
 
 All work inside `tf.function`. Masks may be bool or float, and padding may hold anything, NaN
-included. Results are zero in the padding, and float32 unless the first argument is a float64 tensor.
+included. Results are zero in the padding. They are float32, unless the first argument is a
+float64 tensor.
 """
 
 from typing import Any

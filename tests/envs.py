@@ -69,7 +69,7 @@ class CoinLength(Counter):
 
 
 class AnySpaces(gym.Env):
-    """Random observations for 1 to 6 steps. The reward depends on the action, which must be valid."""
+    """Random observations for 1 to 6 steps, and a reward for each valid action."""
 
     def __init__(self, observation_space=SPACES["box"], action_space=SPACES["discrete"]):
         self.observation_space = copy.deepcopy(observation_space)

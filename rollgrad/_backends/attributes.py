@@ -1,6 +1,8 @@
 """Reaching through an environment's wrappers. These functions run where the environment lives."""
 
-from collections.abc import Iterator
+import functools
+import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -12,6 +14,10 @@ def get_attr(env: Any, name: str) -> Any:
         if hasattr(layer, name):
             return getattr(layer, name)
     raise AttributeError(f"Neither {env} nor anything that it wraps has an attribute {name!r}.")
+
+
+def has_attr(env: Any, name: str) -> bool:
+    return any(hasattr(layer, name) for layer in _layers(env))
 
 
 def set_attr(env: Any, name: str, value: Any) -> None:
@@ -29,12 +35,68 @@ def set_attr(env: Any, name: str, value: Any) -> None:
     setattr(owners[0], name, value)
 
 
+def name_set_by(function: Any) -> str | None:
+    """Returns the attribute's name if `function` is a partial of `set_attr`."""
+    return function.keywords["name"] if getattr(function, "func", None) is set_attr else None
+
+
 def call_method(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return get_attr(env, name)(*args, **kwargs)
 
 
 def is_wrapped(env: Any, wrapper_class: type) -> bool:
     return any(isinstance(layer, wrapper_class) for layer in list(_layers(env))[:-1])
+
+
+class RemoteMember:
+    """Stands in for an environment in a worker: reads, sets and calls what is asked of it."""
+
+    def __init__(self, apply: Callable[[Callable[[Any], Any]], list[Any]]) -> None:
+        object.__setattr__(self, "_ask", lambda function: apply(function)[0])
+
+    @property
+    def unwrapped(self) -> "RemoteMember":
+        # Attributes are found through any wrappers as it is, and a copy would ignore changes.
+        return self
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        is_method, value = self._ask(functools.partial(_peek, name=name))
+        if not is_method:
+            return value
+        return lambda *args, **kwargs: self._ask(
+            functools.partial(call_method, name=name, args=args, kwargs=kwargs)
+        )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._ask(functools.partial(set_attr, name=name, value=value))
+
+
+class ReadOnlyMember:
+    """Stands in for a member that its vector environment hides: it has the shared attributes."""
+
+    def __init__(self, vector_env: Any) -> None:
+        object.__setattr__(self, "_vector_env", vector_env)
+
+    def __repr__(self) -> str:
+        return f"this member of {type(self._vector_env).__name__}, which hides its members,"
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("env", "unwrapped") or callable(value := getattr(self._vector_env, name)):
+            raise AttributeError(name)
+        return value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError(
+            f"Cannot set {name!r} on one member of {type(self._vector_env).__name__}. Set it "
+            "through the vector environment, or when it is made."
+        )
+
+
+def _peek(env: Any, name: str) -> tuple[bool, Any]:
+    value = get_attr(env, name)
+    return (True, None) if inspect.ismethod(value) else (False, value)
 
 
 def _layers(env: Any) -> Iterator[Any]:

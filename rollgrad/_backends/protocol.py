@@ -24,6 +24,7 @@ class Layout:
         first_slot: Where the group starts in the whole batch.
         world_size: Each run of this many slots holds the agents of one world.
         reset_size: Each run of this many slots can only be reset together.
+        takes_seeds: Whether a reset can be given a seed.
     """
 
     n_slots: int
@@ -32,6 +33,7 @@ class Layout:
     first_slot: int = 0
     world_size: int = 1
     reset_size: int = 1
+    takes_seeds: bool = True
 
 
 class Outcome(NamedTuple):
@@ -63,7 +65,8 @@ class Group(Stepper, Protocol):
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
         """Returns `function(environment)` for each slot."""
 
-    def close(self) -> None: ...
+    @property
+    def close(self) -> Callable[[], Any]: ...
 
 
 class Backend(Group, Protocol):
@@ -72,12 +75,18 @@ class Backend(Group, Protocol):
     def run(self, function: Callable[[Stepper], Result]) -> list[Result]:
         """Returns `function(group)` for each group, computed where the group lives."""
 
+    def environment(self, slot: int) -> Any:
+        """Returns a slot's environment, or a stand-in for it."""
+
 
 class LocalBackend:
-    """The `run` of a backend that is a single group in this process."""
+    """What makes a backend of a single group in this process."""
 
     def run(self: Any, function: Callable[[Stepper], Result]) -> list[Result]:
         return [function(self)]
+
+    def environment(self: Any, slot: int) -> Any:
+        return self.apply([slot], lambda env: env)[0]
 
 
 def check_same_spaces(spaces_by_slot: dict[int, tuple[Space, Space]]) -> None:

@@ -1,7 +1,7 @@
 """Gymnasium environments stepped one after another in this process."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,11 @@ from rollgrad._basics.trees import Tree
 
 
 class SerialGroup(protocol.LocalBackend):
-    """A group of environments, each given as itself or as a factory."""
+    """A group with one slot for each environment."""
 
     def __init__(self, envs: Sequence[Any], first_slot: int = 0) -> None:
-        self.envs = build_all(envs, first_slot)
-        with closing_on_error(self.envs, envs):
-            self.layout = _check_layout(self.envs, first_slot)
+        self.envs = envs
+        self.layout = _check_layout(envs, first_slot)
         self._resets = [old_api.make_reset(env) for env in self.envs]
         self._write = spaces.make_writer(self.layout.observation_space, "The observation")
         self._example = spaces.zeros(self.layout.observation_space, 0)
@@ -32,7 +31,7 @@ class SerialGroup(protocol.LocalBackend):
             try:
                 observation, info = self._resets[slot](seed, options)
             except Exception as error:
-                blame(error, self.layout.first_slot + slot, "reset")
+                _blame(error, self.layout.first_slot + slot, "reset")
                 raise
             try:
                 self._write(observations, row, observation)
@@ -51,7 +50,7 @@ class SerialGroup(protocol.LocalBackend):
                 if len(result) != 5:
                     result = old_api.split_done(result)
             except Exception as error:
-                blame(error, self.layout.first_slot + slot, "step")
+                _blame(error, self.layout.first_slot + slot, "step")
                 raise
             try:
                 # Copied at once: the next environment may write into the same buffer.
@@ -97,8 +96,17 @@ class SerialGroup(protocol.LocalBackend):
         return ValueError(f"Environment {self.layout.first_slot + slot}: {problem}")
 
 
-def blame(error: BaseException, index: int, doing: str) -> None:
+@contextlib.contextmanager
+def blaming(index: int, doing: str) -> Iterator[None]:
     """Notes on an environment's own exception which environment raised it."""
+    try:
+        yield
+    except Exception as error:
+        _blame(error, index, doing)
+        raise
+
+
+def _blame(error: Exception, index: int, doing: str) -> None:
     error.add_note(f"Raised by environment {index} in {doing}.")
 
 
@@ -109,13 +117,10 @@ def is_factory(env: Any) -> bool:
 def build_all(sources: Sequence[Any], first_index: int) -> list[Any]:
     """Calls the factories among `sources`, and checks that no environment stands twice."""
     envs: list[Any] = []
-    with closing_on_error(envs, sources):
+    try:
         for index, source in enumerate(sources, first_index):
-            try:
+            with blaming(index, "its constructor"):
                 env = source() if is_factory(source) else source
-            except Exception as error:
-                blame(error, index, "its constructor")
-                raise
             if not (hasattr(env, "reset") and hasattr(env, "step")):
                 raise TypeError(
                     f"envs[{index}] gives {env!r}, which has no reset and step. Give environments "
@@ -123,17 +128,15 @@ def build_all(sources: Sequence[Any], first_index: int) -> list[Any]:
                 )
             envs.append(env)
         _check_distinct(envs, first_index)
+    except BaseException:
+        close_built(envs, sources)
+        raise
     return envs
 
 
-@contextlib.contextmanager
-def closing_on_error(envs: list[Any], sources: Sequence[Any]) -> Any:
-    """Closes the environments that factories made if the block fails; the caller's stay open."""
-    try:
-        yield
-    except BaseException:
-        close_all([env for env, source in zip(envs, sources, strict=False) if env is not source])
-        raise
+def close_built(envs: Sequence[Any], sources: Sequence[Any]) -> None:
+    """Closes the environments that factories made; those that the caller gave stay open."""
+    close_all([env for env, source in zip(envs, sources, strict=False) if env is not source])
 
 
 def close_all(envs: Sequence[Any]) -> None:

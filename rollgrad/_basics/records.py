@@ -23,6 +23,12 @@ class Constant(np.ndarray):
         return array[()] if return_scalar else array.view(type(self))
 
 
+def step_indices(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the time and the episode of each row, for packed episodes of these lengths."""
+    episodes = np.repeat(np.arange(len(lengths)), lengths)
+    return np.arange(len(episodes)) - np.repeat(np.cumsum(lengths) - lengths, lengths), episodes
+
+
 @dataclasses.dataclass(frozen=True)
 class Steps:
     """The steps of some episodes, one row each, episode after episode, without padding.
@@ -90,8 +96,7 @@ class EpisodeBatch:
     @functools.cached_property
     def step_indices(self) -> tuple[np.ndarray, np.ndarray]:
         """The time and the episode of each packed row."""
-        episodes = np.repeat(np.arange(len(self)), self.lengths)
-        return np.arange(self.n_steps) - np.repeat(self.first_rows, self.lengths), episodes
+        return step_indices(self.lengths)
 
     @property
     def first_rows(self) -> np.ndarray:

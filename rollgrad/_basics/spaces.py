@@ -172,7 +172,18 @@ def as_batch(space: Any, values: Any, name: str) -> Tree:
     return parts if isinstance(space, spaces.Dict) else tuple(parts.values())
 
 
-def check_actions(space: Space, actions: Any, n_slots: int, live: np.ndarray) -> Tree:
+def conform(space: Space, batch: Tree, rows: np.ndarray) -> Tree:
+    """Returns a copy of some rows of another library's batch, in the space's order and dtypes."""
+    return trees.map_leaves(
+        lambda leaf, values: values.take(rows, axis=0).astype(leaf.dtype, copy=False),
+        as_tree(space),
+        as_batch(space, batch, "observations"),
+    )
+
+
+def check_actions(
+    space: Space, actions: Any, n_slots: int, live: np.ndarray, box_bounds: bool = True
+) -> Tree:
     """Returns the `live` slots' actions in the space's dtypes, if all of them are valid."""
     batch = as_batch(space, actions, "actions")
     names = iter(name for name, _ in trees.named_leaves(batch, "actions"))
@@ -185,7 +196,8 @@ def check_actions(space: Space, actions: Any, n_slots: int, live: np.ndarray) ->
                 f"{(n_slots, *leaf.shape)}. Got {name} of shape {values.shape} ({values.dtype})."
             )
         values = _cast_exactly(values[live], leaf.dtype, name)
-        low, high = bounds(leaf)
+        is_free = isinstance(leaf, spaces.Box) and not box_bounds
+        low, high = (-np.inf, np.inf) if is_free else bounds(leaf)
         valid = (values >= low) & (values <= high) & np.isfinite(values)
         if not valid.all():
             row = np.argwhere(~valid)[0][0]

@@ -11,16 +11,27 @@ from rollgrad._basics import checks, seeding, spaces, trees
 from rollgrad._basics.records import EpisodeBatch
 from rollgrad._basics.seeding import Seed
 from rollgrad._basics.trees import Tree
-from rollgrad._collection import tf_actors
+from rollgrad._collection import tf_actors, xla_actor
 from rollgrad._collection.policy_view import PolicyView
 from rollgrad._collection.taping import TapedActor
 from rollgrad._environments.batch import BatchEnv
+from rollgrad._models.builtin_policies import FactoredPolicy
+from rollgrad._models.native.group import NativeGroup
+from rollgrad._models.policy_factory import has_plain_conversions
 from rollgrad._rollout import dispatch
 from rollgrad._rollout.actors import HeadActor
 from rollgrad._rollout.schedule import Plan
 from rollgrad.env_spec import EnvSpec
 
 ACTORS = ("auto", "numpy", "graph", "taped", "xla")
+_NEEDS = {
+    "numpy": "a built-in policy of dense layers, whose forward pass is not overridden",
+    "graph": "a policy with get_dist",
+    "xla": (
+        "backend='tensorflow' without batch wrappers, a built-in Normal or categorical policy, "
+        "a plain EnvSpec, and no keep_infos"
+    ),
+}
 
 
 class Acted(NamedTuple):
@@ -58,15 +69,25 @@ def act(
     view.prepare(spec)
     if deterministic is None or view.is_opaque:
         deterministic = getattr(policy, "deterministic", False) is True
+    env._warn_if_ignored(seed)
     seed = env._core.seeds.draw() if seed is None else seeding.as_tuple(seed)
     use_action_masks = use_action_masks and not view.is_opaque
     plan = Plan(n_episodes, len(env), max_steps, seed, keep_infos, use_action_masks)
 
-    name, chosen = _make_actor(view, spec, plan, actor, deterministic)
-    in_workers = name == "numpy" and not _overrides_step_conversions(spec)
+    snapshot = view.policy._numpy_network() if view.is_builtin else None
+    fitting = _fitting_actors(env, view, spec, plan, snapshot is not None)
+    name = _choose(actor, fitting, view)
     # init_scope hides what TensorFlow does from the caller's tape.
     with contextlib.nullcontext() if name == "taped" else tf.init_scope():
-        batch = dispatch.roll_out(env, chosen, plan, in_workers=in_workers, learn=learn)
+        if name == "xla":
+            env._core.driver = None
+            batch = xla_actor.roll_out(env._backend(), view, plan, deterministic)
+            if not xla_actor.is_finite(batch):
+                name = fitting[1]  # It runs the same episodes, and can say where the NaN began.
+        if name != "xla":
+            chosen = _make_actor(name, view, snapshot, spec, plan, deterministic)
+            in_workers = name == "numpy" and not _overrides_step_conversions(spec)
+            batch = dispatch.roll_out(env, chosen, plan, in_workers=in_workers, learn=learn)
     batch = dataclasses.replace(
         batch, spec=spec, deterministic=deterministic, packed=_convert_rewards(spec, batch)
     )
@@ -96,17 +117,36 @@ def _check_arguments(env: Any, spec: Any, actor: str) -> EnvSpec:
     return spec
 
 
-def _make_actor(
-    view: PolicyView, spec: EnvSpec, plan: Plan, wanted: str, deterministic: bool
-) -> tuple[str, Any]:
-    snapshot = view.policy._numpy_network() if view.is_builtin else None
-    fitting = ["numpy"] * (snapshot is not None) + ["graph"] * (not view.is_opaque) + ["taped"]
-    name = fitting[0] if wanted == "auto" else wanted
-    if name not in fitting:
+def _fitting_actors(
+    env: BatchEnv, view: PolicyView, spec: EnvSpec, plan: Plan, has_snapshot: bool
+) -> list[str]:
+    """Returns the actors that can run this collection, fastest first."""
+    can_compile = (
+        type(env) is BatchEnv
+        and isinstance(env._backend(), NativeGroup)
+        and view.is_builtin
+        and not isinstance(view.policy, FactoredPolicy)
+        and has_plain_conversions(spec)
+        and not plan.keep_infos
+    )
+    fits = {"xla": can_compile, "numpy": has_snapshot, "graph": not view.is_opaque, "taped": True}
+    return [name for name, can_run in fits.items() if can_run]
+
+
+def _choose(wanted: str, fitting: list[str], view: PolicyView) -> str:
+    if wanted == "auto":
+        # XLA may lack an operation of the user's own network, so that takes asking for.
+        return next(name for name in fitting if name != "xla" or not view.runs_user_code)
+    if wanted not in fitting:
         raise ValueError(
-            f"The {name!r} actor cannot run this policy here; use one of {fitting}, or 'auto'. "
-            "'numpy' needs a built-in policy of dense layers, and 'graph' one with get_dist."
+            f"The {wanted!r} actor needs {_NEEDS[wanted]}. Here, use 'auto' or one of {fitting}."
         )
+    return wanted
+
+
+def _make_actor(
+    name: str, view: PolicyView, snapshot: Any, spec: EnvSpec, plan: Plan, deterministic: bool
+) -> Any:
     featurize, convert_action = _conversions(spec)
     taped = name == "taped"
     actor: Any
@@ -124,7 +164,7 @@ def _make_actor(
             deterministic=deterministic,
             taped=taped,
         )
-    return name, TapedActor(view, actor) if taped else actor
+    return TapedActor(view, actor) if taped else actor
 
 
 def _overrides_step_conversions(spec: EnvSpec) -> bool:

@@ -25,6 +25,10 @@ _PROBE_ROWS = 5
 _memories: dict[int, dict[Hashable, Any]] = {}
 
 
+class _Token:
+    pass
+
+
 class PolicyView:
     """Says what a policy is, and calls it accordingly.
 
@@ -87,14 +91,14 @@ class PolicyView:
         memory.update({"checked spec": spec, "checked kind": kind})
 
     def compiled(
-        self, name: Hashable, function: Callable[..., Any], *arguments: Any, jit: bool = False
+        self, name: Hashable, function: Callable[..., Any], *arguments: Any
     ) -> Callable[..., Any]:
         """Returns `function(view, *arguments)` as a graph that takes any size in the first axes.
 
         It is traced once for each policy, `name` and form of the arguments.
         """
         signature = tf.nest.map_structure(_any_first_axis, arguments)
-        key = (name, jit, str(signature))
+        key = (name, str(signature))
         memory = self._memory()
         if key not in memory:
             # The graph outlives this view, and must not keep the policy alive.
@@ -103,10 +107,14 @@ class PolicyView:
                 traced = tf.function(
                     lambda *values: function(view, *values),
                     autograph=self.runs_user_code,
-                    jit_compile=jit,
                 )
                 memory[key] = traced.get_concrete_function(*signature)
         return memory[key]
+
+    @property
+    def token(self) -> object:
+        """An object that lives as long as the policy's graphs, to key others' caches with."""
+        return self._memory().setdefault("token", _Token())
 
     def forget_graphs(self) -> None:
         self._memory().clear()

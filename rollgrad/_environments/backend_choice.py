@@ -4,13 +4,23 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rollgrad._backends import serial
+from rollgrad._backends import envpool_group, local
 from rollgrad._backends.protocol import Backend
-from rollgrad._basics import checks
+from rollgrad._backends.workers import pool, process_transport, ray_transport
+from rollgrad._basics import checks, seeding
 from rollgrad._basics.seeding import Seed
 from rollgrad._environments import sources
 
 BACKENDS = ("serial", "process", "ray", "envpool", "tensorflow")
+
+# The arguments that only some backends can honour. `n_workers` changes no result, so all take it.
+_SUPPORTED_BY = {
+    "wrappers": ("serial", "process", "ray"),
+    "timeout": ("process", "ray"),
+    "max_restarts": ("process", "ray"),
+    "initializer": ("process", "ray"),
+    "address": ("ray",),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,11 +41,56 @@ class Request:
 
 
 def make_backend(name: str, request: Request) -> Backend:
-    checks.check_choice("backend", name, BACKENDS)
-    factory = sources.EnvFactory(
-        sources.resolve(request.env),
-        request.env_kwargs,
-        request.wrappers,
-        request.max_episode_steps,
+    _check(name, request)
+    if name == "envpool":
+        return _make_envpool(request)
+    if name == "tensorflow":
+        from rollgrad._models.native import group  # Only this backend needs TensorFlow.
+
+        return group.make(
+            request.env, request.n_envs, request.env_kwargs, request.max_episode_steps
+        )
+    source = sources.resolve(request.env)
+    factories = request.n_envs * [
+        sources.EnvFactory(source, request.env_kwargs, request.wrappers, request.max_episode_steps)
+    ]
+    if name == "serial":
+        return local.make_group(factories)
+    is_ray = name == "ray"
+    return pool.WorkerPool(
+        ray_transport.RayTransport(request.address)
+        if is_ray
+        else process_transport.ProcessTransport(),
+        factories,
+        n_workers=request.n_workers,
+        timeout=request.timeout,
+        max_restarts=request.max_restarts,
+        initializer=request.initializer,
     )
-    return serial.SerialGroup([factory] * request.n_envs)
+
+
+def _check(name: str, request: Request) -> None:
+    checks.check_choice("backend", name, BACKENDS)
+    checks.check_count("max_restarts", request.max_restarts, minimum=0)
+    if request.n_workers is not None:
+        checks.check_count("n_workers", request.n_workers)
+    if request.timeout is not None:
+        checks.check_positive("timeout", request.timeout)
+    for argument, backends in _SUPPORTED_BY.items():
+        if getattr(request, argument) and name not in backends:
+            raise ValueError(
+                f"backend={name!r} cannot honour {argument}; only {', '.join(backends)} can. "
+                "Leave it out, or change the backend."
+            )
+
+
+def _make_envpool(request: Request) -> Backend:
+    if not isinstance(request.env, str):
+        raise ValueError(f'backend="envpool" takes one of its own ids, got {request.env!r}.')
+    options = dict(request.env_kwargs)
+    if request.max_episode_steps is not None:
+        options["max_episode_steps"] = request.max_episode_steps
+    if request.n_workers is not None:
+        options["num_threads"] = request.n_workers
+    seeds = seeding.reset_seeds(seeding.SeedStream(request.seed).draw(), range(request.n_envs))
+    return envpool_group.EnvPoolGroup(request.env, seeds, options)

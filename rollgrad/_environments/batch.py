@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from rollgrad._backends import attributes, serial, stages
+from rollgrad._backends import attributes, concatenation, local, stages, vector
 from rollgrad._backends.protocol import Backend, Layout, Result, Stepper
 from rollgrad._basics import checks, seeding, spaces, trees
 from rollgrad._basics.seeding import Seed
@@ -74,6 +74,7 @@ class BatchEnv:
 
     Args:
         envs: Environments, or functions that make one. Old-style Gym environments work too.
+            A PettingZoo parallel environment gets a slot for each of its agents.
         seed: Makes the sequence of resets and collections that name no seed repeatable.
         on_nonfinite: `"raise"`, `"warn"` or `"ignore"` at a NaN or infinite reward or observation.
     """
@@ -89,7 +90,39 @@ class BatchEnv:
         envs = list(envs)
         if not envs:
             raise ValueError("A batch needs at least one environment, but the list is empty.")
-        self._open(lambda: serial.SerialGroup(envs), seed, on_nonfinite)
+        self._open(lambda: local.make_group(envs), seed, on_nonfinite)
+
+    @staticmethod
+    def from_vector_env(
+        vector_env: Any, *, seed: Seed | None = None, on_nonfinite: str = "raise"
+    ) -> "BatchEnv":
+        """Makes a batch of a Gymnasium `VectorEnv`, in any auto-reset mode, and takes it over."""
+        return BatchEnv._from_backend(lambda: vector.VectorGroup(vector_env), seed, on_nonfinite)
+
+    @staticmethod
+    def concatenate(batches: Sequence["BatchEnv"], *, seed: Seed | None = None) -> "BatchEnv":
+        """Puts batches side by side and takes them over: closing the result closes them.
+
+        Args:
+            batches: With equal spaces and equally many agents in a world, on any backends.
+            seed: As for `BatchEnv`; by default, that of the first batch.
+        """
+        if not batches or any(type(batch) is not BatchEnv for batch in batches):
+            raise ValueError(
+                f"Expected one or more plain batches, got {batches!r}. Put batch wrappers around "
+                "the result instead."
+            )
+        if len({id(batch._core) for batch in batches}) < len(batches):
+            raise ValueError("A batch is given twice, so its episodes would mix. Make another.")
+        parts, first = [batch._backend() for batch in batches], batches[0]._core
+        joined = BatchEnv._from_backend(
+            lambda: concatenation.ConcatenatedBackend(parts),
+            first.seeds.root if seed is None else seed,
+            first.on_nonfinite,
+        )
+        for batch in batches:
+            batch._core.closed = True
+        return joined
 
     @staticmethod
     def _from_backend(
@@ -139,8 +172,7 @@ class BatchEnv:
     def __getitem__(self, index: int) -> Any:
         """Returns an environment, or a stand-in for it if it lives in a worker."""
         (slot,) = self._slots(operator.index(index))
-        backend = self._backend()
-        return backend.proxy(slot) if hasattr(backend, "proxy") else backend.apply([slot], _same)[0]
+        return self._backend().environment(slot)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -183,6 +215,7 @@ class BatchEnv:
         slots, order = np.unique(asked, return_index=True)
         self._check_resettable(asked, slots)
         seeds = self._reset_seeds(asked, seed)
+        self._warn_if_ignored(seed)
         if self._stepping is None or self._core.driver is not self._stepping:
             self._stepping = self._core.driver = _Stepping(self._make_stepper())
         state = self._stepping
@@ -202,14 +235,22 @@ class BatchEnv:
             actions: One for each slot: an array, a nest of arrays, or a list of single actions.
                 All are checked before any environment moves. Those of ended slots are ignored.
         """
+        return self._advance(actions)[0]
+
+    def _advance(
+        self, actions: Any, check_box_bounds: bool = True
+    ) -> tuple[Transition, np.ndarray]:
+        """Also returns the rewards from before any batch wrapper."""
         state = self._current_stepping()
         if not state.started.all():
             waiting = np.flatnonzero(~state.started).tolist()
             raise ValueError(f"Slots {waiting} have not been reset. Call reset() before step().")
         live = ~(state.terminated | state.truncated)
         slots = np.flatnonzero(live)
-        actions = spaces.check_actions(self.action_space, actions, len(self), slots)
-        rewards = np.zeros(len(self))
+        actions = spaces.check_actions(
+            self.action_space, actions, len(self), slots, check_box_bounds
+        )
+        rewards, raw_rewards = np.zeros(len(self)), np.zeros(len(self))
         infos: list[dict[str, Any]] = [{} for _ in range(len(self))]
         if len(slots):
             # If the step fails half way, nobody knows which environments moved.
@@ -217,13 +258,13 @@ class BatchEnv:
             outcome = state.stepper.step(slots, actions)
             self._core.driver = state
             trees.put(state.observations, slots, outcome.observations)
-            rewards[slots] = outcome.rewards
+            rewards[slots], raw_rewards[slots] = outcome.rewards, outcome.raw_rewards
             state.terminated[slots] = outcome.terminated
             state.truncated[slots] = outcome.truncated
             for slot, info in zip(slots.tolist(), outcome.infos, strict=True):
                 infos[slot] = trees.snapshot(info)
         flags = state.terminated.copy(), state.truncated.copy()
-        return Transition(trees.copy(state.observations), rewards, *flags, live, infos)
+        return Transition(trees.copy(state.observations), rewards, *flags, live, infos), raw_rewards
 
     def step(self, actions: Any) -> tuple[Tree, np.ndarray, np.ndarray, list[dict[str, Any]]]:
         """Like `advance`, but returns `(obs, rewards, dones, infos)`."""
@@ -276,7 +317,7 @@ class BatchEnv:
 
     def _backend(self) -> Backend:
         if self._core.closed:
-            raise ValueError("This batch is closed. Make a new one.")
+            raise ValueError("This batch is closed, or has been joined into another.")
         return self._core.backend
 
     def _current_stepping(self) -> _Stepping:
@@ -302,6 +343,15 @@ class BatchEnv:
         if ((array < -len(self)) | (array >= len(self))).any():
             raise IndexError(f"The indices {indices!r} do not fit a batch of {len(self)}.")
         return [index % len(self) for index in array.tolist()]
+
+    def _warn_if_ignored(self, seed: Any) -> None:
+        if not self._layout.takes_seeds and any(part is not None for part in np.ravel(seed)):
+            warnings.warn(
+                "This backend's environments are seeded once, by make_batch_env(seed=...). "
+                "A later seed fixes the action noise, but not the resets.",
+                UserWarning,
+                stacklevel=2,
+            )
 
     def _check_resettable(self, asked: np.ndarray, slots: np.ndarray) -> None:
         if len(slots) != len(asked):
@@ -331,7 +381,3 @@ class BatchEnv:
             new if old is None and not self._core.seeded[slot] else old
             for slot, old, new in zip(slots, given, fresh, strict=True)
         ]
-
-
-def _same(env: Any) -> Any:
-    return env

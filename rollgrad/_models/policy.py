@@ -157,8 +157,8 @@ class Policy(keras.Model):
         features = tf.cast(features, tf.float32)
         if features.shape.rank < 2:
             raise ValueError(
-                f"A policy takes a batch of features, [B, ...], got shape {features.shape}. For one "
-                "observation, pass observation[None]; for choices, spec.convert_obs_gym_to_tf(obs)."
+                f"A policy takes a batch of features, [B, ...], got shape {features.shape}. "
+                "For one observation, pass obs[None]; for choices, spec.convert_obs_gym_to_tf(obs)."
             )
         if self._feature_shape is None:
             self._build_for(features.shape[1:])

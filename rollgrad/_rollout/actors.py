@@ -10,7 +10,7 @@ from rollgrad._basics.trees import Tree
 from rollgrad._rollout import heads
 
 # An episode draws its noise in blocks of this many steps. Changing it changes seeded episodes.
-_NOISE_BLOCK = 64
+NOISE_BLOCK = 64
 
 
 class Actor(Protocol):
@@ -51,7 +51,7 @@ class HeadActor:
     def begin(self, n_slots: int) -> None:
         self.network.begin(n_slots)
         self._generators: list[Any] = [None] * n_slots
-        self._noise = np.zeros((n_slots, _NOISE_BLOCK, self.head.size), np.float32)
+        self._noise = np.zeros((n_slots, NOISE_BLOCK, self.head.size), np.float32)
 
     def start_episode(self, slot: int, generator: np.random.Generator) -> None:
         self._generators[slot] = generator
@@ -63,23 +63,31 @@ class HeadActor:
         if masks is not None:
             outputs = np.where(masks, outputs, -np.inf)
         samples = self.head.sample(outputs, self._next_noise(slots, ages))
-        return self.convert_action(self._actions(samples)), {"outputs": outputs, "samples": samples}
-
-    def finish(self, kept: dict[str, Tree]) -> dict[str, Tree]:
-        samples = kept["samples"]
-        actions = self._actions(samples)
-        return {
-            "actions": actions,
-            "log_probs": self.head.log_prob(kept["outputs"], samples).astype(np.float32),
-            "unsquashed_actions": None if actions is samples else samples,
+        return self.convert_action(_to_actions(self.head, samples)), {
+            "outputs": outputs,
+            "samples": samples,
         }
 
-    def _actions(self, samples: Tree) -> Tree:
-        return self.head.squash(samples) if type(self.head) is heads.SquashedHead else samples
+    def finish(self, kept: dict[str, Tree]) -> dict[str, Tree]:
+        return finish_samples(self.head, kept["outputs"], kept["samples"])
 
     def _next_noise(self, slots: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        positions = ages % _NOISE_BLOCK
+        positions = ages % NOISE_BLOCK
         if not self.deterministic and np.count_nonzero(positions) < len(positions):
             for slot in slots[positions == 0].tolist():
-                self._noise[slot] = self.head.draw_noise(self._generators[slot], _NOISE_BLOCK)
+                self._noise[slot] = self.head.draw_noise(self._generators[slot], NOISE_BLOCK)
         return self._noise[slots, positions]
+
+
+def finish_samples(head: heads.Head, outputs: np.ndarray, samples: Tree) -> dict[str, Tree]:
+    """Returns the record's fields that follow from a head's outputs and samples."""
+    actions = _to_actions(head, samples)
+    return {
+        "actions": actions,
+        "log_probs": head.log_prob(outputs, samples).astype(np.float32),
+        "unsquashed_actions": None if actions is samples else samples,
+    }
+
+
+def _to_actions(head: heads.Head, samples: Tree) -> Tree:
+    return head.squash(samples) if type(head) is heads.SquashedHead else samples

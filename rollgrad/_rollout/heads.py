@@ -6,7 +6,8 @@ A head is a snapshot. It holds the policy's standard deviation or temperature as
 import dataclasses
 import functools
 import math
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -61,8 +62,8 @@ class SquashedHead(NormalHead):
     low: np.ndarray
     high: np.ndarray
 
-    def squash(self, samples: np.ndarray) -> np.ndarray:
-        return (self.high + self.low) / 2 + (self.high - self.low) / 2 * np.tanh(samples)
+    def squash(self, samples: Any, tanh: Callable[[Any], Any] = np.tanh) -> Any:
+        return tanh(samples) * ((self.high - self.low) / 2) + (self.high + self.low) / 2
 
     def log_prob(self, outputs: np.ndarray, samples: Tree) -> np.ndarray:
         # log(1 - tanh(x)^2), in a form that survives saturation.

@@ -1,0 +1,1 @@
+"""Groups of environments in other processes: the pool, and its two transports."""

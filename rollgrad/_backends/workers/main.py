@@ -1,0 +1,86 @@
+"""The program that a process worker runs."""
+
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from multiprocessing.connection import Connection
+
+from rollgrad._backends.workers import process_transport
+
+
+class _Cancelled(BaseException):
+    """Not an `Exception`, so that an environment's own handlers let it pass."""
+
+
+class _Server:
+    def __init__(self, connection: Connection, shared: mmap.mmap) -> None:
+        self._connection, self._shared = connection, shared
+        self._can_cancel = False
+        # A handler, since SIG_IGN would be handed down to the environments' children.
+        signal.signal(signal.SIGINT, lambda *_: None)
+        signal.signal(process_transport.CANCEL_SIGNAL, self._cancel)
+
+    def serve(self) -> None:
+        from rollgrad._backends.workers import service  # Slow: the handlers must come first.
+
+        worker = service.Service()
+        while True:
+            request = self._connection.recv_bytes()
+            try:
+                self._can_cancel = True
+                answer = worker.handle(request)
+                self._can_cancel = False
+            except _Cancelled:
+                answer = pickle.dumps(None)
+            sys.stdout.flush()
+            self._send(answer)
+
+    def _cancel(self, *_: object) -> None:
+        if self._can_cancel:
+            self._can_cancel = False
+            raise _Cancelled
+
+    def _send(self, answer: bytes) -> None:
+        fits = len(answer) <= len(self._shared)
+        if fits:
+            self._shared[: len(answer)] = answer
+        self._connection.send_bytes((len(answer) if fits else 0).to_bytes(8))
+        if not fits:
+            self._connection.send_bytes(answer)
+
+
+def _die_with_parent(lifeline: int) -> None:
+    if sys.platform == "linux":
+        # The kernel kills the group when the pipe closes, even if an environment holds the GIL.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    parent = os.getppid()
+
+    # For other systems, and for a parent whose forks keep the pipe open.
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def main() -> None:
+    socket, lifeline, memory = descriptors = json.loads(sys.argv.pop())
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    _die_with_parent(lifeline)
+    with contextlib.suppress(EOFError, ConnectionError):
+        _Server(Connection(socket), mmap.mmap(memory, 0)).serve()
+
+
+if __name__ == "__main__":
+    main()

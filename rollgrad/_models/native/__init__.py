@@ -1,0 +1,1 @@
+"""Environments written in TensorFlow, and the backend that holds them."""
