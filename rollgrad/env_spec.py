@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
+from gymnasium import vector
 
 from rollgrad._basics import checks, old_api, spaces, trees
 from rollgrad._rollout import conversions
@@ -44,7 +45,7 @@ class EnvSpec:
     """
 
     def __init__(self, env: Any) -> None:
-        if isinstance(env, str) or hasattr(env, "single_action_space"):
+        if isinstance(env, str | vector.VectorEnv):
             raise TypeError(
                 f"EnvSpec takes a BatchEnv or one environment, got {env!r}. Make a batch first, "
                 "with make_batch_env(id, n_envs) or BatchEnv.from_vector_env(vector_env)."

@@ -1,14 +1,25 @@
 import os
+import sys
 
+import pytest
 from absl import flags
 from hypothesis import settings
 
+# The tensors are tiny, and PyTorch's threads spin for minutes when tests share the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _mend_supersuit():
+    # assertWarns reads this from every module, and SuperSuit answers with an ImportError.
+    if "supersuit" in sys.modules:
+        vars(sys.modules["supersuit"]).setdefault("__warningregistry__", {})
 
 
 def pytest_configure():

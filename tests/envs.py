@@ -1,6 +1,13 @@
 """Small environments for the tests. No TensorFlow here: workers import this module."""
 
 import copy
+import os
+import pathlib
+import re
+import signal
+import subprocess
+import threading
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -58,8 +65,8 @@ class Counter(gym.Env):
 class CoinLength(Counter):
     """Lasts one of `lengths`, drawn from its reset seed."""
 
-    def __init__(self, lengths=(1, 10)):
-        super().__init__()
+    def __init__(self, lengths=(1, 10), action_space=None):
+        super().__init__(action_space=action_space)
         self.lengths = lengths
 
     def reset(self, *, seed=None, options=None):
@@ -105,3 +112,96 @@ class GoesBad(Counter):
     def step(self, action):
         self.reward = self.value if self.time == 1 and self.field == "reward" else 1.0
         return super().step(action)
+
+
+class Faulty(Counter):
+    """Does as `fault` says, at step 2 or in `reset`. With `once`, only if that file is missing."""
+
+    def __init__(self, fault=None, once=None):
+        super().__init__(length=4)
+        if fault == "constructor":
+            raise KeyError("no such level")
+        self.fault, self.once = fault, once
+
+    def reset(self, *, seed=None, options=None):
+        if self.fault == "reset":
+            raise KeyError("no such level")
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        observation, _, *flags, info = super().step(action)
+        reward = self.np_random.random() + action
+        if self.time == 2 and self.fault and not (self.once and os.path.exists(self.once)):
+            if self.once:
+                pathlib.Path(self.once).touch()
+            observation, info = self.misbehave(observation, info)
+        return observation + self.np_random.random(), reward, *flags, info
+
+    def misbehave(self, observation, info):
+        match self.fault:
+            case "step":
+                raise KeyError("no such level")
+            case "two_arguments":
+                raise TwoArgumentError("lava", 7)
+            case "unpicklable_error":
+                raise RuntimeError("holds a lock", threading.Lock())
+            case "exit":
+                os._exit(3)
+            case "kill":
+                os.kill(os.getpid(), signal.SIGKILL)
+            case "hang":
+                time.sleep(1000)
+            case "hold_gil":
+                re.match("(a+)+$", "a" * 99 + "b")
+            case "shape":
+                return np.float32(1), info
+            case "info":
+                return observation, {"lock": threading.Lock()}
+            case "print":
+                print("hello from an environment")
+            case "child":
+                self.child_pid = subprocess.Popen(["sleep", "1000"]).pid
+        return observation, info
+
+    def pid(self):
+        return os.getpid()
+
+    def evaluate(self, function):
+        return function()
+
+
+class TwoArgumentError(Exception):
+    def __init__(self, what, where):
+        super().__init__(f"{what} at {where}")
+
+
+class LeavingAgents:
+    """A PettingZoo parallel environment in which agent `i` leaves after `i + 1` steps."""
+
+    possible_agents = ("a", "b", "c")
+    metadata = {"name": "leaving_agents"}
+    render_mode = None
+
+    def observation_space(self, agent):
+        return spaces.Box(0.0, 9.0, (2,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.agents, self.time = list(self.possible_agents), 0
+        self.place = np.random.default_rng(seed).random()
+        return self._each(np.array([0, self.place])), self._each({})
+
+    def step(self, actions):
+        assert list(actions) == self.agents
+        self.time += 1
+        rewards = {agent: 1.0 + action for agent, action in actions.items()}
+        terminated = {agent: agent == self.agents[0] for agent in self.agents}
+        result = self._each(np.array([self.time, self.place])), rewards, terminated
+        result += self._each(False), self._each({})
+        self.agents = self.agents[1:]
+        return result
+
+    def _each(self, value):
+        return dict.fromkeys(self.agents, value)

@@ -39,7 +39,7 @@ class WorldGroup(protocol.LocalBackend):
                 if agent not in observations or agent not in self._worlds[world].agents:
                     raise ValueError(
                         f"Environment {self._first_index + world}: agent {agent!r} is absent after "
-                        "reset. Agents may leave early, but all possible_agents must start together."
+                        "reset. Agents may leave early, but all possible_agents must start at once."
                     )
                 self._store(world, slot, agent, observations[agent])
                 infos.append(by_agent.get(agent, {}))
@@ -109,9 +109,9 @@ def _check_layout(worlds: Sequence[Any], first_index: int) -> Layout:
             for agent in agents:
                 if space_of(agent) != expected:
                     raise ValueError(
-                        f"Agent {agent!r} has the {kind} space {space_of(agent)}, but {agents[0]!r} "
-                        f"has {expected}. One shared policy needs equal spaces: wrap the environment "
-                        "in supersuit.pad_observations_v0 and supersuit.pad_action_space_v0."
+                        f"Agent {agent!r} has the {kind} space {space_of(agent)}, but "
+                        f"{agents[0]!r} has {expected}. One shared policy needs equal spaces: wrap "
+                        "the environment in supersuit.pad_observations_v0 and pad_action_space_v0."
                     )
     size = len(agents)
     first = worlds[0].observation_space(agents[0]), worlds[0].action_space(agents[0])

@@ -31,6 +31,12 @@ class SquashedNormal(tfd.TransformedDistribution):  # type: ignore[name-defined]
         slopes = self.bijector.forward_log_det_jacobian(samples, event_ndims=1)
         return self.distribution.log_prob(samples) - slopes
 
+    def _batch_shape(self) -> tf.TensorShape:
+        return self.distribution.batch_shape
+
+    def _batch_shape_tensor(self) -> tf.Tensor:
+        return self.distribution.batch_shape_tensor()
+
     def _log_prob(self, actions: tf.Tensor, **_: Any) -> tf.Tensor:
         centred = (2 * actions - self._high - self._low) / (self._high - self._low)
         # An action that rounded to a bound has no finite inverse.

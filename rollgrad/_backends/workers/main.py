@@ -66,6 +66,8 @@ def _die_with_parent(lifeline: int) -> None:
 
     # For other systems, and for a parent whose forks keep the pipe open.
     def watch() -> None:
+        # A signal that this thread took would not wake the main one.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while os.getppid() == parent:
             time.sleep(0.5)
         os.killpg(0, signal.SIGKILL)

@@ -22,6 +22,7 @@ from rollgrad._basics.errors import WorkerDiedError
 _BOOT_SECONDS = 120.0
 # For a worker to give up an abandoned call, or to close its environments.
 _GRACE_SECONDS = 2.0
+_CANCEL_TRIES = 4
 
 
 class WorkerPool(routing.RoutedBackend):
@@ -85,20 +86,25 @@ class WorkerPool(routing.RoutedBackend):
                         self._journals[worker].record(calls[worker], result)
         except BaseException:
             # Ctrl-C, or another worker's error. The answers are thrown away at the next call.
-            for worker in self._workers:
-                if worker.state is State.BUSY:
-                    worker.channel.cancel()
+            self._cancel_busy()
             raise
         return [results[worker] for worker in calls]
 
     def _settle(self) -> None:
         """Waits a little for the workers that are still on an abandoned call."""
-        if any(worker.state is State.BUSY for worker in self._workers):
-            for _ in arrivals(self._transport, self._workers, _GRACE_SECONDS):
-                pass
-            for worker in self._workers:
-                if worker.state is State.BUSY:
-                    worker.state = State.TORN
+        # More than one request, since the first may have come before the call began.
+        for _ in range(_CANCEL_TRIES):
+            if not self._cancel_busy():
+                return
+            list(arrivals(self._transport, self._workers, _GRACE_SECONDS / _CANCEL_TRIES))
+        for worker in self._cancel_busy():
+            worker.state = State.TORN
+
+    def _cancel_busy(self) -> list[Worker]:
+        busy = [worker for worker in self._workers if worker.state is State.BUSY]
+        for worker in busy:
+            worker.channel.cancel()
+        return busy
 
     def _check_can_restart(self, worker: Worker) -> None:
         if not self._restarts_left:
@@ -160,10 +166,8 @@ def _shut_down(transport: Transport, workers: list[Worker], owner: int) -> None:
             stack.callback(worker.channel.kill)
         # An environment may have files to finish; one that takes too long is killed all the same.
         with contextlib.suppress(Exception):
-            for _ in arrivals(transport, workers, _GRACE_SECONDS / 4):
-                pass
+            list(arrivals(transport, workers, _GRACE_SECONDS / _CANCEL_TRIES))
             idle = [worker for worker in workers if worker.state is State.IDLE]
             for worker in idle:
                 worker.send(encode(("close",)))
-            for _ in arrivals(transport, idle, _GRACE_SECONDS):
-                pass
+            list(arrivals(transport, idle, _GRACE_SECONDS))

@@ -66,7 +66,7 @@ class Service:
             return cloudpickle.dumps(Failure.of(error))
 
     def load(self, recipe: Recipe) -> None:
-        """Takes the recipe. Unpickling it may import much, so it is apart from the timed `build`."""
+        """Unpickling a recipe may import much, so this is apart from the timed `build`."""
         self._recipe = recipe
 
     def build(self) -> Layout:
