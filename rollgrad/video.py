@@ -8,7 +8,7 @@ from rollgrad._basics import checks
 from rollgrad._basics.files import PathLike
 from rollgrad._basics.seeding import Seed
 from rollgrad._environments.batch import BatchEnv
-from rollgrad._rollout import camera, video_writer
+from rollgrad._rollout import camera, opengl, video_writer
 
 __all__ = ["record_episodes"]
 
@@ -54,7 +54,7 @@ def record_episodes(
     paths = [pathlib.Path(folder) / f"episode-{index}.{format}" for index in range(n_episodes)]
 
     filmed = camera.Camera(env, paths, fps)
-    env._apply(range(len(filmed)), camera.render_off_screen)
+    env._apply(range(len(filmed)), opengl.prepare)
     # Overriding a conversion also keeps the collection in this process, beside the files.
     filmed_spec: Any = copy.copy(spec)
     filmed_spec.observation_space = filmed.observation_space

@@ -1,11 +1,8 @@
 """A batch wrapper that films each episode of a collection."""
 
 import contextlib
-import ctypes.util
 import dataclasses
-import os
 import pathlib
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -80,19 +77,3 @@ class _CameraStage(Stage):
         outcome = self.inner.step(slots, actions)
         self._camera._film(slots, outcome.observations, is_reset=False)
         return outcome._replace(observations=slots.astype(np.int64))
-
-
-def render_off_screen(env: Any) -> None:
-    """Where `env` lives: without a display, picks an OpenGL for MuJoCo that needs none."""
-    if sys.platform != "linux" or {"DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"} & set(os.environ):
-        return
-    if not hasattr(getattr(env, "unwrapped", env), "mujoco_renderer"):
-        return
-    for backend, library in (("osmesa", "OSMesa"), ("egl", "EGL")):
-        if ctypes.util.find_library(library):
-            os.environ["MUJOCO_GL"] = backend
-            return
-    raise OSError(
-        "Without a display, MuJoCo renders through OSMesa or EGL, and neither is installed. "
-        "On Debian or Ubuntu, run: apt-get install libosmesa6"
-    )

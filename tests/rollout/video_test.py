@@ -120,16 +120,20 @@ class VideoTest(parameterized.TestCase):
                 sizes.append(encoder.memory_info().rss)
         self.assertLess(sizes[1] - sizes[0], 600 * frame.nbytes / 4)
 
-    def test_real_environment_records_without_a_display(self):
-        hidden = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER")
+    @parameterized.parameters(
+        ("CartPole-v1", (400, 600), 50), ("InvertedPendulum-v5", (480, 480), 25)
+    )
+    def test_real_environment_records_without_a_display(self, env_id, size, own_fps):
+        hidden = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER", "MUJOCO_GL")
         variables = {name: value for name, value in os.environ.items() if name not in hidden}
         with (
             mock.patch.dict(os.environ, variables, clear=True),
-            batch_env.BatchEnv([gym.make("CartPole-v1", render_mode="rgb_array")]) as env,
+            batch_env.BatchEnv([gym.make(env_id, render_mode="rgb_array")]) as env,
         ):
             (path,) = self.record(env, max_steps=3, seed=0)
         frames, fps = read(path)
-        self.assertEqual((frames.shape, fps), ((4, 400, 600, 3), 50))
+        self.assertEqual((frames.shape, fps), ((4, *size, 3), own_fps))
+        self.assertGreater(frames.std(), 5)
 
     def test_error_in_mid_episode_leaves_no_file_and_no_encoder(self):
         lamp = Lamp()

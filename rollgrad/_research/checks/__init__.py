@@ -1,0 +1,1 @@
+"""The gradient checks and their reports."""

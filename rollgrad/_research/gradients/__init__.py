@@ -1,0 +1,1 @@
+"""Gradients as vectors: by batch, by episode, and through the Fisher matrix."""

@@ -1,0 +1,1 @@
+"""The return around a policy."""

@@ -1,0 +1,1 @@
+"""Environments whose expected return, and so its gradient, is known exactly."""
