@@ -1,6 +1,7 @@
 """The learner of A2C and PPO: a value network, advantages, and updates on minibatches."""
 
 import contextlib
+import functools
 import math
 import random
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import tensorflow as tf
 
 from rollgrad import objectives, policies, rl_utils
 from rollgrad._application.descent import Descent
-from rollgrad._basics import spaces, trees
+from rollgrad._basics import spaces
 from rollgrad._basics.records import EpisodeBatch
 from rollgrad._collection import scoring
 from rollgrad._collection.policy_view import PolicyView
@@ -81,50 +82,49 @@ class ActorCriticLearner:
         value_network: Any,
         descent: Descent,
         options: dict[str, Any],
-        *,
-        may_use_xla: bool,
     ) -> None:
         self._view = PolicyView(policy)
         self.value_network, self.descent, self._options = value_network, descent, options
         self._is_ppo = options["algorithm"] == "ppo"
         self._graphs: dict[str, Any] = {}
-        # XLA compiles once for each size, so it pays only where all minibatches have one.
-        self._use_xla = (
-            may_use_xla
-            and self._is_ppo
-            and self._view.is_builtin
-            and policy._numpy_network() is not None
-        )
 
     def learn(
         self, trajectories: Trajectories, tape: tf.GradientTape, generator: np.random.Generator
     ) -> dict[str, float]:
         batch = trajectories.batch
         samples = self._samples(batch)
-        results = [self._update(each) for each in self._minibatches(batch, samples, generator)]
-        return dict(zip(_METRICS, np.mean(results, axis=0, dtype=float).tolist(), strict=True))
+        minibatches = list(self._minibatches(batch, generator))
+        if self._view.runs_user_code:
+            apply = self.descent.apply_compiled
+            total = sum(self._step(_take(samples, rows), apply) for rows in minibatches)
+        else:
+            bounds = np.cumsum([0, *map(len, minibatches)])
+            total = self._descend_compiled(samples, np.concatenate(minibatches), bounds)
+        return dict(zip(_METRICS, (np.array(total) / len(minibatches)).tolist(), strict=True))
 
     def _samples(self, batch: EpisodeBatch) -> _Samples:
         rows = scoring.rows_of(batch)
-        values = self._values(rows.features).numpy()
+        features = tf.concat([rows.features, tf.cast(batch.final_features(), tf.float32)], 0)
+        values, final_values = np.split(self._values(features).numpy(), [batch.n_steps])
         advantages = rl_utils.compute_generalized_advantages(
             batch.rewards,
             batch.pad(values),
             self._options["discount"],
             self._options["gae_lambda"],
             batch.masks,
-            bootstrap_values=self._values(tf.cast(batch.final_features(), tf.float32)),
+            bootstrap_values=final_values,
             terminated=batch.terminated,
         )
         advantages = batch.pack(advantages.numpy())
-        arrays = scoring.Rows(*trees.map_leaves(np.asarray, tuple(rows)))
-        return _Samples(arrays, batch.packed.log_probs, advantages, advantages + values)
+        columns = (batch.packed.log_probs, advantages, advantages + values)
+        return _Samples(rows, *map(tf.constant, columns))
 
     def _minibatches(
-        self, batch: EpisodeBatch, samples: _Samples, generator: np.random.Generator
-    ) -> Iterator[_Samples]:
+        self, batch: EpisodeBatch, generator: np.random.Generator
+    ) -> Iterator[np.ndarray]:
+        """Yields the packed rows of each update."""
         if not self._is_ppo:
-            yield samples
+            yield np.arange(batch.n_steps)
             return
         size = self._options["minibatch_size"]
         count = math.ceil(batch.n_steps / size)
@@ -132,32 +132,31 @@ class ActorCriticLearner:
             if self._view.is_recurrent:
                 order = generator.permutation(len(batch))
                 for episodes in np.array_split(order, min(count, len(batch))):
-                    yield _take_episodes(samples, np.sort(episodes))
+                    yield np.flatnonzero(np.isin(batch.step_indices[1], episodes))
             else:
                 # The last minibatch is filled up from the start of the shuffle.
-                for indices in np.resize(generator.permutation(batch.n_steps), (count, size)):
-                    yield _take(samples, indices)
+                yield from np.resize(generator.permutation(batch.n_steps), (count, size))
 
-    def _update(self, samples: _Samples) -> np.ndarray:
-        tensors = tf.nest.map_structure(lambda a: None if a is None else tf.constant(a), samples)
-        if self._view.runs_user_code:
-            return self._step(tensors, self.descent.apply_compiled).numpy()
-        flat = [each for each in tf.nest.flatten(tensors) if each is not None]
-        key = str([(each.dtype, each.shape[1:]) for each in flat])
-        if key not in self._graphs:
-            self._graphs[key] = self._compile(tensors, flat)
-        return self._graphs[key](*flat).numpy()
+    def _descend_compiled(self, samples: _Samples, rows: np.ndarray, bounds: np.ndarray) -> Any:
+        """Takes all of an iteration's steps in one call, and returns the sum of their metrics."""
+        arguments = samples, tf.constant(rows, tf.int32), tf.constant(bounds, tf.int32)
+        signature = tf.nest.map_structure(
+            lambda each: each if each is None else tf.TensorSpec((None, *each.shape[1:]), each.dtype),
+            arguments,
+        )
+        if str(signature) not in self._graphs:
+            traced = tf.function(self._descend, autograph=False)
+            self._graphs[str(signature)] = traced.get_concrete_function(*signature)
+        return self._graphs[str(signature)](*arguments)
 
-    def _compile(self, example: _Samples, flat: list[tf.Tensor]) -> Any:
-        def step(*tensors: tf.Tensor) -> tf.Tensor:
-            given = iter(tensors)
-            samples = tf.nest.map_structure(lambda t: None if t is None else next(given), example)
-            return self._step(samples, self.descent.apply)
-
-        n_rows = len(flat[0]) if self._use_xla else None
-        signature = [tf.TensorSpec((n_rows, *each.shape[1:]), each.dtype) for each in flat]
-        traced = tf.function(step, autograph=False, jit_compile=self._use_xla)
-        return traced.get_concrete_function(*signature)
+    def _descend(self, samples: _Samples, rows: tf.Tensor, bounds: tf.Tensor) -> tf.Tensor:
+        step = functools.partial(self._step, apply=self.descent.apply)
+        return tf.while_loop(
+            lambda i, _: i + 1 < tf.size(bounds),
+            lambda i, total: (i + 1, total + step(_take(samples, rows[bounds[i] : bounds[i + 1]]))),
+            (0, tf.zeros(len(_METRICS))),
+            parallel_iterations=1,
+        )[1]
 
     def _step(self, samples: _Samples, apply: Any) -> tf.Tensor:
         options = self._options
@@ -183,6 +182,9 @@ class ActorCriticLearner:
     def _score(self, rows: scoring.Rows) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the log-probability and the entropy of each row."""
         if self._view.is_recurrent:
+            # The minibatch's episodes are numbered from 0 again, so that no column is empty.
+            places = tf.stack([rows.places[:, 0], tf.unique(rows.places[:, 1]).idx], axis=1)
+            rows = rows._replace(places=places)
             shape = tf.reduce_max(rows.places, axis=0) + 1
             log_probs, entropies = scoring._score_padded(self._view, rows, shape)
             return tf.gather_nd(log_probs, rows.places), tf.gather_nd(entropies, rows.places)
@@ -193,13 +195,5 @@ class ActorCriticLearner:
         return tf.cast(tf.reshape(self.value_network(features, training=False), [-1]), tf.float32)
 
 
-def _take(samples: _Samples, indices: np.ndarray) -> _Samples:
-    rows, *columns = trees.take(samples, indices)
-    return _Samples(scoring.Rows(*rows), *columns)
-
-
-def _take_episodes(samples: _Samples, episodes: np.ndarray) -> _Samples:
-    """Selects whole episodes, given in ascending order, and numbers them from 0 again."""
-    taken = _take(samples, np.flatnonzero(np.isin(samples.rows.places[:, 1], episodes)))
-    taken.rows.places[:, 1] = np.searchsorted(episodes, taken.rows.places[:, 1])
-    return taken
+def _take(samples: _Samples, rows: Any) -> _Samples:
+    return tf.nest.map_structure(lambda each: each if each is None else tf.gather(each, rows), samples)

@@ -17,8 +17,7 @@ def import_tensorflow() -> None:
         tf = importlib.import_module("tensorflow")
         importlib.import_module("rollgrad.policies")
         tf.get_logger().setLevel("ERROR")
-        # Looking for devices and the first use of XLA each log once too.
-        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.constant(0.0))
+        tf.config.list_logical_devices()  # Looking for a GPU logs too.
 
 
 @contextlib.contextmanager

@@ -202,8 +202,7 @@ class Trainer:
             )
             descent = Descent(optimizer, groups, options["max_gradient_norm"])
             return learners.LossLearner(loss_fn, descent)
-        is_ours = value_network is None
-        if is_ours:
+        if value_network is None:
             (seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
             value_network = actor_critic.make_value_network(self._spec, self._policy, seed)
         actor_critic.build_value_network(value_network, self._spec)
@@ -213,7 +212,7 @@ class Trainer:
         )
         descent = Descent(optimizer, groups, options["max_gradient_norm"])
         return actor_critic.ActorCriticLearner(
-            self._policy, value_network, descent, options, may_use_xla=is_ours
+            self._policy, value_network, descent, options
         )
 
 

@@ -1,0 +1,30 @@
+import contextlib
+import io
+import pathlib
+
+import optuna
+from absl.testing import absltest
+
+from examples import memory_task, optuna_search
+
+
+class TrainingExamplesTest(absltest.TestCase):
+    def test_only_a_recurrent_policy_solves_the_memory_task(self):
+        out = pathlib.Path(self.create_tempdir())
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            memory_task.main(out, n_seeds=1, iterations=30)
+        recurrent, plain = (
+            float(line.split()[-1][:-1]) for line in printed.getvalue().splitlines()
+        )
+        self.assertGreater(recurrent, 95)
+        self.assertBetween(plain, 44, 56)  # Chance, within 4 standard errors.
+        self.assertTrue((out / "memory.png").exists())
+
+    def test_the_search_prunes_a_trial_that_lags(self):
+        study = optuna_search.search("CartPole-v1", n_trials=1, iterations=2)
+        self.assertBetween(study.best_value, 8, 500)
+        unbeatable = optuna.create_trial(value=501, intermediate_values={1: 501, 2: 501})
+        study.add_trials([unbeatable] * 2)
+        study.optimize(lambda trial: optuna_search.score(trial, "CartPole-v1", 9), 1)
+        self.assertEqual(study.trials[-1].state, optuna.trial.TrialState.PRUNED)
+        self.assertEqual(study.trials[-1].last_step, 2)

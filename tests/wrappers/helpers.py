@@ -1,0 +1,22 @@
+"""Collections without TensorFlow, for the wrappers' tests."""
+
+import numpy as np
+
+from rollgrad._basics import spaces
+from rollgrad._rollout import actors, conversions, dense, dispatch, heads
+from rollgrad._rollout.schedule import Plan
+
+
+def collect(env, n_episodes, *, max_steps=100, seed=0, learn=True):
+    """Runs a uniformly random policy over Discrete actions, in the workers if there are any."""
+    n_choices = int(env.action_space.n)
+    kernel = np.zeros((spaces.flat_size(env.observation_space), n_choices), np.float32)
+    actor = actors.HeadActor(
+        conversions.Featurizer(env.observation_space),
+        dense.DenseNetwork((dense.DenseLayer(kernel, None, "linear"),)),
+        heads.CategoricalHead(n_choices, 1.0),
+        conversions.ActionConverter(env.action_space),
+        deterministic=False,
+    )
+    plan = Plan(n_episodes, len(env), max_steps, seed)
+    return dispatch.roll_out(env, actor, plan, in_workers=True, learn=learn)
