@@ -112,7 +112,7 @@ class ScoringTest(parameterized.TestCase):
             repeat_collect(env, policy, 1 + seed, seed=seed, actor="numpy")
         self.assertEqual(traces.count(False), 1)
         reference = weakref.ref(policy)
-        del policy, decode
+        policy = decode = None
         gc.collect()
         self.assertIsNone(reference())
 

@@ -1,0 +1,22 @@
+import numpy as np
+from absl.testing import parameterized
+
+from examples import pistonball, simple_spread, stable_baselines
+
+
+class EcosystemExamplesTest(parameterized.TestCase):
+    @parameterized.parameters(("ppo", 512), ("ddpg", 128), ("trpo", 512))
+    def test_stable_baselines_takes_steps(self, algorithm, n_steps):
+        model, mean_return = stable_baselines.train(algorithm, n_steps, backend="serial")
+        self.assertEqual(model.num_timesteps, n_steps)
+        self.assertGreater(model._n_updates, 0)
+        self.assertTrue(np.isfinite(mean_return))
+
+    def test_shared_policy_beats_a_random_one_on_simple_spread(self):
+        random, trained = simple_spread.train(iterations=20)
+        self.assertGreater(trained.interval[0], random.interval[1])
+
+    def test_pistonball_trains_on_stacked_frames(self):
+        space, metrics = pistonball.train(iterations=2, n_pistons=4, max_steps=4)
+        self.assertEqual((space.shape, space.dtype), ((3, 42, 42), np.uint8))
+        self.assertEqual([row["env_steps"] for row in metrics], [32, 64])
