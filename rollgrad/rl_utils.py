@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rollgrad._models import time_major
+from rollgrad._models import recurrence, time_major
 
 __all__ = [
     "compute_discounted_return",
@@ -37,13 +37,19 @@ def compute_discounted_return(
         bootstrap_values: `[N]`, the value of each final observation; 0 by default.
         terminated: `[N]`. A terminated episode's bootstrap value is ignored.
     """
+    inputs = tf.nest.flatten((rewards, discount, bootstrap_values))
+    is_constant = tf.executing_eagerly() and not any(map(time_major.is_tensor, inputs))
     rewards, live = time_major.read(masks, rewards=rewards)
     discount = time_major.read_fraction("discount", discount, rewards.dtype)
     final_values = _final_values(bootstrap_values, terminated, rewards)
     if final_values is not None:
-        is_last = live & ~_next_step(live)
+        is_last = live & ~time_major.next_step(live)
         rewards += discount * time_major.zero_padding(final_values, is_last)
-    return _sum_backwards(rewards, discount, live)
+    if is_constant:
+        return tf.constant(
+            recurrence.solve_constant(rewards.numpy(), discount.numpy(), live.numpy())
+        )
+    return recurrence.solve(rewards, discount, live)
 
 
 def compute_generalized_advantages(
@@ -73,12 +79,12 @@ def compute_generalized_advantages(
     rewards, values, live = time_major.read(masks, rewards=rewards, values=values)
     discount = time_major.read_fraction("discount", discount, rewards.dtype)
     gae_lambda = time_major.read_fraction("gae_lambda", gae_lambda, rewards.dtype)
-    next_values = _next_step(values)
+    next_values = time_major.next_step(values)
     final_values = _final_values(bootstrap_values, terminated, rewards)
     if final_values is not None:
-        next_values = tf.where(_next_step(live), next_values, final_values)
+        next_values = tf.where(time_major.next_step(live), next_values, final_values)
     deltas = time_major.zero_padding(rewards + discount * next_values - values, live)
-    return _sum_backwards(deltas, discount * gae_lambda, live)
+    return recurrence.solve(deltas, discount * gae_lambda, live)
 
 
 def masked_mean(values: Any, masks: Any = None) -> tf.Tensor:
@@ -128,40 +134,3 @@ def _final_values(bootstrap_values: Any, terminated: Any, like: tf.Tensor) -> tf
         return None
     values = time_major.read_per_episode("bootstrap_values", bootstrap_values, like, like.dtype)
     return values if terminated is None else time_major.zero_padding(values, ~terminated)
-
-
-def _next_step(values: tf.Tensor) -> tf.Tensor:
-    return tf.concat([values[1:], tf.zeros_like(values[:1])], axis=0)
-
-
-def _sum_backwards(terms: tf.Tensor, factor: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
-    """Solves `y[t] = terms[t] + factor * y[t + 1]` within each episode."""
-    return tf.ensure_shape(_SOLVERS[terms.dtype](terms, factor, live), terms.shape)
-
-
-def _solve(terms: tf.Tensor, factor: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
-    # Each pass doubles the steps that are summed, so there are log2(T) passes and not T. What
-    # rolls round from the start meets a weight of 0.
-    def double(reach: tf.Tensor, sums: tf.Tensor, weights: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        later_sums, later_weights = (tf.roll(each, -reach, axis=0) for each in (sums, weights))
-        return 2 * reach, sums + weights * later_sums, weights * later_weights
-
-    weights = factor * tf.cast(live & _next_step(live), terms.dtype)
-    n_steps = tf.shape(terms)[0]
-    return tf.while_loop(
-        lambda reach, *_: reach < n_steps, double, (1, terms, weights), maximum_iterations=31
-    )[1]
-
-
-_SOLVERS = {
-    dtype: tf.function(
-        _solve,
-        autograph=False,
-        input_signature=[
-            tf.TensorSpec((None, None), dtype),
-            tf.TensorSpec((), dtype),
-            tf.TensorSpec((None, None), tf.bool),
-        ],
-    )
-    for dtype in (tf.float32, tf.float64)
-}

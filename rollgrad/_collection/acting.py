@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -74,18 +76,24 @@ def act(
     use_action_masks = use_action_masks and not view.is_opaque
     plan = Plan(n_episodes, len(env), max_steps, seed, keep_infos, use_action_masks)
 
-    snapshot = view.policy._numpy_network() if view.is_builtin else None
-    fitting = _fitting_actors(env, view, spec, plan, snapshot is not None)
-    name = _choose(actor, fitting, view)
+    # Copying the weights is wasted on the compiled actor, so it waits until it is asked for.
+    snapshot = functools.cache(lambda: view.policy._numpy_network() if view.is_builtin else None)
+    fits = {
+        "xla": lambda: _can_compile(env, view, spec, plan),
+        "numpy": lambda: snapshot() is not None,
+        "graph": lambda: not view.is_opaque,
+        "taped": lambda: True,
+    }
+    name = _choose(actor, fits, view)
     # init_scope hides what TensorFlow does from the caller's tape.
     with contextlib.nullcontext() if name == "taped" else tf.init_scope():
         if name == "xla":
             env._core.driver = None
             batch = xla_actor.roll_out(env._backend(), view, plan, deterministic)
             if not xla_actor.is_finite(batch):
-                name = fitting[1]  # It runs the same episodes, and can say where the NaN began.
+                name = "graph"  # It runs the same episodes, and can say where the NaN began.
         if name != "xla":
-            chosen = _make_actor(name, view, snapshot, spec, plan, deterministic)
+            chosen = _make_actor(name, view, snapshot(), spec, plan, deterministic)
             in_workers = name == "numpy" and not _overrides_step_conversions(spec)
             batch = dispatch.roll_out(env, chosen, plan, in_workers=in_workers, learn=learn)
     batch = dataclasses.replace(
@@ -117,11 +125,8 @@ def _check_arguments(env: Any, spec: Any, actor: str) -> EnvSpec:
     return spec
 
 
-def _fitting_actors(
-    env: BatchEnv, view: PolicyView, spec: EnvSpec, plan: Plan, has_snapshot: bool
-) -> list[str]:
-    """Returns the actors that can run this collection, fastest first."""
-    can_compile = (
+def _can_compile(env: BatchEnv, view: PolicyView, spec: EnvSpec, plan: Plan) -> bool:
+    return (
         type(env) is BatchEnv
         and isinstance(env._backend(), NativeGroup)
         and view.is_builtin
@@ -129,17 +134,17 @@ def _fitting_actors(
         and has_plain_conversions(spec)
         and not plan.keep_infos
     )
-    fits = {"xla": can_compile, "numpy": has_snapshot, "graph": not view.is_opaque, "taped": True}
-    return [name for name, can_run in fits.items() if can_run]
 
 
-def _choose(wanted: str, fitting: list[str], view: PolicyView) -> str:
+def _choose(wanted: str, fits: dict[str, Callable[[], bool]], view: PolicyView) -> str:
+    """Takes the test of each actor, fastest first."""
+    fitting = (name for name, can_run in fits.items() if can_run())
     if wanted == "auto":
         # XLA may lack an operation of the user's own network, so that takes asking for.
         return next(name for name in fitting if name != "xla" or not view.runs_user_code)
-    if wanted not in fitting:
+    if not fits[wanted]():
         raise ValueError(
-            f"The {wanted!r} actor needs {_NEEDS[wanted]}. Here, use 'auto' or one of {fitting}."
+            f"The {wanted!r} actor needs {_NEEDS[wanted]}. Here, use 'auto' or one of {[*fitting]}."
         )
     return wanted
 

@@ -1,5 +1,6 @@
 """One interface to every kind of policy, and the functions compiled for it."""
 
+import functools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable
@@ -9,7 +10,7 @@ import keras
 import tensorflow as tf
 
 from rollgrad._basics import spaces
-from rollgrad._models import distributions
+from rollgrad._models import distributions, graphs
 from rollgrad._models.image_network import SmallCNN
 from rollgrad._models.network_policy import NetworkPolicy
 from rollgrad._models.policy import Policy
@@ -86,8 +87,7 @@ class PolicyView:
         if self.is_opaque or memory.get("checked spec") is spec:
             return
         if memory.get("checked kind") != kind:
-            with tf.init_scope():
-                self._check(spec)
+            self._check(spec)
         memory.update({"checked spec": spec, "checked kind": kind})
 
     def compiled(
@@ -97,19 +97,20 @@ class PolicyView:
 
         It is traced once for each policy, `name` and form of the arguments.
         """
-        signature = tf.nest.map_structure(_any_first_axis, arguments)
-        key = (name, str(signature))
-        memory = self._memory()
+        key, memory = (name, graphs.form_of(arguments)), self._memory()
         if key not in memory:
             # The graph outlives this view, and must not keep the policy alive.
             view = weakref.proxy(self)
-            with tf.init_scope():
-                traced = tf.function(
-                    lambda *values: function(view, *values),
-                    autograph=self.runs_user_code,
-                )
-                memory[key] = traced.get_concrete_function(*signature)
-        return memory[key]
+            try:
+                memory[key] = graphs.Graph(functools.partial(function, view), arguments)
+            except Exception as error:
+                if not self.runs_user_code:
+                    raise
+                function(self, *arguments)  # A fault that is not of the tracing shows here.
+                message = f"The policy cannot be traced, so it acts eagerly and slowly: {error}"
+                warnings.warn(message, RuntimeWarning, stacklevel=2)
+                memory[key] = None
+        return memory[key] or functools.partial(function, self)
 
     @property
     def token(self) -> object:
@@ -167,9 +168,3 @@ def _check_tracked(policy: Any, used: Any) -> None:
         raise TypeError(f"{problem} Keras 3 does not track a bare tf.Variable: use add_weight.")
     cure = "A tf.Module does not track Keras 3 layers: subclass policies.Policy instead."
     warnings.warn(f"{problem} {cure}", UserWarning, stacklevel=2)
-
-
-def _any_first_axis(value: Any) -> tf.TensorSpec | None:
-    if value is None:
-        return None
-    return tf.TensorSpec((None, *value.shape[1:]) if len(value.shape) else (), value.dtype)

@@ -15,6 +15,7 @@ from rollgrad._basics import records, seeding, trees
 from rollgrad._basics.records import EpisodeBatch, Steps
 from rollgrad._collection import buckets
 from rollgrad._collection.policy_view import PolicyView
+from rollgrad._models import graphs
 from rollgrad._models.native import group as native
 from rollgrad._models.native.protocol import NativeEnv
 from rollgrad._rollout import actors, conversions, heads
@@ -48,7 +49,6 @@ def roll_out(
         states, view.initial_state(n_lanes), np.zeros(n_lanes, np.int32), live, np.zeros_like(live)
     )
     limit = min(plan.max_steps, env.max_episode_steps or plan.max_steps)
-    run_chunk = _compiled(group, view, head)
     chunks: list[Any] = []
     while live.any() and (steps_left := limit - _CHUNK * len(chunks)) > 0:
         action_noise = np.zeros((n_lanes, _CHUNK, head.size), np.float32)
@@ -60,19 +60,23 @@ def roll_out(
                 action_noise[lane, :n_steps] = head.draw_noise(starts[lane][1], n_steps)
             if env.noise_size:
                 env_noise[lane] = env_generators[lane].random(env_noise.shape[1:])
-        lanes, finals, chunk = run_chunk(lanes, action_noise, env_noise, np.int32(n_steps))
+        arguments = lanes, action_noise, env_noise, np.int32(n_steps)
+        lanes, finals, chunk = _compiled(group, view, head, arguments)(*arguments)
         chunks.append([np.asarray(part) for part in chunk])
         live = np.asarray(lanes.live)
     return _record(plan, group.layout.n_slots, head, lanes, np.asarray(finals), chunks, env)
 
 
-def _compiled(group: native.NativeGroup, view: PolicyView, head: heads.Head) -> Any:
+def _compiled(
+    group: native.NativeGroup, view: PolicyView, head: heads.Head, arguments: tuple[Any, ...]
+) -> graphs.Graph:
     # Dropped when the environment changes, or the policy dies.
     by_policy = group.graphs.setdefault("rollouts", weakref.WeakKeyDictionary())
-    if view.token not in by_policy:
+    by_size, n_lanes = by_policy.setdefault(view.token, {}), len(arguments[1])
+    if n_lanes not in by_size:
         function = functools.partial(_run_chunk, group.env, weakref.proxy(view.policy), head)
-        by_policy[view.token] = tf.function(function, jit_compile=True)
-    return by_policy[view.token]
+        by_size[n_lanes] = graphs.Graph(function, arguments, any_first_axis=False, jit_compile=True)
+    return by_size[n_lanes]
 
 
 def _run_chunk(

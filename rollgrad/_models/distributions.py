@@ -118,7 +118,8 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> Tree:
 
     def choose_part(part: Any) -> Tree:
         action = _mode(part) if deterministic else part.sample(seed=next(seeds))
-        if (n_choices := _n_choices(part)) is not None:
+        n_choices = _n_choices(part)
+        if n_choices is not None:
             # NaN logits sample one past the end. In range, they show as a NaN log-probability.
             action = tf.minimum(action, n_choices - 1)
         return trees.map_leaves(tf.stop_gradient, tuple(action) if type(action) is list else action)

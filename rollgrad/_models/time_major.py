@@ -50,8 +50,18 @@ def zero_padding(values: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
     return tf.raw_ops.SelectV2(condition=live, t=values, e=tf.constant(0, values.dtype))
 
 
+def next_step(values: tf.Tensor) -> tf.Tensor:
+    """Returns `values[t + 1]` at each `t`, and zeros at the last."""
+    return tf.concat([values[1:], tf.zeros_like(values[:1])], axis=0)
+
+
+def is_tensor(value: Any) -> bool:
+    """Says whether a gradient could flow through `value`, a Keras variable included."""
+    return not isinstance(value, np.ndarray | np.generic | int | float | None)
+
+
 def cast(array: Any, dtype: tf.DType) -> tf.Tensor:
-    if any(map(tf.is_tensor, array if isinstance(array, list | tuple) else [array])):
+    if any(map(is_tensor, tf.nest.flatten(array))):
         return tf.cast(tf.convert_to_tensor(array), dtype)
     return tf.constant(np.asarray(array, dtype.as_numpy_dtype))
 

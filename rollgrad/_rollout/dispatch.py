@@ -1,10 +1,12 @@
 """Runs the rollout loop on a batch's groups and joins what they return."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import threadpoolctl
 
 from rollgrad._backends.protocol import Stepper
 from rollgrad._basics.records import EpisodeBatch
@@ -45,7 +47,9 @@ def roll_out(
     backend = env._backend()
     env._core.driver = None
     job = _Job(env._stage_factories(), actor, plan)
-    results = backend.run(job) if in_workers else [job(backend)]
+    # A step's products are too small for threads, which would spin on the cores that others need.
+    with _blas().limit(limits=1):
+        results = backend.run(job) if in_workers else [job(backend)]
     episodes, batches, reports = zip(*results, strict=True)
     env._absorb(list(zip(*reports, strict=True)), learn)
     if len(batches) == 1 and len(batches[0]) == plan.n_episodes:
@@ -54,3 +58,8 @@ def roll_out(
     numbers = np.concatenate(episodes)
     joined = dataclasses.replace(joined, worlds=numbers // env._layout.world_size)
     return joined[np.argsort(numbers)[: plan.n_episodes]]
+
+
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

@@ -128,10 +128,8 @@ class WorkersTest(parameterized.TestCase):
         self.assertTrue(env.advance([0] * 3).live.all())
 
     def test_p3_hang_ends_at_the_timeout(self):
-        env = self.make()
-        env._core.backend._timeout = 0.5  # Starting up may take longer on a busy machine.
-        env.set_attr("fault", "hold_gil", 2)
-        with self.assertRaisesRegex(batch_env.WorkerTimeoutError, "0.5 s .*environments 2 to 2"):
+        env = self.make("hold_gil", timeout=1)
+        with self.assertRaisesRegex(batch_env.WorkerTimeoutError, "1 s .*environments 2 to 2"):
             self.collect(env)
 
     def test_p3_hang_in_a_constructor_ends_at_the_timeout(self):

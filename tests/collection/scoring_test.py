@@ -1,6 +1,7 @@
 """The rules of scoring, and the guards against a silently wrong gradient."""
 
 import gc
+import warnings
 import weakref
 
 import keras
@@ -156,6 +157,23 @@ class ScoringTest(parameterized.TestCase):
         with self.assertRaisesRegex(trajectory_collector.DriftError, "Python value"):
             collect(env, policy)
         np.testing.assert_allclose(collect(env, policy).log_probs, np.log(0.5), rtol=1e-6)
+
+    def test_python_control_flow_is_traced_and_numpy_code_still_acts(self):
+        class Branching(tf.Module):
+            def get_dist(self, features):
+                logits = tf.concat([features, -features], axis=1)
+                if tf.reduce_min(features) < 0:
+                    logits = -logits
+                return tfd.Categorical(99 * logits)
+
+        class InNumPy(tf.Module):
+            def get_dist(self, features):
+                return tfd.Categorical(features.numpy() * np.float32([99, -99]))
+
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            self.assertFalse(collect(counters(length=9), Branching()).batch.actions[1:].any())
+        with self.assertWarnsRegex(RuntimeWarning, "cannot be traced"):
+            self.assertFalse(collect(counters(length=9), InNumPy()).batch.actions[1:].any())
 
     def test_very_narrow_normal_raises_no_false_alarm(self):
         env = batch_env.make_batch_env("Pendulum-v1", 4)

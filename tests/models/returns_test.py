@@ -55,6 +55,10 @@ class ReturnsTest(parameterized.TestCase):
             rewards, discount, masks, bootstrap_values=finals
         )
         np.testing.assert_allclose(found, returns, atol=1e-5)
+        found = rl_utils.compute_discounted_return(
+            tf.constant(rewards), discount, masks, bootstrap_values=finals
+        )
+        np.testing.assert_allclose(found, returns, atol=1e-5)
         found = rl_utils.compute_generalized_advantages(
             rewards, values, discount, gae_lambda, masks, bootstrap_values=finals
         )

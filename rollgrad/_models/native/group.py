@@ -1,5 +1,6 @@
 """The `"tensorflow"` backend: a batch of states, and one `NativeEnv` that steps them."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from gymnasium import spaces as gym_spaces
 from rollgrad._backends import attributes, protocol
 from rollgrad._backends.protocol import Infos, Layout, Outcome, Result
 from rollgrad._basics.trees import Tree
+from rollgrad._models.graphs import Graph
 from rollgrad._models.native import classic_control
 from rollgrad._models.native.protocol import NativeEnv
 
@@ -92,11 +94,10 @@ class NativeGroup(protocol.LocalBackend):
         self._graphs.clear()
 
     def _run(self, function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
-        graphs, env = self.graphs, self.env
-        if function not in graphs:
-            signature = [tf.TensorSpec((None, *array.shape[1:]), array.dtype) for array in arrays]
-            graphs[function] = tf.function(lambda *values: function(env, *values), signature)
-        return [np.array(result) for result in graphs[function](*arrays)]
+        cache = self.graphs
+        if function not in cache:
+            cache[function] = Graph(functools.partial(function, self.env), arrays)
+        return [np.array(result) for result in cache[function](*arrays)]
 
 
 def first_states(env: NativeEnv, generators: Sequence[np.random.Generator]) -> np.ndarray:
