@@ -87,9 +87,9 @@ def include_own_return_in_baseline(result, *, planted):
 
 @differentiated
 def take_first_to_finish(env, policy, seed, *, planted):
-    # Each slot runs one episode after another. No slot can finish more than `horizon` of them
-    # before all the first ones have ended.
-    n_slots, n_rounds = len(env), env.horizon if planted else 1
+    # Each slot runs one episode after another. Hardly any finishes more than four of them
+    # by the time that there are enough.
+    n_slots, n_rounds = len(env), 4 if planted else 1
     result = trajectory_collector.repeat_collect_trajectories(
         env, policy, n_rounds * n_slots, seed=seed
     )

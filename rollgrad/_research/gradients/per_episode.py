@@ -31,21 +31,19 @@ def per_episode_gradients(
     """
     with tf.init_scope():
         scored = trajectory_collector.score_trajectories(policy, batch)
-        batch, view = scored.batch, PolicyView(policy)
-        sampling.check_storable(len(batch), _size(policy))
-        weights = batch.pack(_sensitivities(policy, scored, loss_fn))
-        rows = trees.map_leaves(np.array, tuple(scoring.rows_of(batch)))
-        rows[-1][:, 1] = 0  # Each episode is scored as a batch of its own.
-        gradients = np.empty((len(batch), _size(policy)), np.float32)
-        backward: Any = functools.partial(_backward, view) if view.runs_user_code else None
-        for episode, (first, length) in enumerate(
-            zip(batch.first_rows, batch.lengths, strict=True)
-        ):
-            own = trees.take((rows, weights), slice(first, first + length))
-            arguments = trees.map_leaves(tf.constant, own)
-            backward = backward or view.compiled(_key(policy), _backward, *arguments)
-            gradients[episode] = backward(*arguments)
-        return gradients
+    batch, view = scored.batch, PolicyView(policy)
+    sampling.check_storable(len(batch), _size(policy))
+    weights = batch.pack(_sensitivities(policy, scored, loss_fn))
+    rows = trees.map_leaves(np.array, tuple(scoring.rows_of(batch)))
+    rows[-1][:, 1] = 0  # Each episode is scored as a batch of its own.
+    gradients = np.empty((len(batch), _size(policy)), np.float32)
+    backward: Any = functools.partial(_backward, view) if view.runs_user_code else None
+    for episode, (first, length) in enumerate(zip(batch.first_rows, batch.lengths, strict=True)):
+        own = trees.take((rows, weights), slice(first, first + length))
+        arguments = trees.map_leaves(tf.constant, own)
+        backward = backward or view.compiled(_key(policy), _backward, *arguments)
+        gradients[episode] = backward(*arguments)
+    return gradients
 
 
 def _size(policy: Any) -> int:
@@ -86,4 +84,8 @@ def _backward(view: PolicyView, rows: tuple[Any, ...], weights: tuple[Any, Any])
         scores = scoring._score_padded(view, scoring.Rows(*rows), shape)
         total = tf.reduce_sum(scores[0][:, 0] * weights[0] + scores[1][:, 0] * weights[1])
     own = view.policy.trainable_variables
-    return tf.cast(variables.flatten_gradients(tape.gradient(total, own), own), tf.float32)
+    if tf.executing_eagerly():
+        gradients = tape.gradient(total, own)
+    else:  # The view traces with all tapes paused.
+        gradients = tf.gradients(total, [variable.value for variable in own])
+    return tf.cast(variables.flatten_gradients(gradients, own), tf.float32)
