@@ -18,6 +18,8 @@ def get_flat_params(parameters: Any) -> tf.Tensor:
             "There are no parameters. A policy has none until it is built: call it on a batch of "
             "features or collect with it first."
         )
+    if len({part.dtype for part in parts}) > 1:  # Keras keeps random seeds as integers.
+        parts = [tf.cast(part, tf.float64) for part in parts]
     return tf.concat(parts, axis=0)
 
 

@@ -60,8 +60,10 @@ class RoutedBackend:
         }
         observations, *columns, infos = zip(*self._call_groups(calls), strict=True)
         rewards, terminated, truncated = map(np.concatenate, columns)
-        observations, infos = trees.concatenate(observations), list(itertools.chain(*infos))
-        return Outcome(observations, rewards, rewards, terminated, truncated, infos)
+        all_infos = list(itertools.chain(*infos))
+        return Outcome(
+            trees.concatenate(observations), rewards, rewards, terminated, truncated, all_infos
+        )
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
         ordered = np.unique(np.array(slots, np.intp))

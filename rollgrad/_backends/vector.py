@@ -21,7 +21,8 @@ class VectorGroup(protocol.LocalBackend):
     def __init__(self, env: Any) -> None:
         if not isinstance(env, vector.VectorEnv):
             raise TypeError(f"Expected a gymnasium.vector.VectorEnv, got {env!r}.")
-        self._env, inner = env, env.unwrapped
+        self._env: Any = env
+        inner = self._env.unwrapped
         mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = vector.AutoresetMode(mode or vector.AutoresetMode.NEXT_STEP)
         is_async = isinstance(inner, vector.AsyncVectorEnv)

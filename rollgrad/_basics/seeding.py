@@ -3,6 +3,7 @@
 import numbers
 import random
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _RESET_SEED_BITS = 31
 
 def as_tuple(seed: Seed | Sequence[int]) -> tuple[int, ...]:
     """Checks a seed and returns its integers."""
-    parts = tuple(seed) if isinstance(seed, tuple | list) else (seed,)
+    parts: tuple[Any, ...] = tuple(seed) if isinstance(seed, tuple | list) else (seed,)
     if not parts or not all(isinstance(p, numbers.Integral) and int(p) >= 0 for p in parts):
         raise ValueError(f"seed must be a non-negative integer or a tuple of them, got {seed!r}.")
     return tuple(map(int, parts))

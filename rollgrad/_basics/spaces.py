@@ -155,7 +155,7 @@ def as_batch(space: Any, values: Any, name: str) -> Tree:
             array = np.asarray(values)
         except ValueError as error:
             raise ValueError(f"{name} are of uneven shapes; each must be {space.shape}.") from error
-        if array.shape[array.ndim - len(space.shape) :] != space.shape:
+        if array.shape[array.ndim - len(space.shape or ()) :] != space.shape:
             raise ValueError(
                 f"{name} have shape {array.shape}, but the last axes must be the space's shape, "
                 f"{space.shape}."

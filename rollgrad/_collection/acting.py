@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import tensorflow as tf
@@ -89,7 +89,7 @@ def act(
     with contextlib.nullcontext() if name == "taped" else tf.init_scope():
         if name == "xla":
             env._core.driver = None
-            batch = xla_actor.roll_out(env._backend(), view, plan, deterministic)
+            batch = xla_actor.roll_out(cast(NativeGroup, env._backend()), view, plan, deterministic)
             if not xla_actor.is_finite(batch):
                 name = "graph"  # It runs the same episodes, and can say where the NaN began.
         if name != "xla":

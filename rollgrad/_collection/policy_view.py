@@ -1,5 +1,6 @@
 """One interface to every kind of policy, and the functions compiled for it."""
 
+import contextlib
 import functools
 import warnings
 import weakref
@@ -80,6 +81,7 @@ class PolicyView:
             outputs = tf.where(masks, outputs, distributions.IMPOSSIBLE)
         return self.policy._distribution(outputs)
 
+    @tf.autograph.experimental.do_not_convert
     def prepare(self, spec: EnvSpec) -> None:
         """Builds the policy and checks that it fits the spec, once for each kind of spec."""
         memory = {} if self.is_opaque else self._memory()
@@ -87,7 +89,9 @@ class PolicyView:
         if self.is_opaque or memory.get("checked spec") is spec:
             return
         if memory.get("checked kind") != kind:
-            self._check(spec)
+            # Out of a caller's tf.function; in eager code this would also stop the check's tape.
+            with contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope():
+                self._check(spec)
         memory.update({"checked spec": spec, "checked kind": kind})
 
     def compiled(

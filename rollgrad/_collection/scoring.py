@@ -73,9 +73,10 @@ def _unroll_step_by_step(view: PolicyView, rows: Rows) -> list[tuple[Any, tf.Ten
     lengths = np.bincount(episodes)
     indices = np.flatnonzero(times == 0)
     state = view.initial_state(len(indices))
-    steps = []
+    steps: list[tuple[Any, Any]] = []
     for time in range(1, lengths.max() + 1):
-        dist, state = view.step(*_gather((rows.features, rows.action_masks), indices), state)
+        features, masks = _gather((rows.features, rows.action_masks), indices)
+        dist, state = view.step(features, masks, state)
         steps.append((dist, indices))
         goes_on = np.flatnonzero(lengths[episodes[indices]] > time)
         state = tf.nest.pack_sequence_as(state, _gather(tuple(tf.nest.flatten(state)), goes_on))

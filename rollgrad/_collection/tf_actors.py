@@ -27,7 +27,7 @@ class SlotRunner:
 
     def begin(self, n_slots: int) -> None:
         self._states = self._view.initial_state(n_slots)
-        self._call = functools.partial(self._function, self._view) if self._taped else None
+        self._call: Any = functools.partial(self._function, self._view) if self._taped else None
 
     def __call__(self, slots: np.ndarray, ages: np.ndarray, *inputs: np.ndarray | None) -> Any:
         where = (slots, ages == 0) if self._view.is_recurrent else ()

@@ -31,7 +31,7 @@ class GymnasiumAdapter(vector.VectorEnv[Any, Any, Any]):
         options = dict(options or {})
         mask = np.asarray(options.pop("reset_mask", np.ones(self.num_envs, bool)))
         # Gymnasium's rule, and not rollgrad's own, so that a seed gives SyncVectorEnv's episodes.
-        seeds = seed if np.iterable(seed) else [seed] * self.num_envs
+        seeds: Any = seed if np.iterable(seed) else [seed] * self.num_envs
         if isinstance(seed, int | np.integer):
             seeds = range(seed, seed + self.num_envs)
         if mask.shape != (self.num_envs,) or len(seeds) != self.num_envs:

@@ -18,7 +18,8 @@ class SB3Adapter(VecEnv):
         self._episode_infos = episode_infos
         self.batch = env
         super().__init__(len(env), env.observation_space, env.action_space)
-        self.metadata = getattr(env, "metadata", self.metadata)
+        if hasattr(env, "metadata"):
+            self.metadata = env.metadata
 
     def reset(self) -> Any:
         # A reset takes one set of options, so slots with different ones go in turn.

@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -17,6 +19,9 @@ from rollgrad._rollout import conversions
 sampling_generator: contextvars.ContextVar[np.random.Generator | None] = contextvars.ContextVar(
     "sampling_generator", default=None
 )
+
+# What Keras adds to every config, though a subclass's constructor need not take it.
+_KERAS_KEYS = ("name", "trainable", "dtype")
 
 
 def draw_seed(generator: np.random.Generator) -> np.ndarray:
@@ -39,6 +44,13 @@ class Policy(keras.Model):
     DISCRETE = False
     _deterministic = False
     _feature_shape: tuple[int, ...] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Past keras.Model, which drops the arguments: a subclass would load with its defaults.
+        policy = keras.Layer.__new__(cls, *args, **kwargs)
+        # In a partial, where Keras does not look for layers to save.
+        object.__setattr__(policy, "_make_again", functools.partial(cls, *args, **kwargs))
+        return policy
 
     def get_dist(self, features: Any) -> Any:
         """Returns a TensorFlow Probability distribution over one action for each row."""
@@ -90,6 +102,7 @@ class Policy(keras.Model):
             ) from error
 
     def build(self, input_shape: Any) -> None:
+        self.built = True  # A subclass's get_dist may call the model itself.
         features = tf.zeros((1, *input_shape[1:]))
         self.get_dist_and_state(features, self.initial_state(1))
 
@@ -118,6 +131,13 @@ class Policy(keras.Model):
         copy.set_deterministic(True)
         return copy
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        parameters = inspect.signature(cls.__init__).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+            config = {k: v for k, v in config.items() if k in parameters or k not in _KERAS_KEYS}
+        return super().from_config(config, custom_objects)
+
     def get_build_config(self) -> dict[str, Any]:
         return {"feature_shape": self._feature_shape, "deterministic": self._deterministic}
 
@@ -136,9 +156,14 @@ class Policy(keras.Model):
             )
         super().__setattr__(name, value)
 
-    def _copy(self, **changes: Any) -> Self:
-        """Returns an independent policy with equal weights, and `changes` to its config."""
-        copy = type(self).from_config({**self.get_config(), **changes})
+    def _copy(self) -> Self:
+        """Returns an independent policy with equal weights."""
+        if type(self).get_config is not Policy.get_config:
+            copy = type(self).from_config(self.get_config())
+        else:
+            make = self._make_again
+            args, kwargs = tf.nest.map_structure(_clone_if_layer, (make.args, make.keywords))
+            copy = type(self)(*args, **kwargs)
         copy.build_from_config(self.get_build_config())
         copy.set_weights(self.get_weights())
         return copy
@@ -176,3 +201,7 @@ class Policy(keras.Model):
         if tf.executing_eagerly() and not np.isfinite(log_prob).all():
             conversions.raise_not_finite("log-probability")
         return action, log_prob, distributions.entropy(dist, log_prob)
+
+
+def _clone_if_layer(value: Any) -> Any:
+    return type(value).from_config(value.get_config()) if isinstance(value, keras.Layer) else value

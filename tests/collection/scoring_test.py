@@ -175,6 +175,14 @@ class ScoringTest(parameterized.TestCase):
         with self.assertWarnsRegex(RuntimeWarning, "cannot be traced"):
             self.assertFalse(collect(counters(length=9), InNumPy()).batch.actions[1:].any())
 
+    def test_record_can_be_scored_inside_tf_function(self):
+        batch = collect(counters(length=3), policies.CategoricalPolicy(2)).batch
+        uniform = policies.CategoricalPolicy(2, constant(0.0))
+        score = tf.function(
+            lambda: trajectory_collector.score_trajectories(uniform, batch).log_probs
+        )
+        np.testing.assert_allclose(score(), np.log(0.5), rtol=1e-6)
+
     def test_very_narrow_normal_raises_no_false_alarm(self):
         env = batch_env.make_batch_env("Pendulum-v1", 4)
         policy = policies.NormalPolicyFixedStd(1, 1e-5, hidden_sizes=(64, 64))

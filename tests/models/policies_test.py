@@ -106,6 +106,30 @@ class PoliciesTest(parameterized.TestCase):
         param_utils.set_flat_params(policy, 0 * param_utils.get_flat_params(policy))
         np.testing.assert_allclose(copy(FEATURES)[0], mean, rtol=1e-6)
 
+    def test_subclass_keeps_its_arguments_in_a_copy_and_in_a_file(self):
+        class Shifted(policies.Policy):
+            def __init__(self, shift=0.0, body=None):
+                super().__init__()
+                self.shift, self.body = shift, body or keras.layers.Dense(1)
+
+            def call(self, features):
+                return self.body(features) + self.shift
+
+            def get_dist(self, features):
+                return custom_policies.tfd.Normal(self(features), 1.0)
+
+        policy = Shifted(5.0, keras.layers.Dense(1))
+        expected = policy(FEATURES)
+        copy = policy.get_deterministic_copy()
+        self.assertIsNot(copy.body, policy.body)
+        np.testing.assert_array_equal(copy(FEATURES), expected)
+
+        policy, path = Shifted(5.0), os.path.join(self.create_tempdir(), "policy.keras")
+        expected = policy(FEATURES)
+        policy.save(path)
+        loaded = keras.saving.load_model(path, custom_objects={"Shifted": Shifted})
+        np.testing.assert_array_equal(loaded(FEATURES), expected)
+
     def test_evaluation_mode_ends_after_an_error_too(self):
         policy = policies.CategoricalPolicy(2)
         with self.assertRaises(KeyError), policy.evaluation_mode():
