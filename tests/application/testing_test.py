@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
@@ -65,6 +66,7 @@ class AssertionsTest(testing.GradientAssertions, parameterized.TestCase):
                 assertion(gradient_checks.reinforce_loss(), n_trajectories=2, n_batches=2)
 
     def test_policy_assertions(self):
+        keras.utils.set_random_seed(0)
         env = batch_env.make_batch_env(lambda: testing.IdentityEnv(spaces.Discrete(3), 2), 8)
         policy, faulty = policies.make_policy(env), policy_checks_test.HalfStopped()
         batch = trajectory_collector.collect_trajectories(env, policy, seed=0).batch

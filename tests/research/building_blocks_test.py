@@ -133,6 +133,7 @@ class FisherTest(parameterized.TestCase):
         np.testing.assert_allclose(product, fisher @ vector, atol=1e-5)
 
     def test_fisher_without_a_kl_formula_is_the_mean_square_of_the_score(self):
+        keras.utils.set_random_seed(0)
         policy, env = (
             custom_policies.GaussianMixture(),
             batch_env.BatchEnv([envs.AnySpaces(BOX, BOX)]),

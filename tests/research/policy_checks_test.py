@@ -156,6 +156,7 @@ class SignalToNoiseTest(parameterized.TestCase):
         self.assertBetween(np.sqrt(np.mean(errors**2)) / ratios.std(), 0.95, 1.3)
 
     def test_no_signal_gives_no_batch_size(self):
+        keras.utils.set_random_seed(0)
         env = batch_env.BatchEnv([envs.Counter() for _ in range(4)])
         report = gradient_checks.measure_signal_to_noise(
             env, policies.make_policy(env), batch_sizes=(4,), n_trajectories=80, seed=0

@@ -119,7 +119,7 @@ class CollectTest(parameterized.TestCase):
 
     def test_batch_size_makes_no_difference_and_rounds_do_not_repeat(self):
         one, many = (batch_env.make_batch_env(envs.AnySpaces, n) for n in (1, 5))
-        policy = policies.make_policy(one)
+        policy = policies.make_policy(one, layer_arguments={"kernel_initializer": "ones"})
         first, second = (datasets.collect(env, policy, n_steps=100, seed=0) for env in (one, many))
         assert_same(first, second)
         self.assertLen(np.unique(first.observations, axis=0), first.n_steps)

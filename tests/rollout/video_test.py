@@ -11,9 +11,10 @@ import numpy as np
 import psutil
 from absl.testing import parameterized
 from gymnasium import spaces
+from mpe2 import simple_spread_v4
 from PIL import Image, ImageSequence
 
-from rollgrad import batch_env, policies, trajectory_collector, video
+from rollgrad import batch_env, policies, trajectory_collector, video, wrappers
 from rollgrad._rollout import video_writer
 from tests import envs
 
@@ -86,6 +87,29 @@ class VideoTest(parameterized.TestCase):
         policy.set_weights([np.array(1.0), np.array([[0.0, 1.0]]), np.array([1.5, 0.0])])
         video.record_episodes(env, policy, self.folder)
         self.assertEqual(env[0].actions, [0, 0, 1, 1])
+
+    def test_wrappers_around_workers_are_used_and_learn_nothing(self):
+        def make_lamp():
+            lamp = envs.Counter(length=2)
+            lamp.render_mode, lamp.render = "rgb_array", lambda: np.zeros((8, 8, 3), np.uint8)
+            return lamp
+
+        with batch_env.make_batch_env(make_lamp, 2, backend="process", n_workers=1) as raw:
+            env, untouched = (wrappers.Normalize(wrappers.FrameStack(raw, 2)) for _ in range(2))
+            paths = self.record(env, n_episodes=2, fps=5)
+            seen = [
+                trajectory_collector.collect_trajectories(each, policies.ZeroPolicy(raw)).batch
+                for each in (env, untouched)
+            ]
+        self.assertEqual([len(read(path)[0]) for path in paths], [3, 3])
+        np.testing.assert_array_equal(seen[0].observations, seen[1].observations)
+
+    def test_agents_of_one_world_share_a_video(self):
+        options = {"render_mode": "rgb_array", "max_cycles": 2}
+        with batch_env.make_batch_env(simple_spread_v4.parallel_env, 2, env_kwargs=options) as env:
+            paths = self.record(env, n_episodes=2)
+        self.assertEqual([len(read(path)[0]) for path in paths], [3, 3])
+        self.assertLen(list(self.folder.iterdir()), 2)
 
     def test_max_steps_and_fps_are_obeyed(self):
         (path,) = self.record(batch_env.BatchEnv([Lamp(shape=(8, 8))]), max_steps=2, fps=5)

@@ -74,7 +74,9 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 def _shape_options(flag_values: flags.FlagValues, kind: str) -> dict[str, Any]:
     names = [name for names in _SHAPE_FLAGS.values() for name in names]
-    options = {name: flag_values[name].value for name in names if flag_values[name].present}
+    options: dict[str, Any] = {
+        name: flag_values[name].value for name in names if flag_values[name].present
+    }
     for name in options.keys() - _SHAPE_FLAGS[kind]:
         fitting = " and ".join(f"--{each}" for each in _SHAPE_FLAGS[kind])
         raise ValueError(f"--{name} does not apply here. For {kind}, there are {fitting}.")

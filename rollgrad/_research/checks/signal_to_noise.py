@@ -24,12 +24,14 @@ class SignalToNoiseReport(Report):
 
     Attributes:
         batch_sizes: `[K]`, in episodes.
+        n_batches: `[K]`, how many of each size were drawn.
         ratios: `[K]`. One may come out below 0 where the signal is lost in the noise.
         standard_errors: `[K]`, of the ratios, by the jackknife.
         wanted_cosine: The one for which the printed report gives a batch size.
     """
 
     batch_sizes: np.ndarray
+    n_batches: np.ndarray
     ratios: np.ndarray
     standard_errors: np.ndarray
     wanted_cosine: float
@@ -48,8 +50,9 @@ class SignalToNoiseReport(Report):
         cosine = _check_cosine(cosine)
         if np.isinf(self.ratios).any():
             return 1
-        errors = self.standard_errors / self.batch_sizes
-        if not self._ratio_of_one_episode > 2 * np.linalg.norm(errors) / len(errors):
+        # Without any signal, a ratio would scatter about 0 by at most about sqrt(2) / n_batches.
+        scatter = math.sqrt(2) / (self.n_batches * self.batch_sizes)
+        if not self._ratio_of_one_episode > 4 * np.linalg.norm(scatter) / len(scatter):
             return None
         return math.ceil(cosine**2 / (1 - cosine**2) / self._ratio_of_one_episode)
 
@@ -123,14 +126,14 @@ def measure_signal_to_noise(
     source = sampling.Source.of(env, policy, env_spec, max_steps)
     chosen = sampling.reinforce_loss() if loss_fn is None else loss_fn
     root = sampling.resolve_seed(seed, env)
+    counts = {size: max(n_trajectories // size, _MIN_BATCHES) for size in sizes}
     measured = [
-        ratio_and_error(
-            source.gradients(chosen, size, max(n_trajectories // size, _MIN_BATCHES), (*root, size))
-        )
+        ratio_and_error(source.gradients(chosen, size, counts[size], (*root, size)))
         for size in tqdm.tqdm(sizes, unit="size", disable=not progress)
     ]
     ratios, errors = np.transpose(measured)
-    return SignalToNoiseReport(np.array(sizes), ratios, errors, wanted_cosine)
+    n_batches = np.array(list(counts.values()))
+    return SignalToNoiseReport(np.array(sizes), n_batches, ratios, errors, wanted_cosine)
 
 
 def ratio_and_error(gradients: np.ndarray) -> tuple[float, float]:

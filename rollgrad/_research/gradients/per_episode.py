@@ -64,7 +64,7 @@ def _sensitivities(
     scores = [scored.log_probs, scored.entropies]
     with tf.GradientTape() as tape:
         tape.watch(scores)
-        loss = loss_fn(trajectories.assemble(scored.batch, *scores, actor=None))
+        loss = loss_fn(trajectories.assemble(scored.batch, scores[0], scores[1], actor=None))
     if np.shape(loss) != (len(scored.batch),):
         sampling.check_scalar(loss)
     found, direct = tape.gradient(loss, (scores, policy.trainable_variables))
