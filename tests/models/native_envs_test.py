@@ -7,7 +7,15 @@ import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
 
-from rollgrad import batch_env, native_envs, param_utils, policies
+from rollgrad import (
+    batch_env,
+    gradient_checks,
+    native_envs,
+    objectives,
+    param_utils,
+    policies,
+    rl_utils,
+)
 from rollgrad._collection import buckets
 from rollgrad._models.native import classic_control
 from tests.backends.contract import assert_same_episodes, collect
@@ -143,3 +151,46 @@ class NativeEnvsTest(parameterized.TestCase):
     def test_unknown_id_lists_the_known_ones(self):
         with self.assertRaisesRegex(ValueError, "Acrobot-v1.*NativeEnv"):
             make("Taxi-v3")
+
+
+class NativeTable(native_envs.NativeEnv):
+    """A `TabularMDP` that starts in state 0, with its tables as tensors."""
+
+    noise_size = 1
+
+    def __init__(self, mdp):
+        self.mdp, self.max_episode_steps = mdp, mdp.horizon
+        self.observation_space, self.action_space = mdp.observation_space, mdp.action_space
+
+    def reset(self, generator):
+        return [0]
+
+    def observe(self, states):
+        return states[:, 0]
+
+    def step(self, states, actions, noise):
+        pairs = tf.stack([tf.cast(states[:, 0], tf.int64), actions], axis=1)
+        edges = tf.gather_nd(np.float32(self.mdp.transitions.cumsum(axis=2)[..., :-1]), pairs)
+        after = tf.math.count_nonzero(edges <= noise, axis=1)[:, None]
+        rewards = tf.gather_nd(np.float32(self.mdp.rewards), tf.concat([pairs, after], axis=1))
+        return after, rewards, tf.gather_nd(self.mdp.is_terminal, after)
+
+
+class ExactGradientTest(parameterized.TestCase):
+    @parameterized.parameters((1.0, None), (0.9, None), (0.9, "leave_one_out"))
+    def test_xla_actor_agrees_with_the_exact_gradient(self, discount, baseline):
+        task = gradient_checks.delayed_reward_mdp()
+        env = make(NativeTable(task))
+        objective = objectives.REINFORCE(baseline=baseline, time_discount=discount)
+
+        def gradient_fn(_, policy, seed):
+            with tf.GradientTape() as tape:
+                rewards, log_probs, masks, _ = collect(env, policy, 256, seed=seed, actor="xla")
+                returns = rl_utils.compute_discounted_return(rewards, discount, masks)
+                loss = objective(log_probs, returns, masks)
+            return tape.gradient(loss, policy.trainable_variables)
+
+        report = gradient_checks.check_estimator(
+            gradient_fn=gradient_fn, task=task, discount=discount, seed=0
+        )
+        self.assertEqual(report.verdict, "consistent")

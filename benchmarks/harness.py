@@ -1,0 +1,62 @@
+"""What the benchmarks share: rollgrad's side of each race, the timer and the table."""
+
+import statistics
+import time
+
+import psutil
+import tensorflow as tf
+
+from rollgrad import env_spec, objectives, policies, rl_utils, trajectory_collector
+
+HIDDEN_SIZES = (64, 64)
+
+
+def gradient_step(env, n_episodes=None, **options):
+    """Returns a function that collects, takes the gradient, and says how many steps that was."""
+    spec = env_spec.EnvSpec(env)
+    policy = policies.make_policy(spec, hidden_sizes=HIDDEN_SIZES)
+    objective = objectives.REINFORCE()
+
+    def run():
+        with tf.GradientTape() as tape:
+            result = trajectory_collector.repeat_collect_trajectories(
+                env, policy, n_episodes or len(env), spec, **options
+            )
+            returns = rl_utils.compute_discounted_return(result.rewards, 0.99, result.masks)
+            loss = objective(result.log_probs, returns, result.masks)
+        tape.gradient(loss, policy.trainable_variables)[0].numpy()
+        return result.batch.n_steps
+
+    return run
+
+
+def race(contenders, rounds, seconds=0.5):
+    """Returns each contender's median steps a second, and the seconds of its first call.
+
+    The contenders take turns, so that a slow spell of the machine falls on all of them.
+    """
+    first_calls = {name: timed(run)[1] for name, run in contenders.items()}
+    rates = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            n_steps, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < seconds:
+                n_steps += run()
+            rates[name].append(n_steps / elapsed)
+    return {name: statistics.median(each) for name, each in rates.items()}, first_calls
+
+
+def timed(function):
+    start = time.perf_counter()
+    return function(), time.perf_counter() - start
+
+
+def print_table(header, rows):
+    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def require_loopback_only():
+    if any(stats.isup for name, stats in psutil.net_if_stats().items() if name != "lo"):
+        raise SystemExit("This starts Ray, so run it under scripts/loopback-only.")

@@ -1,0 +1,128 @@
+"""What rollgrad is measured against. Each function returns a `run()` that counts its steps."""
+
+import functools
+import itertools
+
+import gymnasium as gym
+import numpy as np
+
+
+def floor(env_id, n_envs, n_episodes=None):
+    """A bare loop that only steps the environments, with actions drawn beforehand."""
+    envs = [gym.make(env_id) for _ in range(n_envs)]
+    envs[0].action_space.seed(0)
+    actions = itertools.cycle([envs[0].action_space.sample() for _ in range(4099)])
+
+    def run():
+        live, n_left, n_steps = envs, (n_episodes or n_envs) - n_envs, 0
+        for env in live:
+            env.reset()
+        while live:
+            n_steps += len(live)
+            going_on = []
+            for env, action in zip(live, actions, strict=False):
+                _, _, terminated, truncated, _ = env.step(action)
+                if terminated or truncated:
+                    if not n_left:
+                        continue
+                    n_left -= 1
+                    env.reset()
+                going_on.append(env)
+            live = going_on
+        return n_steps
+
+    return run
+
+
+def sb3_vec_env(stack, env_id, n_envs, kind):
+    from stable_baselines3.common import vec_env
+
+    factories = [functools.partial(gym.make, env_id)] * n_envs
+    # A fork, so that each of its processes need not import PyTorch and TensorFlow again.
+    options = {"start_method": "fork"} if kind == "SubprocVecEnv" else {}
+    env = getattr(vec_env, kind)(factories, **options)
+    stack.callback(env.close)
+    return env
+
+
+def sb3_a2c(env, n_steps):
+    """Stable-Baselines3's A2C, 64x64 tanh: one rollout of `n_steps` and one gradient."""
+    import stable_baselines3
+    import torch
+
+    torch.set_num_threads(1)  # Its fastest setting for networks this small.
+    model = stable_baselines3.A2C("MlpPolicy", env, n_steps=n_steps, device="cpu")
+
+    def run():
+        model.learn(n_steps * env.num_envs, reset_num_timesteps=False)
+        return n_steps * env.num_envs
+
+    return run
+
+
+def stepping(env, n_steps=200):
+    """Only steps a Stable-Baselines3 `VecEnv`."""
+    actions = np.array([env.action_space.sample() for _ in range(env.num_envs)])
+    env.reset()
+
+    def run():
+        for _ in range(n_steps):
+            env.step(actions)
+        return n_steps * env.num_envs
+
+    return run
+
+
+def gymnax_reinforce(n_envs, n_steps=200):
+    """Pendulum in gymnax: a scanned rollout, then the REINFORCE gradient, all in one `jit`."""
+    import gymnax
+    import jax
+    import jax.numpy as jnp
+
+    env, settings = gymnax.make("Pendulum-v1")
+    sizes = (3, 64, 64, 1)
+    keys = jax.random.split(jax.random.key(0), len(sizes))
+    layers = [
+        (jax.random.normal(key, shape) / shape[0] ** 0.5, jnp.zeros(shape[1]))
+        for key, shape in zip(keys, itertools.pairwise(sizes), strict=False)
+    ]
+
+    def mean(layers, values):
+        for kernel, bias in layers[:-1]:
+            values = jnp.tanh(values @ kernel + bias)
+        return values @ layers[-1][0] + layers[-1][1]
+
+    def loss(weights, observations, actions, returns):
+        layers, log_std = weights
+        log_probs = jax.scipy.stats.norm.logpdf(
+            actions, mean(layers, observations), jnp.exp(log_std)
+        )
+        return -(log_probs.sum(-1) * returns).sum(0).mean()
+
+    @jax.jit
+    def gradient(weights, key):
+        def step(carry, key):
+            observations, states = carry
+            noise = jnp.exp(weights[1]) * jax.random.normal(key, (n_envs, 1))
+            actions = mean(weights[0], observations) + noise
+            # step_env, and not step, which would also pay for an auto-reset.
+            *carry, rewards, _, _ = jax.vmap(env.step_env, (None, 0, 0, None))(
+                key, states, actions, settings
+            )
+            return tuple(carry), (observations, actions, rewards)
+
+        reset_key, step_key = jax.random.split(key)
+        start = jax.vmap(env.reset, (0, None))(jax.random.split(reset_key, n_envs), settings)
+        _, (*steps, rewards) = jax.lax.scan(step, start, jax.random.split(step_key, n_steps))
+        _, returns = jax.lax.scan(
+            lambda later, now: (now + 0.99 * later,) * 2, jnp.zeros(n_envs), rewards, reverse=True
+        )
+        return jax.grad(loss)(weights, *steps, returns)
+
+    seeds = itertools.count()
+
+    def run():
+        jax.block_until_ready(gradient((layers, jnp.zeros(())), jax.random.key(next(seeds))))
+        return n_envs * n_steps
+
+    return run

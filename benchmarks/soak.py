@@ -1,0 +1,53 @@
+"""Memory, open files and child processes over many collections on each backend.
+
+scripts/loopback-only python -m benchmarks.soak
+"""
+
+import gc
+
+import gymnasium as gym
+import psutil
+from absl import app, flags
+
+from benchmarks import harness
+from rollgrad import batch_env
+
+_BACKENDS = flags.DEFINE_list(
+    "backends", ["serial", "process", "envpool", "tensorflow", "vector", "ray"], "Which to run."
+)
+_COLLECTIONS = flags.DEFINE_integer("collections", 2000, "How many, after the warm-up.")
+WARM_UP = 300
+
+
+def held():
+    gc.collect()
+    parent = psutil.Process()
+    children = parent.children(recursive=True)
+    memory = [process.memory_info().rss // 2**20 for process in (parent, *children)]
+    n_files = sum(process.num_fds() for process in (parent, *children))
+    return memory[0], sum(memory[1:]), n_files, len(children)
+
+
+def row(backend):
+    if backend == "vector":
+        env = batch_env.BatchEnv.from_vector_env(gym.make_vec("CartPole-v1", 8, "sync"))
+    else:
+        env = batch_env.make_batch_env("CartPole-v1", 8, backend=backend, n_workers=2)
+    with env:
+        run, readings = harness.gradient_step(env), []
+        for count in (WARM_UP, _COLLECTIONS.value):
+            for _ in range(count):
+                run()
+            readings.append(held())
+    return backend, *(f"{before} to {after}" for before, after in zip(*readings, strict=True))
+
+
+def main(_):
+    if "ray" in _BACKENDS.value:
+        harness.require_loopback_only()
+    header = ("backend", "parent, MB", "children, MB", "open files", "children")
+    harness.print_table(header, map(row, _BACKENDS.value))
+
+
+if __name__ == "__main__":
+    app.run(main)
