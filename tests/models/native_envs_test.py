@@ -11,10 +11,8 @@ from rollgrad import (
     batch_env,
     gradient_checks,
     native_envs,
-    objectives,
     param_utils,
     policies,
-    rl_utils,
 )
 from rollgrad._collection import buckets
 from rollgrad._models.native import classic_control
@@ -180,17 +178,10 @@ class ExactGradientTest(parameterized.TestCase):
     @parameterized.parameters((1.0, None), (0.9, None), (0.9, "leave_one_out"))
     def test_xla_actor_agrees_with_the_exact_gradient(self, discount, baseline):
         task = gradient_checks.delayed_reward_mdp()
-        env = make(NativeTable(task))
-        objective = objectives.REINFORCE(baseline=baseline, time_discount=discount)
-
-        def gradient_fn(_, policy, seed):
-            with tf.GradientTape() as tape:
-                rewards, log_probs, masks, _ = collect(env, policy, 256, seed=seed, actor="xla")
-                returns = rl_utils.compute_discounted_return(rewards, discount, masks)
-                loss = objective(log_probs, returns, masks)
-            return tape.gradient(loss, policy.trainable_variables)
-
+        loss_fn = gradient_checks.reinforce_loss(
+            discount, baseline=baseline, time_discount=discount
+        )
         report = gradient_checks.check_estimator(
-            gradient_fn=gradient_fn, task=task, discount=discount, seed=0
+            loss_fn, task=task, env=make(NativeTable(task)), actor="xla", discount=discount, seed=0
         )
         self.assertEqual(report.verdict, "consistent")
