@@ -1,7 +1,6 @@
 """Transformations that sit between a group of environments and whoever steps it."""
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from rollgrad._backends.protocol import Infos, Outcome, Stepper
-from rollgrad._basics import trees
+from rollgrad._basics import checks, trees
 from rollgrad._basics.errors import NonFiniteError
 from rollgrad._basics.spaces import Space
 from rollgrad._basics.trees import Tree
@@ -47,23 +46,22 @@ class FiniteCheck(Stage):
         super().__init__(inner)
         self._mode = mode
         self._warn_at_once = warn_at_once
-        self._n_steps = np.zeros(inner.layout.n_slots, np.int64)
+        # Live slots step together, so one count of ticks gives each one's step.
+        self._n_ticks = 0
+        self._first_ticks = np.zeros(inner.layout.n_slots, np.int64)
         self._messages: dict[str, str] = {}
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
     ) -> tuple[Tree, Infos]:
         observations, infos = self.inner.reset(slots, seeds, options)
-        self._n_steps[slots] = 0
+        self._first_ticks[slots] = self._n_ticks
         self.check("observation", observations, slots)
         return observations, infos
 
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
         outcome = self.inner.step(slots, actions)
-        if len(slots) == len(self._n_steps):
-            self._n_steps += 1
-        else:
-            self._n_steps[slots] += 1
+        self._n_ticks += 1
         self.check("observation", outcome.observations, slots)
         self.check("reward", outcome.rewards, slots)
         return outcome
@@ -75,14 +73,12 @@ class FiniteCheck(Stage):
         if type(values) is not np.ndarray:
             for path, leaf in trees.named_leaves(values, name):
                 self.check(path, leaf, slots)
-        # The sum of squares is the cheapest screen; an overflow only costs the exact test.
-        elif values.dtype.kind == "f" and not math.isfinite(np.vdot(values, values)):
-            bad = np.argwhere(~np.isfinite(values))
-            if len(bad):
-                self._complain(name, values[tuple(bad[0])], slots[bad[0][0]])
+        elif values.dtype.kind == "f" and not checks.all_finite(values):
+            first = np.argwhere(~np.isfinite(values))[0]
+            self._complain(name, values[tuple(first)], slots[first[0]])
 
     def _complain(self, name: str, value: float, slot: int) -> None:
-        step = self._n_steps[slot]
+        step = self._n_ticks - self._first_ticks[slot]
         message = (
             f"Environment {self.layout.first_slot + slot} gave a non-finite {name} ({value}) at "
             f"step {step}{'' if step else ', its reset'}."

@@ -1,9 +1,11 @@
-"""Checks of scalar arguments."""
+"""Checks of numbers."""
 
 import math
 import numbers
 from collections.abc import Collection
 from typing import Any
+
+import numpy as np
 
 
 def check_count(name: str, value: Any, *, minimum: int = 1) -> int:
@@ -33,6 +35,14 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raises unless `value` is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def all_finite(values: np.ndarray) -> bool:
+    """`np.isfinite(values).all()`, but quick enough to run at every step."""
+    if values.size <= 64:
+        # Summing a short list costs less than waking any NumPy routine.
+        return math.isfinite(sum(values.ravel().tolist())) or bool(np.isfinite(values).all())
+    return bool(np.isfinite(values).all())
 
 
 def _as_float(name: str, value: Any) -> float:

@@ -58,6 +58,8 @@ def concatenate(parts: Sequence[Tree]) -> Tree:
 
 def zeros_like_rows(tree: Tree, n_rows: int) -> Tree:
     """Returns `n_rows` rows of zeros, each shaped like a row of `tree`."""
+    if type(tree) is np.ndarray:
+        return np.zeros((n_rows, *tree.shape[1:]), tree.dtype)
     return map_leaves(lambda leaf: np.zeros((n_rows, *leaf.shape[1:]), leaf.dtype), tree)
 
 

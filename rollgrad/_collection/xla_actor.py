@@ -22,7 +22,7 @@ from rollgrad._rollout import actors, conversions, heads
 from rollgrad._rollout.schedule import Plan
 
 # The steps of one compiled call. It returns early when every episode has ended.
-_CHUNK = 4 * actors.NOISE_BLOCK
+_CHUNK = 256
 
 
 class _Lanes(NamedTuple):
@@ -39,8 +39,7 @@ def roll_out(
     group: native.NativeGroup, view: PolicyView, plan: Plan, deterministic: bool
 ) -> EpisodeBatch:
     env, head, n_episodes = group.env, view.policy._numpy_head(), plan.n_episodes
-    entropy = seeding.entropy(plan.seed)
-    starts = [seeding.start_episode(entropy, episode) for episode in range(n_episodes)]
+    starts = list(seeding.start_episodes(plan.seed, range(n_episodes)))
     env_generators = [np.random.default_rng(seed) for seed, _ in starts]
     n_lanes = buckets.round_up(n_episodes)
     states = native.first_states(env, env_generators)[np.arange(n_lanes) % n_episodes]

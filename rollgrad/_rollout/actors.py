@@ -2,15 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from rollgrad._basics.trees import Tree
-from rollgrad._rollout import heads
-
-# An episode draws its noise in blocks of this many steps. Changing it changes seeded episodes.
-NOISE_BLOCK = 64
+from rollgrad._rollout import heads, noise
 
 
 class Actor(Protocol):
@@ -50,11 +47,11 @@ class HeadActor:
 
     def begin(self, n_slots: int) -> None:
         self.network.begin(n_slots)
-        self._generators: list[Any] = [None] * n_slots
-        self._noise = np.zeros((n_slots, NOISE_BLOCK, self.head.size), np.float32)
+        self._noise = noise.NoiseRing(self.head, n_slots)
 
     def start_episode(self, slot: int, generator: np.random.Generator) -> None:
-        self._generators[slot] = generator
+        if not self.deterministic:
+            self._noise.start_episode(slot, generator)
 
     def act(
         self, slots: np.ndarray, ages: np.ndarray, observations: Tree, masks: np.ndarray | None
@@ -62,21 +59,12 @@ class HeadActor:
         outputs = self.network(slots, ages, self.featurize(observations))
         if masks is not None:
             outputs = np.where(masks, outputs, -np.inf)
-        samples = self.head.sample(outputs, self._next_noise(slots, ages))
-        return self.convert_action(_to_actions(self.head, samples)), {
-            "outputs": outputs,
-            "samples": samples,
-        }
+        samples = self.head.sample(outputs, self._noise.next_row(slots))
+        actions = self.convert_action(_to_actions(self.head, samples))
+        return actions, {"outputs": outputs, "samples": samples}
 
     def finish(self, kept: dict[str, Tree]) -> dict[str, Tree]:
         return finish_samples(self.head, kept["outputs"], kept["samples"])
-
-    def _next_noise(self, slots: np.ndarray, ages: np.ndarray) -> np.ndarray:
-        positions = ages % NOISE_BLOCK
-        if not self.deterministic and np.count_nonzero(positions) < len(positions):
-            for slot in slots[positions == 0].tolist():
-                self._noise[slot] = self.head.draw_noise(self._generators[slot], NOISE_BLOCK)
-        return self._noise[slots, positions]
 
 
 def finish_samples(head: heads.Head, outputs: np.ndarray, samples: Tree) -> dict[str, Tree]:

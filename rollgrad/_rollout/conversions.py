@@ -71,24 +71,34 @@ class ActionConverter:
     """Turns a batch of raw actions into new arrays that lie in the action space."""
 
     def __init__(self, space: Space) -> None:
-        self._tree = spaces.as_tree(space)
+        self._parts = trees.map_leaves(_LeafConverter, spaces.as_tree(space))
 
     def __call__(self, actions: Tree) -> Tree:
         if type(actions) is np.ndarray:
-            return convert_leaf_action(self._tree, actions)
-        return trees.map_leaves(convert_leaf_action, self._tree, actions)
+            return self._parts(actions)
+        return trees.map_leaves(lambda convert, raw: convert(raw), self._parts, actions)
 
 
-def convert_leaf_action(leaf: Any, raw: np.ndarray) -> np.ndarray:
-    raw = raw.reshape(len(raw), *leaf.shape)
-    if isinstance(leaf, gym_spaces.Box):
-        clipped = np.minimum(np.maximum(raw, leaf.low), leaf.high)
-        return (clipped if leaf.dtype.kind == "f" else np.rint(clipped)).astype(
-            leaf.dtype, copy=False
+class _LeafConverter:
+    def __init__(self, leaf: Any) -> None:
+        self._shape, self._dtype = leaf.shape, leaf.dtype
+        self._is_box = isinstance(leaf, gym_spaces.Box)
+        # One number where all are equal: NumPy is much slower to broadcast a vector.
+        self._low, self._high = (
+            np.array(bound.flat[0]) if (bound == bound.flat[0]).all() else bound
+            for bound in map(np.asarray, spaces.bounds(leaf))
         )
-    if isinstance(leaf, gym_spaces.MultiBinary):
-        return raw.astype(leaf.dtype)
-    return (raw + leaf.start).astype(leaf.dtype, copy=False)
+
+    def __call__(self, raw: np.ndarray) -> np.ndarray:
+        if raw.shape[1:] != self._shape:
+            raw = raw.reshape(len(raw), *self._shape)
+        if not self._is_box:
+            actions = raw + self._low
+        else:
+            actions = np.minimum(np.maximum(raw, self._low), self._high)
+            if self._dtype.kind != "f":
+                actions = np.rint(actions)
+        return actions if actions.dtype == self._dtype else actions.astype(self._dtype)
 
 
 def check_raw_actions(space: Space, actions: Tree) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rollgrad._basics import trees
+from rollgrad._basics.checks import all_finite
 from rollgrad._basics.trees import Tree
 from rollgrad._rollout.conversions import raise_not_finite
 
@@ -45,7 +46,7 @@ class NormalHead:
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray) -> Tree:
         samples = outputs + noise
-        if not math.isfinite(np.vdot(samples, samples)) and not np.isfinite(samples).all():
+        if not all_finite(samples):
             raise_not_finite("mean or standard deviation")
         return samples
 
@@ -83,8 +84,7 @@ class CategoricalHead:
 
     def sample(self, outputs: np.ndarray, noise: np.ndarray) -> Tree:
         # A logit of -inf is fine, as long as its row has a finite one.
-        is_plain = math.isfinite(np.vdot(outputs, outputs))
-        if not is_plain and not np.isfinite(outputs.max(axis=1)).all():
+        if not all_finite(outputs) and not all_finite(outputs.max(axis=1)):
             raise_not_finite("logits")
         return (outputs + noise).argmax(axis=1)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._backends.protocol import Outcome, Stepper
+from rollgrad._backends.protocol import Stepper
 from rollgrad._basics import seeding, spaces, trees
 from rollgrad._basics.records import EpisodeBatch, Steps
 from rollgrad._basics.trees import Tree
@@ -25,7 +25,7 @@ class _Rollout:
     def __init__(self, stepper: Stepper, actor: Actor, plan: Plan, episodes: np.ndarray) -> None:
         layout = stepper.layout
         self._stepper, self._actor, self._plan, self._episodes = stepper, actor, plan, episodes
-        self._entropy = seeding.entropy(plan.seed)
+        self._starts = seeding.start_episodes(plan.seed, episodes.tolist())
         self._n_started = 0
         self._ticks: list[tuple[Any, ...]] = []
         # By slot, brought up to date only when an episode ends.
@@ -54,38 +54,32 @@ class _Rollout:
         ages = len(self._ticks) - self._first_ticks[slots]
         observations = trees.take(self._observations, slots)
         masks = None if self._masks is None else self._masks[slots]
-        steps_left = self._plan.max_steps - int(ages.max())
+        steps_left = self._plan.max_steps - max(ages.tolist())
+        act, step, log = self._actor.act, self._stepper.step, self._ticks.append
         while True:
-            actions, kept = self._actor.act(slots, ages, observations, masks)
-            outcome = self._stepper.step(slots, actions)
-            self._ticks.append(
-                (numbers, ages, observations, masks, outcome.rewards, outcome.raw_rewards, kept)
-            )
+            actions, kept = act(slots, ages, observations, masks)
+            outcome = step(slots, actions)
+            log((numbers, ages, observations, masks, outcome.rewards, outcome.raw_rewards, kept))
+            observations, _, _, terminated, truncated, infos = outcome
             if self._infos is not None:
-                for number, info in zip(numbers, outcome.infos, strict=True):
+                for number, info in zip(numbers, infos, strict=True):
                     self._infos[number].append(trees.snapshot(info))
-            observations, ages, steps_left = outcome.observations, ages + 1, steps_left - 1
+            ages, steps_left = ages + 1, steps_left - 1
             if not steps_left:
-                cut_off = (ages == self._plan.max_steps) & ~outcome.terminated
-                outcome = outcome._replace(truncated=outcome.truncated | cut_off)
-            ended = outcome.terminated | outcome.truncated
+                truncated = truncated | ((ages == self._plan.max_steps) & ~terminated)
+            ended = terminated | truncated
             if masks is not None:
-                masks = action_masks.read(self._stepper.layout, slots, outcome.infos, ended)
-            if np.count_nonzero(ended):
+                masks = action_masks.read(self._stepper.layout, slots, infos, ended)
+            if len(rows := ended.nonzero()[0]):
                 break
         trees.put(self._observations, slots, observations)
         if self._masks is not None:
             self._masks[slots] = masks
-        self._end(slots, numbers, outcome, ended.nonzero()[0])
-
-    def _end(
-        self, slots: np.ndarray, numbers: np.ndarray, outcome: Outcome, rows: np.ndarray
-    ) -> None:
-        numbers = numbers[rows]
-        self._busy[slots[rows]] = False
-        self._terminated[numbers] = outcome.terminated[rows]
-        self._truncated[numbers] = outcome.truncated[rows]
-        trees.put(self._final_observations, numbers, trees.take(outcome.observations, rows))
+        for row in rows.tolist():
+            number = numbers[row]
+            self._busy[slots[row]] = False
+            self._terminated[number], self._truncated[number] = terminated[row], truncated[row]
+            trees.put(self._final_observations, number, trees.take(observations, row))
 
     def _refill(self) -> None:
         """Starts the next episodes in the slots that are free."""
@@ -99,7 +93,7 @@ class _Rollout:
             return
         seeds = []
         for number, slot in enumerate(slots.tolist(), self._n_started):
-            seed, generator = seeding.start_episode(self._entropy, int(self._episodes[number]))
+            seed, generator = next(self._starts)
             self._actor.start_episode(slot, generator)
             seeds.append(seed)
             self._numbers[slot], self._slots[number] = number, slot

@@ -1,0 +1,39 @@
+"""Each episode's action noise, laid out so that a step reads one row."""
+
+from typing import Any
+
+import numpy as np
+
+from rollgrad._rollout import heads
+
+# An episode draws its noise in blocks of this many steps. Changing it changes seeded episodes.
+BLOCK = 64
+
+
+class NoiseRing:
+    """A ring of `BLOCK` rows, one for each tick. An episode's block starts where the episode did."""
+
+    def __init__(self, head: heads.Head, n_slots: int) -> None:
+        self._head = head
+        self._ring = np.zeros((BLOCK, n_slots, head.size), np.float32)
+        self._position = 0
+        self._starts = [0] * n_slots
+        # For each row, the generators of the slots whose blocks start there.
+        self._due: list[dict[int, Any]] = [{} for _ in range(BLOCK)]
+
+    def start_episode(self, slot: int, generator: np.random.Generator) -> None:
+        self._due[self._starts[slot]].pop(slot, None)
+        self._starts[slot] = self._position
+        self._due[self._position][slot] = generator
+
+    def next_row(self, slots: np.ndarray) -> np.ndarray:
+        """Returns this tick's noise, valid until the next call. Without episodes, it is zero."""
+        ring, position = self._ring, self._position
+        for slot, generator in self._due[position].items():
+            block = self._head.draw_noise(generator, BLOCK)
+            ring[position:, slot] = block[: BLOCK - position]
+            if position:
+                ring[:position, slot] = block[BLOCK - position :]
+        self._position = (position + 1) % BLOCK
+        row = ring[position]
+        return row if len(slots) == len(row) else row.take(slots, 0)
