@@ -24,10 +24,11 @@ THRESHOLDS = {"CartPole-v1": 475, "InvertedPendulum-v5": 950}
 WINDOW = 20
 ROLLGRAD_OPTIONS = {
     "algorithm": "ppo",
-    "n_trajectories": 20,
+    "steps_per_iteration": 4096,
     "learning_rate": 0.002,
     "anneal": False,
-    "epochs": 4,
+    "epochs": 10,
+    "minibatch_size": 512,
 }
 SETTINGS = {
     "rollgrad": f"16 serial environments, Normalize, 64x64 tanh, {ROLLGRAD_OPTIONS}",
@@ -45,7 +46,7 @@ def prepare_rollgrad():
 
     from rollgrad import batch_env, policies, training, wrappers
 
-    def run(env_id, seed, deadline, options=ROLLGRAD_OPTIONS):
+    def run(env_id, seed, deadline):
         keras.utils.set_random_seed(seed)
         with wrappers.Normalize(batch_env.make_batch_env(env_id, 16)) as env:
             small = {"kernel_initializer": keras.initializers.Orthogonal(0.01)}
@@ -63,7 +64,7 @@ def prepare_rollgrad():
                 iterations=10**6,
                 callbacks=[should_stop],
                 show_progress=False,
-                **options,
+                **ROLLGRAD_OPTIONS,
             )
         return is_solved(env_id, returns), result.metrics[-1]["env_steps"]
 

@@ -80,7 +80,8 @@ class CrashTest(absltest.TestCase):
 
     def wait_for_rows(self, process, count):
         while n_rows(self.out) < count:
-            self.assertIsNone(process.poll())
+            if process.poll() is not None:
+                self.fail(f"The run ended early: {process.stderr.read()}")
             time.sleep(0.002)
 
     def assert_resumes_exactly(self):
