@@ -141,7 +141,9 @@ class ActorCriticLearner:
         """Takes all of an iteration's steps in one call, and returns the sum of their metrics."""
         arguments = samples, tf.constant(rows, tf.int32), tf.constant(bounds, tf.int32)
         signature = tf.nest.map_structure(
-            lambda each: each if each is None else tf.TensorSpec((None, *each.shape[1:]), each.dtype),
+            lambda each: (
+                each if each is None else tf.TensorSpec((None, *each.shape[1:]), each.dtype)
+            ),
             arguments,
         )
         if str(signature) not in self._graphs:
@@ -196,4 +198,6 @@ class ActorCriticLearner:
 
 
 def _take(samples: _Samples, rows: Any) -> _Samples:
-    return tf.nest.map_structure(lambda each: each if each is None else tf.gather(each, rows), samples)
+    return tf.nest.map_structure(
+        lambda each: each if each is None else tf.gather(each, rows), samples
+    )

@@ -211,9 +211,7 @@ class Trainer:
             [each for each in value_network.trainable_variables if id(each) not in shared]
         )
         descent = Descent(optimizer, groups, options["max_gradient_norm"])
-        return actor_critic.ActorCriticLearner(
-            self._policy, value_network, descent, options
-        )
+        return actor_critic.ActorCriticLearner(self._policy, value_network, descent, options)
 
 
 def _check_trainable(policy: Any, spec: EnvSpec) -> None:

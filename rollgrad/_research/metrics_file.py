@@ -18,6 +18,7 @@ FORMAT_VERSION = 1
 MAX_BYTES = 256 * 2**20
 _VERSION_COLUMN = "format_version"
 _DELIMITERS = ",;\t|"
+_COUNTS = ("iteration", "env_steps", "n_episodes")
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 
 Row = Mapping[str, float | None]
@@ -40,6 +41,7 @@ def read(path: PathLike, columns: Sequence[str]) -> list[np.ndarray]:
     wanted = [_plain(column) for column in columns]
     start, delimiter, header = _find_header(path, lines, wanted)
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
+    decimal_commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in lines[start:])
     rows = []
     try:
         for cells in reader:
@@ -54,10 +56,10 @@ def read(path: PathLike, columns: Sequence[str]) -> list[np.ndarray]:
                     "is cut short or damaged: mend or delete that line, or resume the run."
                 )
             row = dict(zip(header, cells, strict=False))
-            version = _number(row.get(_VERSION_COLUMN, ""), _VERSION_COLUMN, place, delimiter)
+            version = _number(row.get(_VERSION_COLUMN, ""), _VERSION_COLUMN, place, decimal_commas)
             if math.isfinite(version):
                 array_files.check_version(path, int(version), FORMAT_VERSION)
-            rows.append([_number(row[name], name, place, delimiter) for name in wanted])
+            rows.append([_number(row[name], name, place, decimal_commas) for name in wanted])
     except csv.Error as error:
         raise ValueError(f"{path} cannot be read as a CSV file: {error}.") from None
     if not rows:
@@ -105,12 +107,16 @@ def _find_header(path: PathLike, lines: list[str], wanted: list[str]) -> tuple[i
     raise ValueError(f"{path} needs one column each of {' and '.join(wanted)}, but {found}.")
 
 
-def _number(cell: str, column: str, place: str, delimiter: str) -> float:
+def _number(cell: str, column: str, place: str, decimal_commas: bool) -> float:
     text = cell.strip().replace("\N{MINUS SIGN}", "-")
     if text.lower() in _MISSING:
         return math.nan
-    # A decimal comma is safe to read unless it could be a separator of thousands.
-    if delimiter != "," and not re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
+    if (decimal_commas or column in _COUNTS) and re.fullmatch(r"[-+]?[1-9]\d{0,2}[.,]\d{3}", text):
+        raise ValueError(
+            f"{place}: {column} is {text!r}, whose mark could be a decimal one or separate "
+            "thousands. Save the file with decimal points and no separators of thousands."
+        )
+    if decimal_commas:
         text = text.replace(",", ".")
     try:
         return float(text)

@@ -56,6 +56,8 @@ class CurvesTest(parameterized.TestCase):
         (CLEAN + "30", "line 4.*cut short"),
         (CLEAN + "30,high\n", "line 4.*'high'"),
         ("env_steps;mean_return\n1,000;2\n", "line 2.*'1,000'"),
+        ("env_steps;mean_return\n4.000;2\n", "line 2.*'4.000'"),
+        ("env_steps;mean_return\n1;2,5\n2;1.250\n", "line 3.*'1.250'"),
         (CLEAN + "20,3\n", "two rows"),
         ("env_steps,loss\n1,2\n", "it has env_steps, loss"),
         ("env_steps,mean_return,format_version\n1,2,2\n", "version 2"),
