@@ -11,7 +11,7 @@ BASELINES = ("leave_one_out", "mean", "none")
 DEFAULT_ITERATIONS = 100
 
 # An option that an algorithm lists no default for, but another does, does not apply to it.
-_COMMON = {"learning_rate": 0.01, "max_gradient_norm": 1.0}
+_COMMON: dict[str, Any] = {"learning_rate": 0.01, "max_gradient_norm": 1.0}
 _CRITIC = {"discount": 0.99, "entropy_weight": 0.0, "gae_lambda": 0.95, "value_weight": 0.5}
 DEFAULTS: dict[str, dict[str, Any]] = {
     "reinforce": {**_COMMON, "discount": 0.99, "entropy_weight": 0.0, "baseline": "leave_one_out"},

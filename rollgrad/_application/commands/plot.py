@@ -9,6 +9,7 @@ label are averaged, with a confidence band:
 import glob
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
@@ -39,7 +40,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
                 break
         else:
             raise FileNotFoundError(f"No run's folder matches {pattern!r}.")
-    options = {name: flag_values[name].value for name in _OPTIONS}
+    options: dict[str, Any] = {name: flag_values[name].value for name in _OPTIONS}
     curves.plot_runs(runs, flag_values.out, **options)
     print(flag_values.out)
 
