@@ -11,6 +11,8 @@ from rollgrad._backends.protocol import Infos, Layout, Outcome, Result
 from rollgrad._basics import old_api, spaces, trees
 from rollgrad._basics.trees import Tree
 
+_SMALL_BYTES = 4096
+
 
 class SerialGroup(protocol.LocalBackend):
     """A group with one slot for each environment."""
@@ -21,6 +23,9 @@ class SerialGroup(protocol.LocalBackend):
         self._resets = [old_api.make_reset(env) for env in self.envs]
         self._write = spaces.make_writer(self.layout.observation_space, "The observation")
         self._example = spaces.zeros(self.layout.observation_space, 0)
+        row = trees.zeros_like_rows(self._example, 1)
+        is_plain = type(row) is np.ndarray and 0 < row.nbytes <= _SMALL_BYTES
+        self._plain_form = (row.shape[1:], row.dtype, row.nbytes) if is_plain else (None, None, 0)
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
@@ -41,22 +46,29 @@ class SerialGroup(protocol.LocalBackend):
         return observations, infos
 
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
-        envs, write = self.envs, self._write
+        envs, write, action_rows = self.envs, self._write, trees.rows(actions)
         observations = trees.zeros_like_rows(self._example, len(slots))
+        # A plain array goes in through a view of the bytes, at a third of the cost of `write`.
+        shape, dtype, size = self._plain_form
+        as_bytes: Any = observations.data.cast("B") if size else None
         results = []
-        for row, (slot, action) in enumerate(zip(slots.tolist(), trees.rows(actions), strict=True)):
+        for row, slot in enumerate(slots.tolist()):
             try:
-                result = envs[slot].step(action)
+                result = envs[slot].step(action_rows[row])
                 if len(result) != 5:
                     result = old_api.split_done(result)
             except Exception as error:
                 _blame(error, self.layout.first_slot + slot, "step")
                 raise
-            try:
-                # Copied at once: the next environment may write into the same buffer.
-                write(observations, row, result[0])
-            except ValueError as error:
-                raise self._bad_value(slot, error) from None
+            # Copied at once: the next environment may write into the same buffer.
+            value = result[0]
+            if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape:
+                as_bytes[row * size : (row + 1) * size] = value.tobytes()
+            else:
+                try:
+                    write(observations, row, value)
+                except ValueError as error:
+                    raise self._bad_value(slot, error) from None
             results.append(result)
         _, rewards, terminated, truncated, infos = zip(*results, strict=True)
         reward_column = self._column(slots, rewards, np.float64, "reward")

@@ -7,11 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from rollgrad._basics import bulk_generators
+
 Seed = int | tuple[int, ...]
 
 # Environments pass their seed to C code, where it must fit a signed 32-bit integer.
 _RESET_SEED_BITS = 31
-_AT_ONCE = 128
+_AT_ONCE = 512
 
 
 def as_tuple(seed: Seed | Sequence[int]) -> tuple[int, ...]:
@@ -34,16 +36,25 @@ def entropy(seed: Seed) -> np.ndarray:
 def start_episodes(
     seed: Seed, episodes: Sequence[int]
 ) -> Iterator[tuple[int, np.random.Generator]]:
-    """Yields each episode's reset seed and the generator of its action noise."""
+    """Yields each episode's reset seed and the generator of its action noise.
+
+    Both come from `SeedSequence(entropy(seed), spawn_key=(episode,))`.
+    """
     words = entropy(seed)
-    # Many in a row take half the time that each does by itself, between environments' steps.
+    shift = 64 - _RESET_SEED_BITS
     for first in range(0, len(episodes), _AT_ONCE):
-        streams = [
-            np.random.PCG64(np.random.SeedSequence(words, spawn_key=(episode,)))
-            for episode in episodes[first : first + _AT_ONCE]
-        ]
-        shift = 64 - _RESET_SEED_BITS
+        keys = episodes[first : first + _AT_ONCE]
+        rows = np.zeros((len(keys), max(len(words), bulk_generators.POOL_SIZE) + 1), np.uint32)
+        rows[:, : len(words)], rows[:, -1] = words, keys
+        streams = bulk_generators.from_entropy(rows)
         yield from [(bits.random_raw() >> shift, np.random.Generator(bits)) for bits in streams]
+
+
+def reset_generators(seeds: Sequence[int]) -> list[np.random.Generator]:
+    """Returns the generator that a Gymnasium environment makes of each 32-bit reset seed."""
+    rows = np.zeros((len(seeds), bulk_generators.POOL_SIZE), np.uint32)
+    rows[:, 0] = seeds
+    return list(map(np.random.Generator, bulk_generators.from_entropy(rows)))
 
 
 def reset_seeds(seed: Seed, episodes: Sequence[int]) -> list[int]:

@@ -174,6 +174,8 @@ def as_batch(space: Any, values: Any, name: str) -> Tree:
 
 def conform(space: Space, batch: Tree, rows: np.ndarray) -> Tree:
     """Returns a copy of some rows of another library's batch, in the space's order and dtypes."""
+    if type(batch) is np.ndarray and batch.shape[1:] == space.shape:
+        return batch.take(rows, axis=0).astype(space.dtype, copy=False)
     return trees.map_leaves(
         lambda leaf, values: values.take(rows, axis=0).astype(leaf.dtype, copy=False),
         as_tree(space),

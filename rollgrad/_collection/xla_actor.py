@@ -40,7 +40,7 @@ def roll_out(
 ) -> EpisodeBatch:
     env, head, n_episodes = group.env, view.policy._numpy_head(), plan.n_episodes
     starts = list(seeding.start_episodes(plan.seed, range(n_episodes)))
-    env_generators = [np.random.default_rng(seed) for seed, _ in starts]
+    env_generators = seeding.reset_generators([seed for seed, _ in starts])
     n_lanes = buckets.round_up(n_episodes)
     states = native.first_states(env, env_generators)[np.arange(n_lanes) % n_episodes]
     live = np.arange(n_lanes) < n_episodes

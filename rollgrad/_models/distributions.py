@@ -155,7 +155,7 @@ def entropy(dist: Any, log_probs: tf.Tensor) -> tf.Tensor:
     For `a` drawn from `dist`, its value and its derivatives are unbiased.
     """
     try:
-        parts = [part.entropy() for part in trees.leaves(split(dist))]
+        parts = [_analytic_entropy(part) for part in trees.leaves(split(dist))]
     except (NotImplementedError, ValueError):  # Joint distributions raise the latter.
         return -log_probs * tf.exp(log_probs - tf.stop_gradient(log_probs))
     return tf.add_n([_sum_by_row(part, log_probs.shape.rank) for part in parts])
@@ -210,6 +210,15 @@ def _innermost(dist: Any) -> Any:
 def _n_choices(dist: Any) -> int | None:
     inner = _innermost(dist)
     return inner.logits_parameter().shape[-1] if isinstance(inner, tfd.Categorical) else None
+
+
+def _analytic_entropy(dist: Any) -> tf.Tensor:
+    inner = _innermost(dist)
+    if type(inner) is not tfd.Categorical:
+        return dist.entropy()
+    # A third of the operations of TensorFlow Probability's own, which guards each against -inf.
+    log_probs = tf.nn.log_softmax(tf.maximum(inner.logits_parameter(), IMPOSSIBLE))
+    return -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
 
 
 def _mode(dist: Any) -> tf.Tensor:

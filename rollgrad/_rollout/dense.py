@@ -42,21 +42,29 @@ class DenseLayer:
     activation: str
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class DenseNetwork:
     layers: tuple[DenseLayer, ...]
     normalizations: tuple[Normalization, ...] = ()
 
     def begin(self, n_slots: int) -> None:
-        pass
+        # A row for each slot: on a small batch, a broadcast costs twice what a plain sum does.
+        self._steps = [
+            (
+                layer.kernel,
+                None if layer.bias is None else np.tile(layer.bias, (n_slots, 1)),
+                ACTIVATIONS[layer.activation],
+            )
+            for layer in self.layers
+        ]
 
     def __call__(self, slots: np.ndarray, ages: np.ndarray, features: np.ndarray) -> np.ndarray:
         values = features if features.ndim == 2 else features.reshape(len(features), -1)
         for normalize in self.normalizations:
             values = normalize(values)
-        for layer in self.layers:
-            values = np.dot(values, layer.kernel)
-            if layer.bias is not None:
-                values += layer.bias
-            values = ACTIVATIONS[layer.activation](values)
+        for kernel, biases, activation in self._steps:
+            values = values.dot(kernel)
+            if biases is not None:
+                values += biases if len(biases) == len(values) else biases[: len(values)]
+            values = activation(values)
         return values

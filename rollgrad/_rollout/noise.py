@@ -11,7 +11,7 @@ BLOCK = 64
 
 
 class NoiseRing:
-    """A ring of `BLOCK` rows, one for each tick. An episode's block starts where the episode did."""
+    """A ring of `BLOCK` rows, one for each tick. An episode's blocks start where it did."""
 
     def __init__(self, head: heads.Head, n_slots: int) -> None:
         self._head = head
