@@ -1,8 +1,8 @@
 """What the benchmarks share: rollgrad's side of each race, the timer and the table."""
 
-import statistics
 import time
 
+import numpy as np
 import psutil
 import tensorflow as tf
 
@@ -30,8 +30,8 @@ def gradient_step(env, n_episodes=None, **options):
     return run
 
 
-def race(contenders, rounds, seconds=0.5):
-    """Returns each contender's median steps a second, and the seconds of its first call.
+def race(contenders, rounds, seconds=0.3):
+    """Returns each contender's steps a second in each round, and the seconds of its first call.
 
     The contenders take turns, so that a slow spell of the machine falls on all of them.
     """
@@ -43,7 +43,7 @@ def race(contenders, rounds, seconds=0.5):
             while (elapsed := time.perf_counter() - start) < seconds:
                 n_steps += run()
             rates[name].append(n_steps / elapsed)
-    return {name: statistics.median(each) for name, each in rates.items()}, first_calls
+    return {name: np.array(each) for name, each in rates.items()}, first_calls
 
 
 def timed(function):

@@ -5,6 +5,7 @@ scripts/loopback-only python -m benchmarks.throughput [--only=serial,xla]
 
 import contextlib
 
+import numpy as np
 from absl import app, flags
 
 from benchmarks import harness, peers
@@ -31,7 +32,7 @@ RACES = [
 ]
 
 _ONLY = flags.DEFINE_list("only", list(dict.fromkeys(race[0] for race in RACES)), "Groups to run.")
-_ROUNDS = flags.DEFINE_integer("rounds", 7, "Turns for each contender; the median counts.")
+_ROUNDS = flags.DEFINE_integer("rounds", 9, "Turns for each contender; the median counts.")
 
 
 def make_peer(stack, name, group, env_id, n_envs, n_episodes):
@@ -62,14 +63,15 @@ def rows(group, env_id, n_envs, n_episodes, backend, targets):
         )
         rates, first_calls = harness.race(contenders, _ROUNDS.value)
     for name, target in targets.items():
-        ratio = rates["rollgrad"] / rates[name]
+        ratios = rates["rollgrad"] / rates[name]
+        low, ratio, high = np.percentile(ratios, (25, 50, 75))
         yield (
             group,
             f"{env_id} x {n_envs}",
-            f"{rates['rollgrad']:,.0f}",
+            f"{np.median(rates['rollgrad']) / 1e3:.1f}k",
             name,
-            f"{rates[name]:,.0f}",
-            f"{ratio:.2f}",
+            f"{np.median(rates[name]) / 1e3:.1f}k",
+            f"{ratio:.2f} ({low:.2f} to {high:.2f})",
             f"{target}{'' if ratio >= target else ' (missed)'}",
             f"{first_calls['rollgrad']:.1f} / {first_calls[name]:.1f}",
         )

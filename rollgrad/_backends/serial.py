@@ -48,7 +48,7 @@ class SerialGroup(protocol.LocalBackend):
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
         envs, write, action_rows = self.envs, self._write, trees.rows(actions)
         observations = trees.zeros_like_rows(self._example, len(slots))
-        # A plain array goes in through a view of the bytes, at a third of the cost of `write`.
+        # A plain array goes in through a view of the bytes, which costs less than `write`.
         shape, dtype, size = self._plain_form
         as_bytes: Any = observations.data.cast("B") if size else None
         results = []

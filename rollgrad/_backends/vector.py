@@ -25,14 +25,16 @@ class VectorGroup(protocol.LocalBackend):
         inner = self._env.unwrapped
         mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = vector.AutoresetMode(mode or vector.AutoresetMode.NEXT_STEP)
-        is_async = isinstance(inner, vector.AsyncVectorEnv)
-        if is_async and not inner.shared_memory and self._mode is vector.AutoresetMode.NEXT_STEP:
+        if (
+            not getattr(inner, "shared_memory", True)
+            and self._mode is vector.AutoresetMode.NEXT_STEP
+        ):
             raise ValueError(
                 "With shared_memory=False in next-step mode, AsyncVectorEnv resets an ended "
                 "environment a second time in place of its first step. Use shared_memory=True, "
                 "or another autoreset_mode."
             )
-        self._has_members = is_async or isinstance(inner, vector.SyncVectorEnv)
+        self._has_members = isinstance(inner, vector.SyncVectorEnv | vector.AsyncVectorEnv)
         spaces.check_supported(env.single_observation_space, "The observation space")
         spaces.check_supported(env.single_action_space, "The action space")
         # Vector wrappers and natively vectorised environments may ignore or refuse `reset_mask`.

@@ -78,6 +78,11 @@ def example(space: Space, n_rows: int) -> Tree:
     )
 
 
+def is_image(space: Space) -> bool:
+    """Says whether values keep their axes: a Box with 3 or more, or with 2 of uint8."""
+    return isinstance(space, spaces.Box) and len(space.shape) >= 3 - (space.dtype == np.uint8)
+
+
 def choice_sizes(leaf: Any) -> tuple[int, ...]:
     """Returns the number of choices in each part of a Discrete or MultiDiscrete space."""
     return tuple(map(int, np.ravel(leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec)))
@@ -138,6 +143,8 @@ def _leaf_writer(space: Any, name: str) -> Writer:
 
 
 def _cast_exactly(values: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
+    if values.dtype == dtype:
+        return values
     with np.errstate(invalid="ignore"):
         cast = values.astype(dtype)
     if dtype.kind != "f" and (cast != values).any():
@@ -198,9 +205,10 @@ def check_actions(
                 f"{(n_slots, *leaf.shape)}. Got {name} of shape {values.shape} ({values.dtype})."
             )
         values = _cast_exactly(values[live], leaf.dtype, name)
-        is_free = isinstance(leaf, spaces.Box) and not box_bounds
-        low, high = (-np.inf, np.inf) if is_free else bounds(leaf)
-        valid = (values >= low) & (values <= high) & np.isfinite(values)
+        valid = np.isfinite(values)
+        if box_bounds or not isinstance(leaf, spaces.Box):
+            low, high = bounds(leaf)
+            valid &= (values >= low) & (values <= high)
         if not valid.all():
             row = np.argwhere(~valid)[0][0]
             raise ValueError(

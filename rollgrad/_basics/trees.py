@@ -7,6 +7,8 @@ import numpy as np
 
 Tree = Any
 
+_CONTAINERS = (dict, list, tuple, np.ndarray)
+
 
 def map_leaves(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
     """Applies `function` to matching leaves. `None` stays `None`."""
@@ -49,6 +51,8 @@ def put(tree: Tree, index: Any, values: Tree) -> None:
 
 
 def copy(tree: Tree) -> Tree:
+    if type(tree) is np.ndarray:
+        return tree.copy()
     return map_leaves(np.array, tree)
 
 
@@ -73,7 +77,7 @@ def rows(tree: Tree) -> Any:
 def snapshot(value: Any) -> Any:
     """Copies the containers and arrays of an `info`, which an environment may go on to reuse."""
     if isinstance(value, dict):
-        return {key: snapshot(child) for key, child in value.items()}
+        return {k: snapshot(v) if isinstance(v, _CONTAINERS) else v for k, v in value.items()}
     if isinstance(value, np.ndarray):
         return value.copy()
     if type(value) in (list, tuple):

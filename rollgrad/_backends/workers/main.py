@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import pickle
+import select
 import signal
 import sys
 import threading
@@ -13,6 +14,8 @@ import time
 from multiprocessing.connection import Connection
 
 from rollgrad._backends.workers import process_transport
+
+_LINGER_SECONDS = 0.001
 
 
 class _Cancelled(BaseException):
@@ -22,6 +25,8 @@ class _Cancelled(BaseException):
 class _Server:
     def __init__(self, connection: Connection, shared: mmap.mmap) -> None:
         self._connection, self._shared = connection, shared
+        self._poller = select.poll()
+        self._poller.register(connection, select.POLLIN)
         self._can_cancel = False
         # A handler, since SIG_IGN would be handed down to the environments' children.
         signal.signal(signal.SIGINT, lambda *_: None)
@@ -41,6 +46,13 @@ class _Server:
                 answer = pickle.dumps(None)
             sys.stdout.flush()
             self._send(answer)
+            self._linger()
+
+    def _linger(self) -> None:
+        """Stays awake for the next step: a core that has slept takes it much more slowly."""
+        deadline = time.perf_counter() + _LINGER_SECONDS
+        while not self._poller.poll(0) and time.perf_counter() < deadline:
+            os.sched_yield()
 
     def _cancel(self, *_: object) -> None:
         if self._can_cancel:
@@ -51,7 +63,7 @@ class _Server:
         fits = len(answer) <= len(self._shared)
         if fits:
             self._shared[: len(answer)] = answer
-        self._connection.send_bytes((len(answer) if fits else 0).to_bytes(8))
+        os.write(self._connection.fileno(), (len(answer) if fits else 0).to_bytes(8))
         if not fits:
             self._connection.send_bytes(answer)
 

@@ -79,9 +79,10 @@ class ProcessChannel:
 
     def receive(self) -> bytes:
         try:
-            if self.process.returncode is not None:
+            header = b"" if self.process.returncode is not None else os.read(self.fileno, 8)
+            if not header:
                 raise EOFError
-            size = int.from_bytes(self._connection.recv_bytes())
+            size = int.from_bytes(header)
             return self._shared[:size] if size else self._connection.recv_bytes()
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -10,6 +10,7 @@ import cloudpickle
 
 from rollgrad._backends import local, routing
 from rollgrad._backends.protocol import Layout
+from rollgrad._backends.workers import wire
 from rollgrad._basics.errors import WorkerError
 from rollgrad._basics.records import EpisodeBatch
 
@@ -82,7 +83,9 @@ class Service:
 
     def _pickle(self, result: Any, function: Any, arguments: list[Any]) -> bytes:
         try:
-            return cloudpickle.dumps(result)
+            return (wire.dumps_step if function is routing.step_group else cloudpickle.dumps)(
+                result
+            )
         except Exception as error:
             for slot, name, value in self._suspects(result, function, arguments):
                 if not _can_pickle(value):

@@ -8,7 +8,8 @@ from typing import Any
 
 import cloudpickle
 
-from rollgrad._backends.workers import service
+from rollgrad._backends import routing
+from rollgrad._backends.workers import service, wire
 from rollgrad._backends.workers.transport import Transport, WorkerLost
 from rollgrad._basics.errors import WorkerTimeoutError
 
@@ -58,9 +59,9 @@ class Worker:
         self.channel.kill()
 
 
-def encode(call: Any) -> bytes:
+def encode(call: routing.Call) -> bytes:
     try:
-        return cloudpickle.dumps(call)
+        return wire.dumps_step(call) if call[0] is routing.step_group else cloudpickle.dumps(call)
     except Exception as error:
         raise ValueError(
             f"Something that must go to the workers cannot be pickled: {error}. Have the factory "
