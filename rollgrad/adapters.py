@@ -5,9 +5,9 @@ from typing import Any
 from gymnasium import vector
 
 from rollgrad._basics import extras
-from rollgrad._environments.auto_reset import AutoResetEnv, AutoResetStep
+from rollgrad._environments.adapters.auto_reset import AutoResetEnv, AutoResetStep
+from rollgrad._environments.adapters.gymnasium_adapter import GymnasiumAdapter
 from rollgrad._environments.batch import BatchEnv
-from rollgrad._environments.gymnasium_adapter import GymnasiumAdapter
 
 __all__ = ["AutoResetEnv", "AutoResetStep", "to_gymnasium", "to_sb3"]
 
@@ -33,6 +33,6 @@ def to_sb3(env: BatchEnv, *, episode_infos: bool = True) -> Any:
         episode_infos: Put `info["episode"]` on each episode's last step, as a `Monitor` would.
     """
     extras.import_extra("stable_baselines3", "sb3")
-    from rollgrad._environments.sb3_adapter import SB3Adapter
+    from rollgrad._environments.adapters.sb3_adapter import SB3Adapter
 
     return SB3Adapter(env, episode_infos)

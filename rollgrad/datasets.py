@@ -14,9 +14,9 @@ from rollgrad._basics import checks, seeding, trees
 from rollgrad._basics.records import EpisodeBatch
 from rollgrad._basics.seeding import Seed
 from rollgrad._environments.batch import BatchEnv
-from rollgrad._rollout.dataset import Dataset, Episode, Transitions
-from rollgrad._rollout.dataset_file import load, save
-from rollgrad._rollout.minari_exchange import from_minari, to_minari
+from rollgrad._rollout.datasets.dataset import Dataset, Episode, Transitions
+from rollgrad._rollout.datasets.dataset_file import load, save
+from rollgrad._rollout.datasets.minari_exchange import from_minari, to_minari
 
 __all__ = [
     "Dataset",

@@ -1,11 +1,11 @@
 """The trainer, and what reads its runs back."""
 
-from rollgrad._application.options import Options
-from rollgrad._application.saved_runs import SavedRun, load_run
-from rollgrad._application.settings import Settings
-from rollgrad._application.trainer import Progress, TrainingResult, train
-from rollgrad._research.curves import plot_runs
-from rollgrad._research.policy_files import load_policy, save_policy
+from rollgrad._application.training.options import Options
+from rollgrad._application.training.saved_runs import SavedRun, load_run
+from rollgrad._application.training.settings import Settings
+from rollgrad._application.training.trainer import Progress, TrainingResult, train
+from rollgrad._research.runs.curves import plot_runs
+from rollgrad._research.runs.policy_files import load_policy, save_policy
 
 __all__ = [
     "Options",

@@ -8,7 +8,7 @@ from rollgrad._basics import checks
 from rollgrad._basics.files import PathLike
 from rollgrad._basics.seeding import Seed
 from rollgrad._environments.batch import BatchEnv
-from rollgrad._rollout import camera, opengl, video_writer
+from rollgrad._rollout.video import camera, opengl, video_writer
 
 __all__ = ["record_episodes"]
 

@@ -78,7 +78,7 @@ class LayersTest(absltest.TestCase):
     def test_first_four_layers_load_without_tensorflow(self):
         modules = [module_of(src) for layer in LIGHT_LAYERS for src in self.targets[layer]["srcs"]]
         # Stable-Baselines3 itself imports TensorFlow, through TensorBoard.
-        modules.remove("rollgrad._environments.sb3_adapter")
+        modules.remove("rollgrad._environments.adapters.sb3_adapter")
         script = (
             f"import sys, {', '.join(modules)}; print({{'tensorflow', 'keras'}} & {{*sys.modules}})"
         )

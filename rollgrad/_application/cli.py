@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from absl import flags
 
 import rollgrad
-from rollgrad._application import flag_files
+from rollgrad._application.commands import flag_files
 from rollgrad._basics.errors import WorkerError
 
 COMMANDS = {

@@ -216,7 +216,7 @@ def _analytic_entropy(dist: Any) -> tf.Tensor:
     inner = _innermost(dist)
     if type(inner) is not tfd.Categorical:
         return dist.entropy()
-    # A third of the operations of TensorFlow Probability's own, which guards each against -inf.
+    # Fewer operations than TensorFlow Probability's own, which guards each against -inf.
     log_probs = tf.nn.log_softmax(tf.maximum(inner.logits_parameter(), IMPOSSIBLE))
     return -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
 

@@ -260,5 +260,5 @@ def _is_raw(values: Any, space: Any) -> bool:
         return False
     if isinstance(space, gym_spaces.Discrete | gym_spaces.MultiDiscrete):
         return np.asarray(values).dtype.kind in "iu"
-    is_flattened = len(space.shape) != 1 and not conversions.is_image(space)
+    is_flattened = len(space.shape) != 1 and not spaces.is_image(space)
     return is_flattened and np.shape(values)[1:] == space.shape

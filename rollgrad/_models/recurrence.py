@@ -15,7 +15,7 @@ def solve(terms: tf.Tensor, factor: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
 
 
 def solve_constant(terms: np.ndarray, factor: np.ndarray, live: np.ndarray) -> np.ndarray:
-    """The same in NumPy, which for a small batch is ten times as quick. It overwrites `terms`."""
+    """The same in NumPy, which for a small batch is much quicker. It overwrites `terms`."""
     weights, reach = factor * (live[:-1] & live[1:]), 1
     while len(weights):
         terms[:-reach] += weights * terms[reach:]

@@ -12,16 +12,13 @@ from rollgrad._basics.spaces import Space
 from rollgrad._basics.trees import Tree
 
 
-def is_image(space: Space) -> bool:
-    """Says whether features keep the space's axes: a Box with 3 or more, or 2 of uint8."""
-    return isinstance(space, gym_spaces.Box) and len(space.shape) >= 3 - (space.dtype == np.uint8)
-
-
 class Featurizer:
     """Turns a batch of observations into float32 features: flat, with choices one-hot."""
 
     def __init__(self, space: Any) -> None:
-        self.shape: tuple[int, ...] = space.shape if is_image(space) else (spaces.flat_size(space),)
+        self.shape: tuple[int, ...] = (
+            space.shape if spaces.is_image(space) else (spaces.flat_size(space),)
+        )
         self._tree = spaces.as_tree(space)
         self._only_cast = isinstance(space, gym_spaces.Box) and space.shape == self.shape
 

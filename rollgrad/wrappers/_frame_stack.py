@@ -13,7 +13,6 @@ from rollgrad._basics import checks, spaces, trees
 from rollgrad._basics.trees import Tree
 from rollgrad._environments.batch import BatchEnv, StageFactory
 from rollgrad._environments.wrapper import BatchWrapper
-from rollgrad.wrappers._images import is_image
 
 
 class FrameStack(BatchWrapper):
@@ -73,7 +72,7 @@ def _stacked_space(leaf: Any, n_frames: int) -> gym_spaces.Box:
             "would be a choice like any other. Make choices one-hot first, with "
             "make_batch_env(..., wrappers=[gym.wrappers.FlattenObservation])."
         )
-    join = np.stack if is_image(leaf) or not leaf.shape else np.concatenate
+    join = np.stack if spaces.is_image(leaf) or not leaf.shape else np.concatenate
     low, high = (join([np.full(leaf.shape, b, leaf.dtype)] * n_frames) for b in spaces.bounds(leaf))
     zeros = np.zeros_like(low)
     return gym_spaces.Box(np.minimum(low, zeros), np.maximum(high, zeros), dtype=low.dtype.type)

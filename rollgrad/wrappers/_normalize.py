@@ -18,7 +18,6 @@ from rollgrad._environments import array_files
 from rollgrad._environments.array_files import Arrays
 from rollgrad._environments.batch import BatchEnv, StageFactory
 from rollgrad._environments.wrapper import BatchWrapper
-from rollgrad.wrappers._images import is_image
 from rollgrad.wrappers._moments import Moments
 
 FORMAT_VERSION = 1
@@ -289,7 +288,7 @@ class _SteppingStage(_CollectionStage):
 
 
 def _fits(leaf: spaces.Space) -> bool:
-    return isinstance(leaf, gym_spaces.Box) and not is_image(leaf)
+    return isinstance(leaf, gym_spaces.Box) and not spaces.is_image(leaf)
 
 
 def _scale(moments: Moments) -> np.ndarray:

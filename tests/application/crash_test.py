@@ -12,7 +12,7 @@ import time
 from absl.testing import absltest
 
 from rollgrad._application import cli
-from rollgrad._research.checkpoints import Checkpoint
+from rollgrad._research.runs.checkpoints import Checkpoint
 from tests.application import runs
 
 FLAGS = [

@@ -2,7 +2,8 @@ import pathlib
 
 from absl.testing import parameterized
 
-from rollgrad._application import settings, settings_flags
+from rollgrad._application.commands import settings_flags
+from rollgrad._application.training import settings
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
 CLEAN = "--env=CartPole-v1\n--seed=3\n--noanneal\n"

@@ -16,7 +16,7 @@ from PIL import Image
 
 from rollgrad import training
 from rollgrad._application import cli
-from rollgrad._research.checkpoints import Checkpoint
+from rollgrad._research.runs.checkpoints import Checkpoint
 from tests.application import runs
 
 OLD_RUN = pathlib.Path(__file__).parents[1] / "data" / "run-v1"

@@ -3,7 +3,7 @@ import pathlib
 import numpy as np
 from absl.testing import parameterized
 
-from rollgrad._research import curves, metrics_file
+from rollgrad._research.runs import curves, metrics_file
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
 CLEAN = "env_steps,mean_return\n10,1.5\n20,-2\n"

@@ -14,7 +14,7 @@ from rollgrad import (
     trajectory_collector,
     wrappers,
 )
-from rollgrad._research import policy_files
+from rollgrad._research.runs import policy_files
 from tests import custom_policies, envs
 
 EXACT = {"deterministic": True, "n_episodes": 2, "progress": False, "seed": 0}

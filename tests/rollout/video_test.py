@@ -15,7 +15,7 @@ from mpe2 import simple_spread_v4
 from PIL import Image, ImageSequence
 
 from rollgrad import batch_env, policies, trajectory_collector, video, wrappers
-from rollgrad._rollout import video_writer
+from rollgrad._rollout.video import video_writer
 from tests import envs
 
 

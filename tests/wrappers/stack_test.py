@@ -9,8 +9,6 @@ from absl.testing import parameterized
 from gymnasium import spaces
 
 from rollgrad import batch_env, wrappers
-from rollgrad._rollout import conversions
-from rollgrad.wrappers import _images
 from tests import envs
 from tests.wrappers.helpers import collect
 
@@ -35,12 +33,6 @@ class AttributesTest(parameterized.TestCase):
     def test_wrappers_do_not_import_tensorflow(self):
         code = "import sys, rollgrad.wrappers; sys.exit('tensorflow' in sys.modules)"
         self.assertEqual(subprocess.run([sys.executable, "-c", code]).returncode, 0)
-
-    def test_wrappers_and_policies_agree_on_what_an_image_is(self):
-        for rank in range(5):
-            for dtype in (np.uint8, np.float32):
-                space = spaces.Box(0, 1, (2,) * rank, dtype)
-                self.assertEqual(_images.is_image(space), conversions.is_image(space))
 
 
 class CheckFiniteTest(parameterized.TestCase):

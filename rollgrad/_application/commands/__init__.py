@@ -1,4 +1,5 @@
-"""The sub-commands: each has `define_flags(flag_values)` and `run(flag_values, arguments)`.
+"""The sub-commands, and what they share.
 
-A command imports TensorFlow only inside `run`, so that `--help` is quick.
+Each command has `define_flags(flag_values)` and `run(flag_values, arguments)`. It imports
+TensorFlow only inside `run`, so that `--help` is quick.
 """

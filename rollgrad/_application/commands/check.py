@@ -19,7 +19,8 @@ from typing import Any
 
 from absl import flags
 
-from rollgrad._application import quiet, saved_runs
+from rollgrad._application.commands import quiet
+from rollgrad._application.training import saved_runs
 from rollgrad._environments.factory import make_batch_env
 
 _TASKS = {

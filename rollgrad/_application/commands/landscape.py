@@ -17,7 +17,8 @@ from typing import Any
 
 from absl import flags
 
-from rollgrad._application import run_flags, run_folder, saved_runs
+from rollgrad._application.commands import run_flags
+from rollgrad._application.training import run_folder, saved_runs
 
 _SHAPE_FLAGS = {
     "random_directions": ("n_directions", "radius"),
@@ -53,7 +54,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     reports.check_file_name(flag_values.out)
     with saved_runs.load_run(arguments[0], best=flag_values.best, env=flag_values.env) as saved:
         from rollgrad import landscapes
-        from rollgrad._research import policy_files
+        from rollgrad._research.runs import policy_files
 
         others = [policy_files.load_policy(path) for path in paths]
         if others:

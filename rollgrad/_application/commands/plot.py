@@ -26,7 +26,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
 
 
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
-    from rollgrad._research import curves
+    from rollgrad._research.runs import curves
 
     if not arguments:
         raise ValueError('Name some runs, as in: rollgrad plot "ppo=runs/ppo-*".')

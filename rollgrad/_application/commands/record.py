@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from rollgrad._application import run_flags
+from rollgrad._application.commands import run_flags
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:

@@ -12,9 +12,10 @@ from typing import Any
 from absl import flags
 from gymnasium import spaces
 
-from rollgrad._application import quiet, run_folder, settings_flags
-from rollgrad._application import settings as settings_module
-from rollgrad._application.settings import Settings
+from rollgrad._application.commands import quiet, settings_flags
+from rollgrad._application.training import run_folder
+from rollgrad._application.training import settings as settings_module
+from rollgrad._application.training.settings import Settings
 from rollgrad._basics import extras
 from rollgrad._environments.batch import BatchEnv
 
@@ -43,7 +44,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     monitor_dir = out / run_folder.MONITOR if settings.monitor else None
     with settings_module.make_raw_env(settings, monitor_dir=monitor_dir) as raw_env:
         quiet.import_tensorflow()
-        from rollgrad._application.trainer import Trainer
+        from rollgrad._application.training.trainer import Trainer
 
         env = settings_module.add_normalizer(raw_env, settings)
         options = settings_module.trainer_options(settings)

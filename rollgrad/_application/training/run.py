@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from rollgrad._application import options as options_module
-from rollgrad._application import run_folder
-from rollgrad._application.run_writer import RunWriter
+from rollgrad._application.training import options as options_module
+from rollgrad._application.training import run_folder
+from rollgrad._application.training.run_writer import RunWriter
 from rollgrad._basics.errors import NonFiniteError
 from rollgrad._collection.trajectories import Trajectories
-from rollgrad._research import evaluate
-from rollgrad._research.checkpoints import Checkpoint, LiveState
-from rollgrad._research.evaluate import Evaluation
+from rollgrad._research.evaluation import evaluate
+from rollgrad._research.evaluation.evaluate import Evaluation
+from rollgrad._research.runs.checkpoints import Checkpoint, LiveState
 
 # With steps_per_iteration, the first collection has no lengths to go by.
 _FIRST_EPISODES = 8

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import objectives, rl_utils
-from rollgrad._application.descent import Descent
+from rollgrad._application.training.descent import Descent
 from rollgrad._collection.trajectories import Trajectories
 
 LossFunction = Callable[[Trajectories], Any]

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from rollgrad import batch_env, wrappers
-from rollgrad._application import options
+from rollgrad._application.training import options
 from rollgrad._basics import checks, extras
 from rollgrad._basics.files import PathLike
 

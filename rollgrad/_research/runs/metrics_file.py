@@ -12,7 +12,7 @@ import numpy as np
 from rollgrad._basics import files
 from rollgrad._basics.files import PathLike
 from rollgrad._environments import array_files
-from rollgrad._research import text_files
+from rollgrad._research.runs import text_files
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 * 2**20

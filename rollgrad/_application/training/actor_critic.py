@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import objectives, policies, rl_utils
-from rollgrad._application.descent import Descent
+from rollgrad._application.training.descent import Descent
 from rollgrad._basics import spaces
 from rollgrad._basics.records import EpisodeBatch
 from rollgrad._collection import scoring

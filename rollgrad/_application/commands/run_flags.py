@@ -5,7 +5,7 @@ from typing import Any
 
 from absl import flags
 
-from rollgrad._application import saved_runs
+from rollgrad._application.training import saved_runs
 
 
 def define(flag_values: flags.FlagValues, *, n_episodes: int) -> None:

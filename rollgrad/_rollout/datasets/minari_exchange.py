@@ -13,7 +13,7 @@ from gymnasium import spaces as gym_spaces
 from rollgrad._basics import spaces, trees
 from rollgrad._basics.extras import import_extra
 from rollgrad._environments import array_files
-from rollgrad._rollout.dataset import Dataset, Episode
+from rollgrad._rollout.datasets.dataset import Dataset, Episode
 
 _METADATA_KEY = "rollgrad_metadata"
 _SPACES = ("observation_space", "action_space")

@@ -8,7 +8,7 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from rollgrad._backends import attributes
 from rollgrad._basics import trees
-from rollgrad._environments.auto_reset import AutoResetEnv
+from rollgrad._environments.adapters.auto_reset import AutoResetEnv
 from rollgrad._environments.batch import BatchEnv
 
 

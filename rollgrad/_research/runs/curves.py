@@ -11,7 +11,7 @@ from scipy import special
 
 from rollgrad._basics import checks, files
 from rollgrad._basics.files import PathLike
-from rollgrad._research import metrics_file
+from rollgrad._research.runs import metrics_file
 
 PICTURE_SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 _MAX_POINTS = 1000

@@ -8,18 +8,18 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rollgrad._application import actor_critic, learners, run_folder
-from rollgrad._application import options as options_module
-from rollgrad._application.descent import Descent
-from rollgrad._application.run import Run
-from rollgrad._application.run_writer import RunWriter
+from rollgrad._application.training import actor_critic, learners, run_folder
+from rollgrad._application.training import options as options_module
+from rollgrad._application.training.descent import Descent
+from rollgrad._application.training.run import Run
+from rollgrad._application.training.run_writer import RunWriter
 from rollgrad._basics import extras, seeding
 from rollgrad._basics.files import PathLike
 from rollgrad._basics.seeding import Seed
 from rollgrad._collection import acting
 from rollgrad._collection.policy_view import PolicyView
 from rollgrad._environments.batch import BatchEnv
-from rollgrad._research.checkpoints import LiveState
+from rollgrad._research.runs.checkpoints import LiveState
 from rollgrad.env_spec import EnvSpec
 from rollgrad.evaluation import evaluate_policy
 from rollgrad.trajectory_collector import Trajectories, repeat_collect_trajectories

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._application import run_folder
+from rollgrad._application.training import run_folder
 from rollgrad._environments import array_files
 from rollgrad._environments.batch import BatchEnv
 from rollgrad._environments.wrapper import wrappers_of
-from rollgrad._research import curves, metrics_file, policy_files
-from rollgrad._research.checkpoints import Checkpoint
+from rollgrad._research.runs import curves, metrics_file, policy_files
+from rollgrad._research.runs.checkpoints import Checkpoint
 from rollgrad.env_spec import EnvSpec
 from rollgrad.wrappers import Normalize
 

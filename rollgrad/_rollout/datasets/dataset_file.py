@@ -9,7 +9,7 @@ import numpy as np
 from rollgrad._basics import space_config, spaces, trees
 from rollgrad._basics.files import PathLike
 from rollgrad._environments import array_files
-from rollgrad._rollout.dataset import Dataset
+from rollgrad._rollout.datasets.dataset import Dataset
 
 VERSION = 1
 MAX_HEADER_BYTES = 2**24

@@ -15,7 +15,7 @@ from rollgrad._basics import spaces, trees
 from rollgrad._basics.trees import Tree
 from rollgrad._environments.batch import BatchEnv, StageFactory
 from rollgrad._environments.wrapper import BatchWrapper
-from rollgrad._rollout import video_writer
+from rollgrad._rollout.video import video_writer
 
 
 class Camera(BatchWrapper):

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import vector
 
 from rollgrad._basics import checks, trees
-from rollgrad._environments.auto_reset import AutoResetEnv
+from rollgrad._environments.adapters.auto_reset import AutoResetEnv
 from rollgrad._environments.batch import BatchEnv
 
 _MODES = (vector.AutoresetMode.NEXT_STEP, vector.AutoresetMode.SAME_STEP)

@@ -9,8 +9,9 @@ from typing import Any
 
 from absl import flags
 
-from rollgrad._application import flag_files, options, run_folder
-from rollgrad._application.settings import Settings
+from rollgrad._application.commands import flag_files
+from rollgrad._application.training import options, run_folder
+from rollgrad._application.training.settings import Settings
 from rollgrad._basics.files import PathLike
 
 _DEFINERS: dict[type, Any] = {

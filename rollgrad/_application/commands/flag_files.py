@@ -13,7 +13,7 @@ from absl import flags
 
 from rollgrad._basics import files
 from rollgrad._environments import array_files
-from rollgrad._research import text_files
+from rollgrad._research.runs import text_files
 
 FORMAT_VERSION = 1
 MAX_BYTES = 2**20

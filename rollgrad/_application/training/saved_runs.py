@@ -6,9 +6,10 @@ import pathlib
 from collections.abc import Mapping
 from typing import Any, Self
 
-from rollgrad._application import quiet, run_folder, settings_flags
-from rollgrad._application import settings as settings_module
-from rollgrad._application.settings import Settings
+from rollgrad._application.commands import quiet, settings_flags
+from rollgrad._application.training import run_folder
+from rollgrad._application.training import settings as settings_module
+from rollgrad._application.training.settings import Settings
 from rollgrad._basics.files import PathLike
 from rollgrad._environments.batch import BatchEnv
 
@@ -81,7 +82,7 @@ def load_run(
     with contextlib.ExitStack() as on_error:
         batch = on_error.enter_context(settings_module.make_raw_env(settings, **(env_kwargs or {})))
         quiet.import_tensorflow()
-        from rollgrad._research import policy_files
+        from rollgrad._research.runs import policy_files
 
         policy = policy_files.load_policy(path)
         on_error.pop_all()

@@ -1,0 +1,1 @@
+"""Assertions and scripted environments for users' own test suites."""

@@ -1,0 +1,1 @@
+"""The auto-resetting view, and other libraries' protocols on top of it."""

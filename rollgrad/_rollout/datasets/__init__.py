@@ -1,0 +1,1 @@
+"""Episodes as datasets: in memory, in a file, and in Minari."""
