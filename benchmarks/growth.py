@@ -25,30 +25,42 @@ def megabytes(field):
     return int(re.search(rf"{field}:\s+(\d+)", status)[1]) / 1024
 
 
-def measure(env_id, n_episodes, max_steps):
-    """Returns the median seconds of a gradient, and the peak memory that the first one adds."""
+def make_run(env_id, n_episodes, max_steps):
     env = batch_env.make_batch_env(env_id, 16, seed=0)
     harness.gradient_step(env, 1)()
-    run = harness.gradient_step(env, n_episodes, max_steps=max_steps)
+    return harness.gradient_step(env, n_episodes, max_steps=max_steps)
+
+
+def added_memory(*case):
+    """Returns the peak memory that the first gradient adds."""
+    run = make_run(*case)
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = megabytes("VmRSS")
     run()
-    added = megabytes("VmHWM") - before
-    return statistics.median(harness.timed(run)[1] for _ in range(5)), added
+    return megabytes("VmHWM") - before
+
+
+def time_ratio(env_id, base, large):
+    """The two cases take turns of about the same length."""
+    runs = {"base": make_run(env_id, *base), "large": make_run(env_id, *large)}
+    growth = large[0] / base[0]
+    rates, _ = harness.race(runs, rounds=5, seconds=0.3 * growth)
+    return growth * statistics.median(rates["base"] / rates["large"])
 
 
 def rows():
     # A new process for each case, since allocators keep what they once had.
     context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        for env_id, *cases in PAIRS:
-            base, large = (pool.submit(measure, env_id, *case).result() for case in cases)
-            yield (
-                env_id,
-                *(f"{small:,} to {big:,}" for small, big in zip(*cases, strict=True)),
-                f"{base[0]:.2f} to {large[0]:.2f} s (x{large[0] / base[0]:.1f})",
-                f"{base[1]:.0f} to {large[1]:.0f} MB (x{large[1] / base[1]:.1f})",
-            )
+    for env_id, *cases in PAIRS:
+        with concurrent.futures.ProcessPoolExecutor(2, context, max_tasks_per_child=1) as pool:
+            futures = [pool.submit(added_memory, env_id, *case) for case in cases]
+            base, large = (future.result() for future in futures)
+        yield (
+            env_id,
+            *(f"{small:,} to {big:,}" for small, big in zip(*cases, strict=True)),
+            f"x{time_ratio(env_id, *cases):.1f}",
+            f"x{large / base:.1f} ({base:.0f} to {large:.0f} MB)",
+        )
 
 
 if __name__ == "__main__":

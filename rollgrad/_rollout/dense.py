@@ -5,6 +5,20 @@ from collections.abc import Callable
 
 import numpy as np
 
+_MANY = 8192
+
+
+def _tanh(values: np.ndarray) -> np.ndarray:
+    if values.size < _MANY:
+        return np.tanh(values)
+    # Without AVX-512, NumPy's exp is so much quicker than its tanh that four more passes pay.
+    with np.errstate(over="ignore"):
+        result = np.exp(values * -2)
+    result += 1
+    np.divide(2, result, out=result)
+    result -= 1
+    return result
+
 
 def _sigmoid(values: np.ndarray) -> np.ndarray:
     return 0.5 * (1 + np.tanh(0.5 * values))
@@ -13,7 +27,7 @@ def _sigmoid(values: np.ndarray) -> np.ndarray:
 # By Keras's names. A policy with any other activation gets the graph actor.
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "linear": lambda x: x,
-    "tanh": np.tanh,
+    "tanh": _tanh,
     "relu": lambda x: np.maximum(x, 0),
     "leaky_relu": lambda x: np.maximum(x, 0.2 * x),
     "elu": lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),

@@ -80,9 +80,10 @@ class PoliciesTest(parameterized.TestCase):
 
     @parameterized.parameters(*dense.ACTIVATIONS)
     def test_numpy_activation_equals_keras(self, name):
-        values = np.linspace(-30, 30, 61, dtype=np.float32)
-        expected = keras.activations.get(name)(values)
-        np.testing.assert_allclose(dense.ACTIVATIONS[name](values), expected, atol=1e-5)
+        for size in (61, 10_001):  # A large batch takes another way to the tanh.
+            values = np.linspace(-60, 60, size, dtype=np.float32)
+            expected = keras.activations.get(name)(values)
+            np.testing.assert_allclose(dense.ACTIVATIONS[name](values), expected, atol=1e-5)
 
     def test_std_is_one_number_or_one_for_each_dimension(self):
         policy = policies.NormalPolicyLearnedStd(2, 0.5)
