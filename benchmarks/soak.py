@@ -23,7 +23,9 @@ def held():
     gc.collect()
     parent = psutil.Process()
     children = parent.children(recursive=True)
-    memory = [process.memory_info().rss // 2**20 for process in (parent, *children)]
+    # Without pages of files, which the kernel may drop at any time, and so hide a leak.
+    infos = [process.memory_info() for process in (parent, *children)]
+    memory = [(info.rss - info.shared) // 2**20 for info in infos]
     n_files = sum(process.num_fds() for process in (parent, *children))
     return memory[0], sum(memory[1:]), n_files, len(children)
 
