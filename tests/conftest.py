@@ -1,4 +1,5 @@
 import os
+import random
 import sys
 
 import pytest
@@ -13,6 +14,12 @@ os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seed_python():
+    # Keras's initialisers, and batches without a seed, draw from here.
+    random.seed(0)
 
 
 @pytest.fixture(autouse=True)

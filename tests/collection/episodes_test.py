@@ -17,7 +17,7 @@ BatchEnv = batch_env.BatchEnv
 collect = trajectory_collector.collect_trajectories
 repeat_collect = trajectory_collector.repeat_collect_trajectories
 every_actor = parameterized.parameters("numpy", "graph", "taped")
-COIN = policies.CategoricalPolicy(2)  # For `envs.Counter`.
+COIN = policies.CategoricalPolicy(2, {"kernel_initializer": "zeros"})  # For `envs.Counter`.
 
 
 class Queue(envs.Counter):
