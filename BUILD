@@ -122,6 +122,7 @@ py_library(
     name = "trajectory_collector",
     srcs = glob(["rollgrad/trajectory_collector/**/*.py"]),
     deps = [
+        ":datasets",
         ":native_envs",
         ":policies",
     ],
@@ -147,6 +148,7 @@ py_library(
     srcs = glob(["rollgrad/learners/**/*.py"]),
     deps = [
         ":objectives",
+        ":param_utils",
         ":trajectory_collector",
     ],
 )

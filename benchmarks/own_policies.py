@@ -11,19 +11,31 @@ tfd, tfb = tfp.distributions, tfp.bijectors
 WIDTH = 64
 
 
+def layer_norm_body():
+    def block():
+        return layers.Dense(WIDTH), layers.LayerNormalization(), layers.Activation("tanh")
+
+    return keras.Sequential([*block(), *block()])
+
+
+class LayerNormActor(policies.Policy):
+    """As `LayerNormMLP`, with the one learned spread that Stable-Baselines3 has."""
+
+    def __init__(self, n_actions):
+        super().__init__()
+        self.body, self.head = layer_norm_body(), layers.Dense(n_actions)
+        self.log_std = self.add_weight((n_actions,), "zeros")
+
+    def get_dist(self, features):
+        return tfd.Independent(tfd.Normal(self.head(self.body(features)), tf.exp(self.log_std)), 1)
+
+
 class LayerNormMLP(policies.Policy):
     """Two layers of Dense, LayerNorm and tanh, and a Normal whose spread depends on the state."""
 
     def __init__(self, spec):
         super().__init__()
-        self.body = keras.Sequential()
-        for _ in range(2):
-            for layer in (
-                layers.Dense(WIDTH),
-                layers.LayerNormalization(),
-                layers.Activation("tanh"),
-            ):
-                self.body.add(layer)
+        self.body = layer_norm_body()
         self.head = layers.Dense(2 * spec.total_sampled_act_dim)
 
     def get_dist(self, features):

@@ -24,7 +24,7 @@ RUNS = {
         "--tiny",
         r"\| ray \| built-in \| HalfCheetah-v5 x 2 \| [\d.]+k \| process backend",
     ),
-    "time_to_threshold": ("--seeds=1 --limit=0.1", r"to 950 \| Stable-Baselines3 \| >\d"),
+    "whole_iterations": ("--tiny", r"\| Pong, two workers \| Stable-Baselines3 \| [\d,]+ \|"),
     "worker_costs": ("--tiny", r"\| HalfCheetah-v5 \| \d+ kB"),
 }
 

@@ -19,6 +19,12 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_float("reward_threshold", None, "The least mean return.", flag_values=flag_values)
     flags.DEFINE_string("backend", "serial", "Where the environments run.", flag_values)
     flags.DEFINE_integer("n_workers", None, "By default one for each core.", 1, None, flag_values)
+    flags.DEFINE_list(
+        "info_keywords",
+        None,
+        "Entries of each episode's last info; by default the run's.",
+        flag_values,
+    )
     flags.DEFINE_boolean("json", False, "Print JSON, with every episode.", flag_values)
 
 
@@ -32,13 +38,20 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
         from rollgrad import evaluation
 
         result = evaluation.evaluate_policy(
-            saved.policy, saved.env, **run_flags.episode_options(flag_values, saved)
+            saved.policy,
+            saved.env,
+            info_keywords=flag_values.info_keywords or saved.settings.info_keywords,
+            **run_flags.episode_options(flag_values, saved),
         )
     if flag_values.json:
         interval = result.interval if math.isfinite(result.interval[0]) else None
         summary = {"mean": result.mean, "stderr": result.stderr, "interval": interval}
         episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
-        print(json.dumps(summary | episodes))
+        infos = {
+            name: [None if math.isnan(each) else each for each in values.tolist()]
+            for name, values in result.infos.items()
+        }
+        print(json.dumps(summary | episodes | ({"infos": infos} if infos else {})))
     else:
         print(f"{saved.settings.env}: {result}")
     if threshold is not None and result.mean < threshold:

@@ -54,9 +54,11 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
         with run_folder.claim(out, **mode) as folder:
             trainer.resume_from(folder)
             settings_flags.write(settings, folder)
-            last = trainer.run(folder, (), flag_values.progress).metrics[-1]
+            rows = trainer.run(folder, (), flag_values.progress).metrics
+    last, returns = rows[-1], [row["mean_return"] for row in rows if row["n_episodes"]]
+    outcome = f"Mean return {returns[-1]:.6g}" if returns else "No episode has ended"
     print(
-        f"Mean return {last['mean_return']:.6g} after {last['iteration']} iterations and "
+        f"{outcome} after {last['iteration']} iterations and "
         f"{last['env_steps']:,} steps, in {last['wall_time']:.1f} s. The run is in {out}."
     )
 
@@ -70,7 +72,7 @@ def make_policy(env: BatchEnv, settings: Settings) -> Any:
     if settings.policy:
         return own_policy.make(Recipe.parse(settings.policy), env)
     options: dict[str, Any] = {}
-    if isinstance(env.action_space, spaces.Box):
+    if isinstance(env.action_space, spaces.Box) and not settings.fixed_std:
         options["per_dimension_std"] = True
     return policies.make_policy(
         env,
@@ -78,6 +80,7 @@ def make_policy(env: BatchEnv, settings: Settings) -> Any:
         activation=settings.activation,
         recurrent=settings.recurrent,
         init_std=settings.init_std,
+        fixed_std=settings.fixed_std,
         squash=settings.squash,
         # Small first outputs start each choice about equally likely, and each mean near 0.
         layer_arguments={"kernel_initializer": keras.initializers.Orthogonal(0.01)},
@@ -100,7 +103,7 @@ def _resumed(out: pathlib.Path, given: dict[str, Any]) -> Settings:
     if "backend" in given:
         saved["n_workers"] = None
     # What does not apply to the saved algorithm is a change too, and is refused as one.
-    spelt_freely = ("env_kwargs", "hidden_sizes", "policy", "wrapper")
+    spelt_freely = ("env_kwargs", "hidden_sizes", "policy", "wrapper", "info_keywords")
     texts = {name: given[name] for name in spelt_freely if name in given}
     after = dataclasses.replace(
         settings_module.resolve(saved | texts), **{n: v for n, v in given.items() if n not in texts}

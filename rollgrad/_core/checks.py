@@ -10,10 +10,11 @@ import numpy as np
 # By the argument's name, so that each entry point has them. All are far above real use.
 LIMITS = {
     **dict.fromkeys(("n_episodes", "n_trajectories", "eval_episodes"), 10**7),
-    **dict.fromkeys(("steps_per_iteration", "n_steps"), 10**9),
+    **dict.fromkeys(("steps_per_iteration", "n_steps", "segment_steps"), 10**9),
     **dict.fromkeys(("n_envs", "n_batches", "Each of batch_sizes", "n_features"), 10**6),
     **dict.fromkeys(("Each of hidden_sizes", "recurrent_size"), 10**5),
     **dict.fromkeys(("n_workers", "epochs", "n_frames", "frame_stack"), 10**4),
+    **dict.fromkeys(("cg_iterations", "line_search_steps"), 10**4),
     "action_space_size": 2**24,
 }
 
@@ -47,6 +48,13 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     """Raises unless `value` is one of `choices`."""
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
+
+
+def check_names(name: str, values: Any) -> tuple[str, ...]:
+    """Returns a list of texts as a tuple, each once."""
+    if isinstance(values, str) or not np.iterable(values) or set(map(type, values)) - {str}:
+        raise TypeError(f'{name} must be a list of names, such as ["is_success"]; got {values!r}.')
+    return tuple(dict.fromkeys(values))
 
 
 def all_finite(values: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""The record of a collection: whole episodes, stored packed."""
+"""The record of a collection: episodes or fragments of them, stored packed."""
 
 import dataclasses
 import functools
@@ -9,6 +9,9 @@ import numpy as np
 
 from rollgrad._core import packing, trees
 from rollgrad._core.trees import Tree
+
+_UNSET: Any = None
+_ZERO_FOR_WHOLE_EPISODES = {"first_steps": np.int64, "cut": bool, "earlier_returns": np.float64}
 
 
 class Constant(np.ndarray):
@@ -50,11 +53,13 @@ class Steps:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class EpisodeBatch:
-    """`N` whole episodes. `[T, N, ...]` views are padded with zeros when first read.
+    """`N` columns: whole episodes or, from `Collector.segments`, fragments of episodes.
+
+    `[T, N, ...]` views are padded with zeros when first read.
 
     Attributes:
         packed: The steps, without padding.
-        lengths: `[N]`, the steps in each episode.
+        lengths: `[N]`, the steps in each column.
         terminated: `[N]`, whether the episode reached a terminal state.
         truncated: `[N]`, whether it was cut off, by the environment or by `max_steps`.
         final_observations: `[N, ...]`, the observation after the last step.
@@ -65,6 +70,14 @@ class EpisodeBatch:
         spec: The `EnvSpec` that turns the observations into features.
         deterministic: Whether the actions were the policy's modes and not samples.
         n_rows: The `T` of the padded views, if more than the longest episode needs.
+        first_steps: `[N]`, the episode's age at the column's first step.
+        cut: `[N]`, whether the episode goes on in the next call. It is then neither terminated
+            nor truncated, and its final observation is the next fragment's first.
+        earlier_returns: `[N]`, the raw rewards of the episode's earlier fragments, summed.
+        first_states: The leaves of a recurrent policy's state before each fragment, `[N, ...]`.
+            Where `first_steps` is 0 they are zeros, and its `initial_state` counts.
+        final_infos: For each of the `info_keywords`, `[N]` numbers from the episode's last `info`;
+            NaN where it has none, or is cut.
     """
 
     packed: Steps
@@ -78,12 +91,34 @@ class EpisodeBatch:
     spec: Any = None
     deterministic: bool = False
     n_rows: int | None = None
+    first_steps: np.ndarray = _UNSET
+    cut: np.ndarray = _UNSET
+    earlier_returns: np.ndarray = _UNSET
+    first_states: tuple[np.ndarray, ...] = ()
+    final_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name, dtype in _ZERO_FOR_WHOLE_EPISODES.items():
+            if getattr(self, name) is _UNSET:
+                object.__setattr__(self, name, np.zeros(len(self.lengths), dtype))
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def __repr__(self) -> str:
-        return f"EpisodeBatch({len(self)} episodes, {self.n_steps} steps)"
+        columns = "fragments" if self.has_fragments else "episodes"
+        return f"EpisodeBatch({len(self)} {columns}, {self.n_steps} steps)"
+
+    @property
+    def has_fragments(self) -> bool:
+        """Whether any column is less than a whole episode."""
+        return bool(self.cut.any() or self.first_steps.any())
+
+    @property
+    def episode_returns(self) -> np.ndarray:
+        """`[N]`, float64: the raw return of the episode so far, earlier fragments included."""
+        own = np.add.reduceat(self.packed.raw_rewards, self.first_rows, dtype=np.float64)
+        return self.earlier_returns + own
 
     @property
     def n_steps(self) -> int:
@@ -186,8 +221,10 @@ class EpisodeBatch:
         if len(layouts) > 1:
             raise ValueError(f"Only records with the same fields can be joined; got {layouts}.")
         per_episode = [_per_episode(batch) for batch in batches]
-        n_worlds = 0
+        n_worlds, states = 0, max((batch.first_states for batch in batches), key=len)
         for fields in per_episode:
+            if not fields["first_states"]:  # Whole episodes beside a recurrent policy's fragments.
+                fields["first_states"] = trees.zeros_like_rows(states, len(fields["lengths"]))
             fields["worlds"] = n_worlds + np.unique(fields["worlds"], return_inverse=True)[1]
             n_worlds = fields["worlds"].max() + 1
         has_infos = all(batch.infos is not None for batch in batches)
@@ -212,8 +249,10 @@ def record_of(collected: Any) -> EpisodeBatch:
 
 def _per_episode(batch: EpisodeBatch) -> dict[str, Any]:
     names = ("lengths", "terminated", "truncated", "final_observations", "worlds", "slots")
-    return {name: getattr(batch, name) for name in names}
+    others = (*_ZERO_FOR_WHOLE_EPISODES, "first_states", "final_infos")
+    return {name: getattr(batch, name) for name in (*names, *others)}
 
 
 def _form(batch: EpisodeBatch) -> tuple[tuple[str, tuple[int, ...]], ...]:
-    return tuple((name, leaf.shape[1:]) for name, leaf in trees.named_leaves(vars(batch.packed)))
+    fields = vars(batch.packed) | {"final_infos": batch.final_infos}
+    return tuple((name, leaf.shape[1:]) for name, leaf in trees.named_leaves(fields))

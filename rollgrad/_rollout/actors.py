@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -12,13 +12,30 @@ from rollgrad._core.trees import Tree
 from rollgrad._rollout import heads, noise
 
 
+class Paused(NamedTuple):
+    """What an actor leaves for the next, when episodes go on.
+
+    Attributes:
+        memory: The leaves of each slot's recurrent state; none before the first step.
+        noise: Whatever it samples from, if that is still at hand.
+    """
+
+    memory: Sequence[np.ndarray] = ()
+    noise: Any = None
+
+
 class Actor(Protocol):
     """Chooses the actions of one rollout."""
 
     def begin(self, n_slots: int) -> None:
         """Is called once, where the rollout runs."""
 
-    def start_episode(self, slot: int, generator: np.random.Generator) -> None: ...
+    def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None: ...
+
+    def carry_on(self, paused: Paused) -> bool:
+        """Takes over open episodes. If it says False, each must be started again, with its age."""
+
+    def pause(self) -> Paused: ...
 
     def set_live(self, slots: np.ndarray, ages: np.ndarray) -> None:
         """Names the slots of the next ticks, and how many steps their episodes have taken."""
@@ -69,6 +86,25 @@ class SlotStates:
             stored[slots[ages == 0]] = first
         self._slots, self.live = slots, [stored[slots] for stored in self._all]
 
+    def of_all(self) -> list[np.ndarray]:
+        self.set_live(self._slots[:0], self._slots[:0])
+        return [np.asarray(stored) for stored in self._all]
+
+    def restore(self, memory: Sequence[np.ndarray]) -> None:
+        """Takes what `of_all` gave."""
+        if memory:
+            check_memory(memory, self._all)
+            self._all = [np.array(leaf) for leaf in memory]
+
+
+def check_memory(memory: Sequence[Any], needed: Sequence[Any]) -> None:
+    shapes = [[tuple(leaf.shape[1:]) for leaf in each] for each in (memory, needed)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"The open episodes have a recurrent state of the shapes {shapes[0]}, but the policy "
+            f"now has one of {shapes[1]}. Make a new Collector."
+        )
+
 
 @dataclasses.dataclass
 class HeadActor:
@@ -87,9 +123,19 @@ class HeadActor:
         self._states = self.make_states(self.engine.first_state, n_slots)
         self._ticks: list[tuple[Any, ...]] = []
 
-    def start_episode(self, slot: int, generator: np.random.Generator) -> None:
+    def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None:
         if not self.deterministic:
-            self._noise.start_episode(slot, generator)
+            self._noise.start_episode(slot, generator, age)
+
+    def carry_on(self, paused: Paused) -> bool:
+        self._states.restore(paused.memory)
+        fits = not self.deterministic and getattr(paused.noise, "head", None) == self.head
+        if fits:
+            self._noise = paused.noise
+        return fits
+
+    def pause(self) -> Paused:
+        return Paused(self._states.of_all(), None if self.deterministic else self._noise)
 
     def set_live(self, slots: np.ndarray, ages: np.ndarray) -> None:
         self._slots = slots

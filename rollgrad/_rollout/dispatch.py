@@ -1,39 +1,27 @@
 """Runs the rollout loop on a batch's groups and joins what they return."""
 
 import dataclasses
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.spaces import Space
-from rollgrad._rollout import blas, loop, mask_sources
+from rollgrad._rollout import blas, loop, stages
 from rollgrad._rollout.actors import Actor
 from rollgrad._rollout.schedule import Plan
-from rollgrad.batch_env import BatchEnv, finite_check
-from rollgrad.batch_env.backends import protocol
-from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
+from rollgrad.batch_env import BatchEnv
 
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    layers: Sequence[tuple[StageFactory, Space]]
+    layers: stages.Layers
     actor: Actor
     plan: Plan
-    mask_source: str | None
 
     def __call__(self, group: Any) -> tuple[np.ndarray, EpisodeBatch | None, list[Any]]:
-        stepper: Stepper = group
-        if self.mask_source is not None:
-            stepper = mask_sources.IntoInfos(group, self.mask_source)
-        stages = []
-        for make_stage, space in self.layers:
-            stepper = stage = protocol.showing(make_stage(stepper), space)
-            stages.append(stage)
-        batch = loop.run_episodes(stepper, self.actor, self.plan)
-        return self.plan.episodes_of(stepper.layout), batch, [stage.report() for stage in stages]
+        around = stages.Stages(group, self.layers)
+        batch = loop.run_episodes(around.top, self.actor, self.plan)
+        return self.plan.episodes_of(group.layout), batch, around.report()
 
 
 def roll_out(
@@ -49,21 +37,13 @@ def roll_out(
             it stays here, and each step goes to them.
         learn: Whether wrappers may update their statistics afterwards.
     """
-    core, wrappers = env.batch_core, env.batch_wrappers[::-1]
-    backend = core.backend
-    check = functools.partial(finite_check.FiniteCheck, mode=core.on_nonfinite)
-    layers = [(each.stage_factory(), each.observation_space) for each in wrappers]
-    mask_source = mask_sources.source_of(core) if plan.use_action_masks else None
-    job = _Job([(check, core.layout.observation_space), *layers], actor, plan, mask_source)
-    in_workers = in_workers and all(each.runs_in_workers for each in wrappers)
+    job = _Job(stages.Layers.of(env, plan.use_action_masks), actor, plan)
+    backend = env.batch_core.backend
     with blas.one_thread():
-        results = backend.run(job) if in_workers else [job(backend)]
+        results = backend.run(job) if in_workers and can_travel(env) else [job(backend)]
     episodes, batches, reports = zip(*results, strict=True)
     del results
-    complaints, *by_wrapper = zip(*reports, strict=True)
-    finite_check.warn_of(complaints)
-    for wrapper, its_reports in zip(wrappers, by_wrapper, strict=True):
-        wrapper.absorb(its_reports, learn=learn)
+    stages.hand_in(env, reports, learn=learn)
     if len(batches) == 1 and len(batches[0]) == plan.n_episodes:
         return batches[0]
     joined = EpisodeBatch.concatenate([batch for batch in batches if batch is not None])
@@ -71,3 +51,7 @@ def roll_out(
     numbers = np.concatenate(episodes)
     joined = dataclasses.replace(joined, worlds=numbers // env.batch_layout.world_size)
     return joined[np.argsort(numbers)[: plan.n_episodes]]
+
+
+def can_travel(env: BatchEnv) -> bool:
+    return all(each.runs_in_workers for each in env.batch_wrappers)

@@ -1,6 +1,10 @@
 """The one rollout loop. It runs in the parent and in workers alike."""
 
-from typing import Any
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,82 +14,155 @@ from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._core.trees import Tree
 from rollgrad._rollout import mask_sources
 from rollgrad._rollout.actors import Actor
-from rollgrad._rollout.schedule import Plan
+from rollgrad._rollout.schedule import Plan, Start
 from rollgrad.batch_env.backends import vector_infos
-from rollgrad.batch_env.backends.protocol import Infos, Stepper
+from rollgrad.batch_env.backends.protocol import Infos, Layout, Stepper
 
 
 def run_episodes(stepper: Stepper, actor: Actor, plan: Plan) -> EpisodeBatch | None:
     """Runs a group's share of the plan, and returns it in order; `None` if it has no share."""
     episodes = plan.episodes_of(stepper.layout)
-    return _Rollout(stepper, actor, plan, episodes).run() if len(episodes) else None
+    if not len(episodes):
+        return None
+    actor.begin(stepper.layout.n_slots)
+    rollout = Rollout(stepper, actor, plan, Slots.of(stepper.layout))
+    starts, n_started = plan.starts_of(episodes), 0
+    while True:
+        if n_started < len(episodes):
+            slots = rollout.free_slots()[: len(episodes) - n_started]
+            rollout.start(slots, episodes[n_started : n_started + len(slots)], starts)
+            n_started += len(slots)
+        if not rollout.step_until_an_end():
+            return rollout.record(by_slot=False)
+
+
+@dataclasses.dataclass
+class Slots:
+    """Where each slot of a group stands. It is brought up to date only when a stretch ends.
+
+    Attributes:
+        episodes: The number of its latest episode.
+        ages: The steps that this has taken.
+        busy: Whether it goes on.
+        observations: Its latest.
+        masks: Its next action's, once the environments have given any.
+        resets_give_masks: `None` until a reset has shown it.
+        has_stepped: Whether a step has shown if it gives masks.
+    """
+
+    episodes: np.ndarray
+    ages: np.ndarray
+    busy: np.ndarray
+    observations: Tree
+    masks: np.ndarray | None = None
+    resets_give_masks: bool | None = None
+    has_stepped: bool = False
+
+    @staticmethod
+    def of(layout: Layout) -> "Slots":
+        episodes, ages = np.zeros((2, layout.n_slots), np.int64)
+        observations = spaces.zeros(layout.observation_space, layout.n_slots)
+        return Slots(episodes, ages, np.zeros(layout.n_slots, bool), observations)
+
+
+class _Ending(NamedTuple):
+    """The columns of the record that a stretch has ended."""
+
+    columns: np.ndarray
+    slots: np.ndarray
+    episodes: np.ndarray
+    last_ages: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    final_observations: Tree
+    final_infos: dict[str, np.ndarray]
 
 
 class _Log:
-    """What each tick gave, and each stretch of ticks: its episodes, their ages and its length."""
+    """What each tick gave; and each stretch of ticks: its columns, their lengths and its own."""
 
     def __init__(self) -> None:
         self.observations: list[Tree] = []
         self.masks: list[np.ndarray] = []
         self.rewards: list[np.ndarray] = []
         self.raw_rewards: list[np.ndarray] = []
+        self.infos: dict[int, list[dict[str, Any]]] = collections.defaultdict(list)
         self.stretches: list[tuple[np.ndarray, np.ndarray, int]] = []
+        self.endings: list[tuple[Any, ...]] = []
 
-    def lengths_and_places(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each episode's length, and the packed row of each logged one."""
-        numbers, ages, n_ticks = zip(*self.stretches, strict=True)
+    def lengths_and_places(self, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Takes each column's place in the record. Returns the lengths, and each row's place."""
+        numbers, earlier, n_ticks = zip(*self.stretches, strict=True)
         widths = np.array([len(each) for each in numbers])
         # For each logged row: its tick within its stretch, and its column of the stretches.
         ticks, stretches = packing.step_indices(np.array(n_ticks))
         columns, rows = packing.step_indices(widths[stretches])
         columns += packing.first_rows(widths)[stretches][rows]
-        episodes = np.concatenate(numbers)[columns]
-        lengths = np.bincount(episodes)
-        times = np.concatenate(ages)[columns] + ticks[rows]
-        return lengths, packing.first_rows(lengths)[episodes] + times
+        ranked = ranks[np.concatenate(numbers)][columns]
+        lengths = np.bincount(ranked)
+        times = np.concatenate(earlier)[columns] + ticks[rows]
+        return lengths, packing.first_rows(lengths)[ranked] + times
 
 
-class _Rollout:
-    """The state of one rollout. A `number` is a position in `episodes`, the group's share."""
+class Rollout:
+    """The steps of one call. Its columns are numbered as they start."""
 
-    def __init__(self, stepper: Stepper, actor: Actor, plan: Plan, episodes: np.ndarray) -> None:
-        layout = stepper.layout
-        self._stepper, self._actor, self._plan, self._episodes = stepper, actor, plan, episodes
-        self._starts = plan.starts_of(episodes)
-        self._n_started = 0
+    def __init__(self, stepper: Stepper, actor: Actor, plan: Plan, slots: Slots) -> None:
+        self._stepper, self._actor, self._plan, self._slots = stepper, actor, plan, slots
         self._log = _Log()
-        # By slot, brought up to date only when an episode ends.
-        self._busy = np.zeros(layout.n_slots, bool)
-        self._numbers = np.zeros(layout.n_slots, np.intp)
-        self._first_ticks = np.zeros(layout.n_slots, np.intp)
-        self._observations = spaces.zeros(layout.observation_space, layout.n_slots)
-        self._masks: np.ndarray | None = None
-        self._resets_give_masks = False
-        # By episode.
-        self._slots = np.zeros(len(episodes), np.intp)
-        self._terminated = np.zeros(len(episodes), bool)
-        self._truncated = np.zeros(len(episodes), bool)
-        self._final_observations = spaces.zeros(layout.observation_space, len(episodes))
-        self._infos: Any = tuple([] for _ in episodes) if plan.keep_infos else None
+        self._columns, self._first_steps = np.arange(len(slots.busy)), slots.ages.copy()
+        self._n_columns = len(slots.busy)
 
-    def run(self) -> EpisodeBatch:
-        self._actor.begin(len(self._busy))
-        self._refill()
-        while len(slots := self._busy.nonzero()[0]):
-            self._step_until_an_end(slots)
-            self._refill()
-        return self._record()
+    @property
+    def n_ticks(self) -> int:
+        return len(self._log.rewards)
 
-    def _step_until_an_end(self, slots: np.ndarray) -> None:
-        log, numbers = self._log, self._numbers[slots]
-        first_tick = len(log.rewards)
-        ages = first_tick - self._first_ticks[slots]
-        observations = trees.take(self._observations, slots)
-        masks = None if self._masks is None else self._masks[slots]
-        steps_left = self._plan.max_steps - max(ages.tolist())
+    def free_slots(self) -> np.ndarray:
+        """Returns those that can be reset."""
+        busy, size = self._slots.busy, self._stepper.layout.reset_size
+        taken = busy if size == 1 else busy.reshape(-1, size).any(axis=1).repeat(size)
+        return (~taken).nonzero()[0]
+
+    def start(self, slots: np.ndarray, episodes: np.ndarray, starts: Iterator[Start]) -> None:
+        """Starts these episodes, with the next of `starts`."""
+        if not len(slots):
+            return
+        state, seeds = self._slots, []
+        for slot in slots.tolist():
+            seed, generator = next(starts)
+            self._actor.start_episode(slot, generator)
+            seeds.append(seed)
+            self._columns[slot], self._first_steps[slot] = self._n_columns, 0
+            state.ages[slot], state.busy[slot] = 0, True
+            self._n_columns += 1
+        state.episodes[slots] = episodes
+        observations, infos = self._stepper.reset(slots, seeds, None)
+        if state.resets_give_masks is None:
+            spaces.check_declared(self._stepper.layout.observation_space, observations)
+            state.resets_give_masks = self._plan.use_action_masks and vector_infos.any_has(
+                infos, KEY
+            )
+        trees.put(state.observations, slots, observations)
+        if state.resets_give_masks:
+            self._store_masks(slots, infos, np.zeros(len(slots), bool))
+        elif state.masks is not None:
+            state.masks[slots] = True
+
+    def step_until_an_end(self, most_ticks: float = math.inf) -> bool:
+        """Steps the busy slots, and says whether there were any."""
+        log, state = self._log, self._slots
+        slots = state.busy.nonzero()[0]
+        if not len(slots):
+            return False
+        first_tick, columns, ages = len(log.rewards), self._columns[slots], state.ages[slots]
+        observations = trees.take(state.observations, slots)
+        masks = None if state.masks is None else state.masks[slots]
+        until_limit = self._plan.max_steps - max(ages.tolist())
+        ticks_left = min(until_limit, most_ticks)
         self._actor.set_live(slots, ages)
         act, step = self._actor.act, self._stepper.step
-        keeps_observations, may_start_masking = self._plan.keep_observations, not first_tick
+        keeps_observations, keeps_infos = self._plan.keep_observations, self._plan.keep_infos
+        may_start_masking, state.has_stepped = not state.has_stepped, True
         while True:
             outcome = step(slots, act(observations, masks))
             if keeps_observations:
@@ -93,11 +170,11 @@ class _Rollout:
             observations, rewards, raw_rewards, terminated, truncated, infos = outcome
             log.rewards.append(rewards)
             log.raw_rewards.append(raw_rewards)
-            if self._infos is not None:
-                for number, info in zip(numbers, infos, strict=True):
-                    self._infos[number].append(trees.snapshot(info))
-            steps_left -= 1
-            if not steps_left:
+            if keeps_infos:
+                for column, info in zip(columns.tolist(), infos, strict=True):
+                    log.infos[column].append(trees.snapshot(info))
+            ticks_left -= 1
+            if not ticks_left and until_limit <= most_ticks:
                 truncated = truncated | ((ages == ages.max()) & ~terminated)
             if masks is not None:
                 log.masks.append(masks)
@@ -108,47 +185,26 @@ class _Rollout:
                 masks = self._start_masking(slots, infos, terminated | truncated)
             may_start_masking = False
             # Quicker than any reduction of NumPy's.
-            if 1 in terminated.tobytes() or 1 in truncated.tobytes():
+            if 1 in terminated.tobytes() or 1 in truncated.tobytes() or not ticks_left:
                 break
+        n_ticks = len(log.rewards) - first_tick
+        log.stretches.append((columns, ages - self._first_steps[slots], n_ticks))
+        state.ages[slots] = ages + n_ticks
+        trees.put(state.observations, slots, observations)
+        if state.masks is not None:
+            state.masks[slots] = masks
         rows = (terminated | truncated).nonzero()[0]
-        log.stretches.append((numbers, ages, len(log.rewards) - first_tick))
-        trees.put(self._observations, slots, observations)
-        if self._masks is not None:
-            self._masks[slots] = masks
-        for row in rows.tolist():
-            number = numbers[row]
-            self._busy[slots[row]] = False
-            self._terminated[number], self._truncated[number] = terminated[row], truncated[row]
-            trees.put(self._final_observations, number, trees.take(observations, row))
+        last_infos = [infos[row] for row in rows] if self._plan.info_keywords else []
+        self._end(slots[rows], terminated[rows], truncated[rows], last_infos)
+        state.busy[slots[rows]] = False
+        return True
 
-    def _refill(self) -> None:
-        """Starts the next episodes in the slots that are free."""
-        n_left = len(self._episodes) - self._n_started
-        if not n_left:
-            return
-        size = self._stepper.layout.reset_size
-        taken = self._busy if size == 1 else self._busy.reshape(-1, size).any(axis=1).repeat(size)
-        slots = (~taken).nonzero()[0][:n_left]
-        if not len(slots):
-            return
-        seeds = []
-        for number, slot in enumerate(slots.tolist(), self._n_started):
-            seed, generator = next(self._starts)
-            self._actor.start_episode(slot, generator)
-            seeds.append(seed)
-            self._numbers[slot], self._slots[number] = number, slot
-            self._busy[slot], self._first_ticks[slot] = True, len(self._log.rewards)
-        observations, infos = self._stepper.reset(slots, seeds, None)
-        if not self._n_started:
-            spaces.check_declared(self._stepper.layout.observation_space, observations)
-        trees.put(self._observations, slots, observations)
-        if not self._n_started and self._plan.use_action_masks:
-            self._resets_give_masks = vector_infos.any_has(infos, KEY)
-        if self._resets_give_masks:
-            self._store_masks(slots, infos, np.zeros(len(slots), bool))
-        elif self._masks is not None:
-            self._masks[slots] = True
-        self._n_started += len(slots)
+    def _end(self, slots: np.ndarray, terminated: Any, truncated: Any, infos: Infos) -> None:
+        state = self._slots
+        named = (self._columns[slots], slots, state.episodes[slots], state.ages[slots])
+        finals = trees.take(state.observations, slots)
+        numbers = {key: _numbers_under(key, infos) for key in self._plan.info_keywords}
+        self._log.endings.append((*named, terminated, truncated, finals, numbers))
 
     def _steps_give_masks(self, infos: Infos) -> bool:
         return (
@@ -165,14 +221,25 @@ class _Rollout:
 
     def _store_masks(self, slots: np.ndarray, infos: Infos, ended: np.ndarray) -> np.ndarray:
         masks = mask_sources.read(self._stepper.layout, slots, infos, ended)
-        if self._masks is None:
-            self._masks = trees.zeros_like_rows(masks, len(self._busy))
-        self._masks[slots] = masks
+        if self._slots.masks is None:
+            self._slots.masks = trees.zeros_like_rows(masks, len(self._slots.busy))
+        self._slots.masks[slots] = masks
         return masks
 
-    def _record(self) -> EpisodeBatch:
-        log = self._log
-        lengths, places = log.lengths_and_places()
+    def record(self, *, by_slot: bool) -> EpisodeBatch:
+        """Returns the columns in the order that they started, or by slot and then in that order.
+
+        The episodes that are still busy are cut.
+        """
+        log, state = self._log, self._slots
+        cut = (state.busy & (state.ages > self._first_steps)).nonzero()[0]
+        neither = np.zeros(len(cut), bool)
+        self._end(cut, neither, neither, [{}] * len(cut))
+        ends = _Ending(*trees.concatenate(log.endings))
+        ordered = np.lexsort((ends.columns, ends.slots) if by_slot else (ends.columns,))
+        ends, ranks = _Ending(*trees.take(ends, ordered)), np.zeros(self._n_columns, np.intp)
+        ranks[ends.columns] = np.arange(len(ordered))
+        lengths, places = log.lengths_and_places(ranks)
         order = np.empty_like(places)
         order[places] = np.arange(len(places))
         rows: dict[str, Tree] = {
@@ -187,10 +254,24 @@ class _Rollout:
         return EpisodeBatch(
             packed=Steps(observations, **rows),
             lengths=lengths,
-            terminated=self._terminated,
-            truncated=self._truncated,
-            final_observations=self._final_observations,
-            worlds=self._episodes // layout.world_size,
-            slots=self._slots + layout.first_slot,
-            infos=self._infos,
+            terminated=ends.terminated,
+            truncated=ends.truncated,
+            final_observations=ends.final_observations,
+            worlds=ends.episodes // layout.world_size,
+            slots=ends.slots + layout.first_slot,
+            infos=tuple(map(log.infos.__getitem__, ends.columns)) if log.infos else None,
+            first_steps=ends.last_ages - lengths,
+            cut=~(ends.terminated | ends.truncated),
+            final_infos=ends.final_infos,
         )
+
+
+def _numbers_under(key: str, infos: Infos) -> np.ndarray:
+    values = [np.asarray(np.nan if info.get(key) is None else info[key]) for info in infos]
+    for value in values:
+        if value.size != 1 or value.dtype.kind not in "biuf":
+            raise ValueError(
+                f"info[{key!r}] is {value.tolist()!r}, but each of info_keywords must name one "
+                "number or flag. Leave it out, or use keep_infos or a monitor."
+            )
+    return np.array([value.item() for value in values], np.float64)

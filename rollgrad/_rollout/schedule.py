@@ -9,6 +9,9 @@ from rollgrad._core import seeding
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env.backends.protocol import Layout
 
+# An episode's reset seed, and the generator of its action noise.
+Start = tuple[int, np.random.Generator]
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -23,6 +26,7 @@ class Plan:
         keep_infos: Whether the record gets each step's `info`.
         use_action_masks: Whether the environments' masks limit the choices.
         keep_observations: Whether the record gets each step's observation.
+        info_keywords: The entries of each episode's last `info` that the record gets.
         first_episode: How many of the seed's episodes earlier collections have used.
     """
 
@@ -33,10 +37,10 @@ class Plan:
     keep_infos: bool = False
     use_action_masks: bool = True
     keep_observations: bool = True
+    info_keywords: tuple[str, ...] = ()
     first_episode: int = 0
 
-    def starts_of(self, episodes: np.ndarray) -> Iterator[tuple[int, np.random.Generator]]:
-        """Yields each episode's reset seed and the generator of its action noise."""
+    def starts_of(self, episodes: np.ndarray) -> Iterator[Start]:
         return seeding.start_episodes(self.seed, (episodes + self.first_episode).tolist())
 
     def shared_generator(self) -> np.random.Generator:

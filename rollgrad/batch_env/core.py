@@ -34,6 +34,7 @@ class Core:
         origin: How the environments were made, if `make_batch_env`'s arguments tell it.
         settings: The latest `set_attr` for each name and slots.
         lock: Held by whatever uses the environments, so that threads take turns.
+        holder: Stands for the segments whose episodes are open, until anything else moves them.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Core:
         self.origin: Origin | None = None
         self.settings: dict[tuple[str, tuple[int, ...]], Callable[[Any], Any]] = {}
         self.lock = threading.RLock()
+        self.holder: object = None
         self._is_closed = self._is_collecting = False
         self.layout = self._backend.layout
         self._seeded = np.zeros(self.layout.n_slots, bool)
@@ -60,7 +62,7 @@ class Core:
 
     def __getstate__(self) -> dict[str, Any]:
         by_hand = self._by_hand and (self._by_hand[0](), self._by_hand[1])
-        return {**vars(self), "lock": None, "_by_hand": by_hand}
+        return {**vars(self), "lock": None, "holder": None, "_by_hand": by_hand}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, lock=threading.RLock())
@@ -103,6 +105,8 @@ class Core:
         """Returns `function(environment)` for each slot, computed where the environment lives."""
         slots = self.slots(indices)
         with self.lock, global_random.lent_to_environments():
+            if attributes.moves_episodes(function):
+                self.holder = None
             answers = self.backend.apply(slots, function)
             if name := attributes.name_set_by(function):
                 self.settings.pop((name, tuple(slots)), None)
@@ -115,11 +119,11 @@ class Core:
         return self.layout.world_size == 1 and any(self.apply(None, check))
 
     @contextlib.contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self, holder: object = None) -> Iterator[None]:
         """Gives a collection the batch to itself. Episodes stepped by hand are given up."""
         with self.lock:
             self._check_free()
-            self._by_hand, self._is_collecting = None, True
+            self._by_hand, self.holder, self._is_collecting = None, holder, True
             try:
                 yield
             finally:
@@ -165,6 +169,7 @@ class Core:
             stepping, order = self._find_stepping(layer), asked.argsort()
             seeds = self._reset_seeds(asked, seed)
             self.warn_if_ignored(seed)
+            self.holder = None
             if stepping is None:
                 stepping = make_stepping()
                 self._by_hand = weakref.ref(layer), stepping

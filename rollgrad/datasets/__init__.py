@@ -94,6 +94,14 @@ def collect(
 def from_batch(batch: Any) -> Dataset:
     """Makes a dataset, with raw rewards, of what a collector returned or of its `.batch`."""
     batch = records.record_of(batch)
+    if batch.has_fragments:
+        raise ValueError(
+            "A dataset holds whole episodes, but this record has fragments. Select the whole ones, "
+            "batch[~batch.cut & (batch.first_steps == 0)], or call datasets.collect."
+        )
+    steps = batch.packed
+    acting: dict[str, Any] = {"log_probs": steps.log_probs, "raw_actions": steps.actions}
+    acting |= {"unsquashed_actions": steps.unsquashed_actions, "action_masks": steps.action_masks}
     convert_action = batch.spec.numpy_conversions().convert_action
     return Dataset(
         batch.spec.observation_space,
@@ -105,6 +113,7 @@ def from_batch(batch: Any) -> Dataset:
         terminated=batch.terminated,
         truncated=batch.truncated,
         final_observations=batch.final_observations,
+        **({} if batch.deterministic else acting),
     )
 
 

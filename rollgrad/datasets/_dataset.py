@@ -12,6 +12,8 @@ from rollgrad._core import packing, spaces, trees
 from rollgrad._core.trees import Tree
 
 BY_STEP = ("observations", "actions", "rewards")
+# How the policy acted. Each may be `None`.
+OF_POLICY = ("log_probs", "raw_actions", "unsquashed_actions", "action_masks")
 BY_EPISODE = ("lengths", "terminated", "truncated", "final_observations")
 
 
@@ -62,6 +64,11 @@ class Dataset:
         truncated: `[N]`, bool.
         final_observations: `[N, ...]`, after each episode's last step.
         metadata: Your own notes, as JSON values.
+        log_probs: `[S]`, float32, of the actions under the policy that sampled them. It and the
+            next three are `None` if the episodes came from elsewhere, or from modes.
+        raw_actions: That policy's own samples, before any clipping, which are what it scored.
+        unsquashed_actions: If it was squashed, its samples before the tanh.
+        action_masks: `[S, choices]`, which choices were allowed, if not always all.
     """
 
     observation_space: Any
@@ -74,6 +81,10 @@ class Dataset:
     truncated: np.ndarray
     final_observations: Tree
     metadata: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    log_probs: np.ndarray | None = None
+    raw_actions: Tree = None
+    unsquashed_actions: Tree = None
+    action_masks: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         spaces.check_supported(self.observation_space, "The observation space")
@@ -93,10 +104,20 @@ class Dataset:
         _check_nest("actions", self.actions, self.action_space, n_steps)
         finals = self.final_observations
         _check_nest("final_observations", finals, self.observation_space, n_episodes)
+        if self.log_probs is not None:
+            _check_array("log_probs", self.log_probs, (n_steps,), np.float32)
+        if self.action_masks is not None:
+            n_choices = spaces.flat_size(self.action_space)
+            _check_array("action_masks", self.action_masks, (n_steps, n_choices), np.bool_)
+        for name in ("raw_actions", "unsquashed_actions"):
+            _check_samples(name, getattr(self, name), self.action_space, n_steps)
 
     @staticmethod
     def concatenate(datasets: Sequence["Dataset"]) -> "Dataset":
-        """Joins datasets of equal spaces, and keeps the first one's metadata."""
+        """Joins datasets of equal spaces, and keeps the first one's metadata.
+
+        It has `log_probs` and the like only if all of them do.
+        """
         if not datasets:
             raise ValueError("There are no datasets to concatenate.")
         first = datasets[0]
@@ -108,7 +129,10 @@ class Dataset:
                         f"{getattr(first, name)} and {getattr(other, name)}."
                     )
         parts = [_fields(each, *BY_STEP, *BY_EPISODE) for each in datasets]
-        return dataclasses.replace(first, **trees.concatenate(parts))
+        of_policy = [_fields(each, *OF_POLICY) for each in datasets]
+        forms = {tuple((k, x.shape[1:]) for k, x in trees.named_leaves(each)) for each in of_policy}
+        acting = trees.concatenate(of_policy) if len(forms) == 1 else dict.fromkeys(OF_POLICY)
+        return dataclasses.replace(first, **trees.concatenate(parts), **acting)
 
     @property
     def n_steps(self) -> int:
@@ -154,7 +178,7 @@ class Dataset:
                 raise IndexError(f"There is no episode {indices} among {len(self)}.")
             return self._episode(int(indices) % len(self))
         chosen, rows = packing.select(self.lengths, indices)
-        steps = trees.take(_fields(self, *BY_STEP), rows)
+        steps = trees.take(_fields(self, *BY_STEP, *OF_POLICY), rows)
         return dataclasses.replace(self, **steps, **trees.take(_fields(self, *BY_EPISODE), chosen))
 
     def __repr__(self) -> str:
@@ -183,6 +207,20 @@ def _check_nest(name: str, values: Tree, space: spaces.Space, n_rows: int) -> No
         raise ValueError(f"The space needs the arrays {list(leaves)}, got {list(found)}.")
     for path, leaf in leaves.items():
         _check_array(path, found[path], (n_rows, *leaf.shape), leaf.dtype)
+
+
+def _check_samples(name: str, values: Tree, space: spaces.Space, n_rows: int) -> None:
+    leaves = dict(trees.named_leaves(spaces.as_tree(space), name))
+    found = dict(trees.named_leaves(values, name))
+    if found.keys() - leaves.keys() or (
+        name == "raw_actions" and found and len(found) < len(leaves)
+    ):
+        raise ValueError(f"The space needs the arrays {list(leaves)}, got {list(found)}.")
+    for path, value in found.items():
+        size = n_rows * int(np.prod(leaves[path].shape))
+        is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        if not is_numbers or value.shape[:1] != (n_rows,) or value.size != size:
+            raise ValueError(f"{path} must hold {n_rows} actions of {leaves[path]} as numbers.")
 
 
 def _check_array(name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ class Evaluation:
         stderr: The standard error of `mean`. The agents of one world count as one sample.
         interval: Student's confidence interval for `mean`. One episode gives an infinite one.
         confidence: The level of `interval`.
+        infos: For each of the `info_keywords`, `[N]` numbers; NaN where an episode gave none.
     """
 
     returns: np.ndarray
@@ -39,13 +40,18 @@ class Evaluation:
     stderr: float
     interval: tuple[float, float]
     confidence: float
+    infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         low, high = self.interval
+        means = (
+            f", {name} {'missing' if np.isnan(values).all() else format(np.nanmean(values), '.6g')}"
+            for name, values in self.infos.items()
+        )
         return (
             f"mean return {self.mean:.6g} ({100 * self.confidence:g}% interval {low:.6g} to "
             f"{high:.6g}) over {len(self.returns)} episodes of {self.lengths.mean():.6g} steps"
-        )
+        ) + "".join(means)
 
 
 class BelowThresholdError(AssertionError):
@@ -70,6 +76,7 @@ def evaluate_policy(
     max_steps: int = 10_000,
     env_spec: EnvSpec | None = None,
     confidence: float = 0.95,
+    info_keywords: Sequence[str] = (),
 ) -> Evaluation:
     """Runs the first `n_episodes` episodes started, and measures their raw returns.
 
@@ -86,6 +93,7 @@ def evaluate_policy(
         max_steps: Where an episode is truncated.
         env_spec: Converts observations and actions; `EnvSpec(env)` by default.
         confidence: The level of the interval.
+        info_keywords: Entries of each episode's last `info` to report, such as `"is_success"`.
 
     Raises:
         BelowThresholdError: If the mean return is below `reward_threshold`.
@@ -105,6 +113,7 @@ def evaluate_policy(
         env_spec,
         max_steps=max_steps,
         keep_infos=callback is not None,
+        info_keywords=info_keywords,
         deterministic=deterministic,
         learn=False,
     )
@@ -121,9 +130,18 @@ def evaluate_policy(
 
 
 def summarize(batch: EpisodeBatch, confidence: float = 0.95) -> Evaluation:
-    returns = np.add.reduceat(batch.packed.raw_rewards, batch.first_rows, dtype=np.float64)
+    returns = batch.episode_returns
     mean, stderr = float(returns.mean()), standard_error(returns, batch.worlds)
     freedom = len(np.unique(batch.worlds)) - 1
     reach = float(special.stdtrit(freedom, (1 + confidence) / 2)) * stderr if freedom else math.inf
     interval = mean - reach, mean + reach
-    return Evaluation(returns, batch.lengths, batch.truncated, mean, stderr, interval, confidence)
+    return Evaluation(
+        returns,
+        batch.lengths,
+        batch.truncated,
+        mean,
+        stderr,
+        interval,
+        confidence,
+        batch.final_infos,
+    )

@@ -4,7 +4,8 @@
 `measure_signal_to_noise` work on any environment.
 """
 
-from rollgrad.gradient_checks._checks.estimator import check_estimator
+from rollgrad.gradient_checks._checks.comparison_report import ComparisonReport
+from rollgrad.gradient_checks._checks.estimator import check_estimator, compare_estimators
 from rollgrad.gradient_checks._checks.estimator_report import EstimatorReport
 from rollgrad.gradient_checks._checks.findings import CheckReport, Finding
 from rollgrad.gradient_checks._checks.finite_differences import check_finite_differences
@@ -28,6 +29,7 @@ from rollgrad.learners import reinforce_loss
 __all__ = [
     "CheckReport",
     "ClippedBandit",
+    "ComparisonReport",
     "EstimatorReport",
     "Finding",
     "LinearQuadratic",
@@ -40,6 +42,7 @@ __all__ = [
     "check_padding",
     "check_policy",
     "check_score_mean",
+    "compare_estimators",
     "delayed_reward_mdp",
     "fisher_vector_product",
     "flatten_gradients",

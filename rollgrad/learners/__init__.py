@@ -1,5 +1,45 @@
-"""The algorithms: each turns a collection into an update."""
+"""The algorithms, and the parts that they are made of. A learner turns a collection into an update.
 
+`Reinforce`, `A2C`, `PPO` and `TRPO` each stand in one file that uses only public names. Copy one to
+change it.
+"""
+
+from rollgrad.learners._critic import Critic, Estimates
+from rollgrad.learners._critic_fit import CriticFit
+from rollgrad.learners._minibatch_update import MinibatchUpdate, Sample
+from rollgrad.learners._minibatches import Minibatch, minibatches
+from rollgrad.learners._protocol import Context, Learner
+from rollgrad.learners._settings import Schedule, check_settings, scheduled
+from rollgrad.learners.added_losses import penalties
+from rollgrad.learners.descent import Descent
+from rollgrad.learners.divergence import TrustRegion
 from rollgrad.learners.loss import reinforce_loss
 
-__all__ = ["reinforce_loss"]
+# isort: split
+from rollgrad.learners.a2c import A2C
+from rollgrad.learners.ppo import PPO
+from rollgrad.learners.reinforce import Reinforce
+from rollgrad.learners.trpo import TRPO
+
+__all__ = [
+    "A2C",
+    "PPO",
+    "TRPO",
+    "Context",
+    "Critic",
+    "CriticFit",
+    "Descent",
+    "Estimates",
+    "Learner",
+    "Minibatch",
+    "MinibatchUpdate",
+    "Reinforce",
+    "Sample",
+    "Schedule",
+    "TrustRegion",
+    "check_settings",
+    "minibatches",
+    "penalties",
+    "reinforce_loss",
+    "scheduled",
+]

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,10 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import trees
+from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
-from rollgrad.policies import substitution, variables
+from rollgrad.policies import PolicyLike, substitution, variables
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes
+from rollgrad.trajectory_collector.lanes import Spans
 
 # Before 3.14 an activity regulariser is a sum over the rows, so it would grow with the batch.
 _KERAS_SUMS_ACTIVITY = tuple(map(int, keras.version().split(".")[:2])) < (3, 14)
@@ -45,9 +47,24 @@ def are_added(network: Snapshot, observations: Tree) -> bool:
     return bool(added)
 
 
-def mean_over(network: Snapshot, lengths: np.ndarray, observations: Tree) -> tf.Tensor:
+def mean_over(network: Snapshot, observations: Tree) -> tf.Tensor:
     """Returns their sum on packed rows, under any tape that is open."""
-    return tf.reduce_mean(_PASS.over(network, lengths, observations)[0])
+    spans = Spans(np.array([len(trees.leaves(observations)[0])]))
+    return tf.reduce_mean(_PASS.over(network, spans, observations)[0])
+
+
+def of_weights(own: Sequence[Any]) -> list[tf.Tensor]:
+    return [each.regularizer(each) for each in own if getattr(each, "regularizer", None)]
+
+
+def penalties(policy: PolicyLike, batch: EpisodeBatch) -> tf.Tensor:
+    """Returns what a policy's regularisers and `add_loss` come to, under any tape that is open.
+
+    `Descent` adds them by itself.
+    """
+    network, observations = PolicyView(policy).at(batch.spec), batch.packed.observations
+    added = [mean_over(network, observations)] if are_added(network, observations) else []
+    return total([*added, *of_weights(variables.trainable(policy))])
 
 
 def total(added: list[Any]) -> tf.Tensor:

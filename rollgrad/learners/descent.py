@@ -1,64 +1,123 @@
 """From a loss to a step: regularisers, loss scaling, clipping and the optimiser."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
+
+from rollgrad._core import hyperparameters
+from rollgrad._core.records import EpisodeBatch
+from rollgrad.learners import added_losses
+from rollgrad.learners._critic import Critic
+from rollgrad.policies import PolicyLike, variables
+from rollgrad.policies.view import PolicyView
 
 
 class Descent:
-    """An optimiser on some groups of variables, whose gradients are clipped apart.
+    """An optimiser on a policy, a critic or both, whose gradients are clipped apart.
+
+    It adds their regularisers and `add_loss` terms, and follows a Keras optimiser's loss scale.
+
+    Args:
+        policy: Or `None`, to train only the critic.
+        critic: If it is to be trained.
+        optimizer: `"adam"`, `"sgd"` or `"rmsprop"`; or a Keras optimiser, which keeps its own rate.
+        learning_rate: For one that is named.
+        max_gradient_norm: A longer gradient is scaled down to this norm.
 
     Attributes:
-        optimizer: A Keras optimiser, built.
-        variables: Of all the groups.
+        policy: As given.
+        critic: As given.
+        optimizer: The Keras optimiser, built. A checkpoint needs its `variables`.
+        trained: The variables that it changes.
     """
 
-    def __init__(self, optimizer: Any, groups: Sequence[Sequence[Any]], max_norm: float) -> None:
+    def __init__(
+        self,
+        policy: PolicyLike | None,
+        critic: Critic | None = None,
+        *,
+        optimizer: Any = "adam",
+        learning_rate: float = 0.001,
+        max_gradient_norm: float = math.inf,
+    ) -> None:
+        self.policy, self.critic = policy, critic
+        self._sets_rate = isinstance(hyperparameters.check("optimizer", optimizer), str)
+        if self._sets_rate:
+            rate = hyperparameters.check("learning_rate", learning_rate)
+            optimizer = type(keras.optimizers.get(optimizer))(rate)
         self.optimizer = optimizer
-        self.variables = [variable for group in groups for variable in group]
+        groups = [] if policy is None else [variables.trainable(policy)]
+        groups += [] if critic is None else [critic.trainable_variables]
+        self.trained = [variable for group in groups for variable in group]
         self._group_sizes = [len(group) for group in groups]
-        self._max_norm = max_norm
+        self._max_norm = hyperparameters.check("max_gradient_norm", max_gradient_norm)
         if not optimizer.built:
-            optimizer.build(self.variables)
-        self._regularized = [v for v in self.variables if getattr(v, "regularizer", None)]
-        self._is_scaled = self._has_dynamic_scale or float(optimizer.scale_loss(1.0)) != 1
+            optimizer.build(self.trained)
+        self._is_scaled = (
+            hasattr(optimizer, "dynamic_scale") or float(optimizer.scale_loss(1.0)) != 1
+        )
+        # Those that need no warning: the networks' own, and any that have had one.
+        own = [*self.trained, *getattr(policy, "variables", ()), *getattr(critic, "variables", ())]
+        self._known = {id(variables.as_tf(each)) for each in own}
+        self._layers_add_losses = policy is not None  # Until a pass shows otherwise.
         # Keras's eager update takes as long as a small collection.
         self.apply_compiled = tf.function(self.apply, autograph=False)
 
     @property
-    def skips_overflows(self) -> bool:
-        """Whether an infinite gradient only means that the loss's scale is still too high."""
-        return self._has_dynamic_scale and float(self.optimizer.scale_loss(1.0)) >= 1
+    def learning_rate(self) -> float:
+        """The optimiser's present one."""
+        return float(self.optimizer.learning_rate.numpy())
 
-    def gradients(
-        self, tape: tf.GradientTape, loss: tf.Tensor, others: Sequence[Any] = ()
-    ) -> tuple[tf.Tensor, list[tf.Tensor], list[Any]]:
-        """Returns the loss with the weights' regularisers, and its dense gradients.
+    def set_learning_rate(self, rate: float) -> None:
+        """Sets that of an optimiser that was named. One that was given keeps its own."""
+        if self._sets_rate:
+            self.optimizer.learning_rate.assign(rate)
 
-        It also returns those of the `others`, variables that it does not train, that get one.
-        """
+    def step(self, tape: tf.GradientTape, loss: Any, batch: EpisodeBatch) -> dict[str, float]:
+        """Takes one step down a loss of the batch. Returns its `loss` and `gradient_norm`."""
+        check_scalar(loss)
+        if self.policy is not None and self._layers_add_losses:
+            policy, seen = PolicyView(self.policy).at(batch.spec), batch.packed.observations
+            self._layers_add_losses = added_losses.are_added(policy, seen)
+            if self._layers_add_losses:
+                with tape:
+                    loss += tf.cast(added_losses.mean_over(policy, seen), loss.dtype)
+        loss, gradients = self.gradients(tape, loss)
+        return {"loss": float(loss), "gradient_norm": float(self.apply_compiled(gradients))}
+
+    def gradients(self, tape: tf.GradientTape, loss: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
+        """Returns the loss with the weights' regularisers, and its dense gradients."""
+        others = [each for each in tape.watched_variables() if id(each) not in self._known]
         scale = tf.cast(self.optimizer.scale_loss(1.0), loss.dtype) if self._is_scaled else None
-        found, of_others = tape.gradient(loss, (self.variables, list(others)), scale)
+        found, of_others = tape.gradient(loss, (self.trained, others), scale)
         if all(gradient is None for gradient in found):
             raise ValueError(
                 "The loss has no gradient with respect to the policy. Compute it with TensorFlow "
                 "from trajectories.log_probs; NumPy and batch.log_probs are not on the tape."
             )
-        gradients = _dense(found, self.variables)
+        gradients = _dense(found, self.trained)
         if scale is not None:
             gradients = [gradient / tf.cast(scale, gradient.dtype) for gradient in gradients]
-        if self._regularized:
+        if any(getattr(each, "regularizer", None) for each in self.trained):
             with tf.GradientTape() as own_tape:
-                penalty = sum(tf.cast(v.regularizer(v), loss.dtype) for v in self._regularized)
-            added = _dense(own_tape.gradient(penalty, self.variables), self.variables)
+                penalty = sum(tf.cast(x, loss.dtype) for x in added_losses.of_weights(self.trained))
+            added = _dense(own_tape.gradient(penalty, self.trained), self.trained)
             loss, gradients = loss + penalty, list(map(tf.add, gradients, added))
         reached = [v for v, gradient in zip(others, of_others, strict=True) if gradient is not None]
-        return loss, gradients, reached
+        if reached and self.policy is not None:
+            self._warn_of(reached)
+        return loss, gradients
+
+    def norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Returns the length of the policy's gradient, or without a policy the critic's."""
+        return tf.linalg.global_norm(gradients[: self._group_sizes[0]])
 
     def apply(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Takes one step, and returns the norm of the first group's gradient before clipping."""
+        """Takes one step, and returns the `norm` from before clipping."""
         clipped: list[tf.Tensor] = []
         norms = []
         for size in self._group_sizes:
@@ -69,16 +128,33 @@ class Descent:
             clipped += group
         if self._is_scaled:  # The optimiser divides by the scale.
             clipped = list(map(self.optimizer.scale_loss, clipped))
-        self.optimizer.apply(clipped, self.variables)
+        self.optimizer.apply(clipped, self.trained)
         return norms[0]
 
     def finish(self) -> None:
         """Puts in any moving averages that the optimiser keeps, as Keras's fit does."""
-        self.optimizer.finalize_variable_values(self.variables)
+        self.optimizer.finalize_variable_values(self.trained)
 
-    @property
-    def _has_dynamic_scale(self) -> bool:
-        return hasattr(self.optimizer, "dynamic_scale")
+    def _warn_of(self, untrained: list[Any]) -> None:
+        self._known.update(map(id, untrained))
+        warnings.warn(
+            f"The loss has a gradient for {', '.join(variables.names(untrained))}, but only the "
+            "trainable_variables of the policy and the value network are updated. To train more, "
+            "make it an attribute of the policy. If it is meant to stay as it is, put "
+            "tf.stop_gradient around its output.",
+            stacklevel=2,
+        )
+
+
+def check_scalar(loss: Any) -> None:
+    if not tf.is_tensor(loss) or loss.shape.rank != 0:
+        found = f"shape {loss.shape}" if tf.is_tensor(loss) else type(loss).__name__
+        raise ValueError(f"The loss must be a scalar tensor, got {found}.")
+
+
+def skips_overflows(optimizer: Any) -> bool:
+    """Says whether an infinite gradient only means that the loss's scale is still too high."""
+    return hasattr(optimizer, "dynamic_scale") and float(optimizer.scale_loss(1.0)) >= 1
 
 
 def _dense(gradients: Sequence[Any], variables: Sequence[Any]) -> list[tf.Tensor]:

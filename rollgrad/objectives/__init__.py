@@ -1,6 +1,7 @@
 """Losses on `[T, N]` arrays. Minimising one climbs the return."""
 
 from rollgrad.objectives._actor_critic import A2C, PPO, value_loss
+from rollgrad.objectives._dice import DiCE
 from rollgrad.objectives._reinforce import REINFORCE
 
-__all__ = ["A2C", "PPO", "REINFORCE", "value_loss"]
+__all__ = ["A2C", "PPO", "REINFORCE", "DiCE", "value_loss"]

@@ -95,8 +95,8 @@ class PPO:
     to train a value network.
 
     Args:
-        clip: How far the ratio may move from 1 before it earns nothing more.
-        entropy_weight: Subtract this much of each step's entropy.
+        clip: How far the ratio may move from 1 before it earns nothing more; or a tensor.
+        entropy_weight: Subtract this much of each step's entropy; or a tensor.
         whiten: Shift and scale the advantages to mean 0 and variance 1.
         reduction: As for `REINFORCE`.
     """
@@ -104,15 +104,15 @@ class PPO:
     def __init__(
         self,
         *,
-        clip: float = 0.2,
-        entropy_weight: float = 0.0,
+        clip: Any = 0.2,
+        entropy_weight: Any = 0.0,
         whiten: bool = False,
         reduction: str = "step_mean",
     ) -> None:
-        if not math.isfinite(entropy_weight):
+        if not tf.is_tensor(entropy_weight) and not math.isfinite(entropy_weight):
             raise ValueError(f"entropy_weight must be finite, got {entropy_weight}.")
         checks.check_choice("reduction", reduction, REDUCTIONS)
-        self.clip = checks.check_positive("clip", clip)
+        self.clip = clip if tf.is_tensor(clip) else checks.check_positive("clip", clip)
         self.entropy_weight = entropy_weight
         self.whiten = whiten
         self.reduction = reduction

@@ -45,7 +45,7 @@ class REINFORCE:
             checks.check_choice("baseline", baseline, BASELINES)
         if time_discount is not None:
             checks.check_fraction("time_discount", time_discount)
-        if not math.isfinite(entropy_weight):
+        if not tf.is_tensor(entropy_weight) and not math.isfinite(entropy_weight):
             raise ValueError(f"entropy_weight must be finite, got {entropy_weight}.")
         checks.check_choice("reduction", reduction, REDUCTIONS)
         self.baseline = baseline
@@ -107,10 +107,10 @@ class REINFORCE:
 
 
 def add_entropy_bonus(
-    gains: tf.Tensor, entropies: Any, entropy_weight: float, live: tf.Tensor
+    gains: tf.Tensor, entropies: Any, entropy_weight: Any, live: tf.Tensor
 ) -> tf.Tensor:
     """Returns `gains + entropy_weight * entropies`."""
-    if not entropy_weight:
+    if not tf.is_tensor(entropy_weight) and not entropy_weight:
         return gains
     if entropies is None:
         raise ValueError(f"entropy_weight is {entropy_weight}, so the call needs entropies=.")

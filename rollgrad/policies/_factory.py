@@ -15,7 +15,12 @@ _FAR = 1e4
 
 
 def make_policy(
-    spec: Any, *, init_std: float = 1.0, squash: bool = False, **options: Any
+    spec: Any,
+    *,
+    init_std: float = 1.0,
+    fixed_std: bool = False,
+    squash: bool = False,
+    **options: Any,
 ) -> NetworkPolicy:
     """Returns a built policy whose head fits the action space.
 
@@ -25,6 +30,7 @@ def make_policy(
     Args:
         spec: An `EnvSpec`, or an environment to make one from.
         init_std: The standard deviation that continuous actions start from.
+        fixed_std: Keep it there, in place of learning it.
         squash: For a Box: keep actions in bounds with a tanh, in place of clipping.
         **options: For the policy's class: `hidden_sizes`, `activation`, `network`, `recurrent`,
             `recurrent_size`, `layer_arguments`, and the head's own.
@@ -33,6 +39,10 @@ def make_policy(
     space, size = spec.action_space, spec.total_sampled_act_dim
     if squash and spec.act_type is not SpaceEnum.box:
         raise ValueError(f"squash=True needs a Box action space, got {space}.")
+    if fixed_std and not any(
+        isinstance(x, gym_spaces.Box) for x in trees.leaves(spaces.as_tree(space))
+    ):
+        raise ValueError(f"fixed_std=True needs continuous actions, got {space}.")
     feature_shape = spec.convert_obs_gym_to_tf(spaces.example(spec.observation_space, 1)).shape[1:]
     if "network" not in options:
         options["network"] = image_network.network_for(spec)
@@ -44,8 +54,13 @@ def make_policy(
     elif squash:
         bounds = {"low": space.low, "high": space.high}
         policy = _builtin.SquashedNormalPolicy(size, init_std, **bounds, **options)
+    elif fixed_std:
+        policy = _builtin.NormalPolicyFixedStd(size, init_std, **options)
     else:
         policy = _builtin.NormalPolicyLearnedStd(size, init_std, **options)
+    for variable in policy.trainable_variables if fixed_std else ():
+        if variable.name.startswith("log_std"):
+            variable.trainable = False
     policy.build_for(feature_shape)
     conversions = spec.numpy_conversions()
     sets_bias = {"bias_initializer", "use_bias", "activation"} & set(

@@ -174,9 +174,9 @@ def log_prob(dist: Any, actions: Tree, batch_rank: int = 1, unsquashed: Tree = N
     def of_part(part: Any, action: Tree, before: Any = None) -> tf.Tensor:
         bent = None if before is None else squashing.peel(part)
         if bent is None or bent.kind is None:
-            return _sum_by_row(part.log_prob(_conform(part, action)), batch_rank)
+            return sum_by_row(part.log_prob(_conform(part, action)), batch_rank)
         shaped = (_conform(part, each, tf.float32) for each in (action, before))
-        inner, slopes = (_sum_by_row(x, batch_rank) for x in squashing.log_prob(bent, *shaped))
+        inner, slopes = (sum_by_row(x, batch_rank) for x in squashing.log_prob(bent, *shaped))
         return inner - slopes
 
     given = (actions,) if unsquashed is None else (actions, unsquashed)
@@ -195,7 +195,7 @@ def entropy(dist: Any, log_probs: tf.Tensor) -> tf.Tensor:
         parts = [_analytic_entropy(part) for part in trees.leaves(split(dist))]
     except (NotImplementedError, ValueError):  # Joint distributions raise the latter.
         return -log_probs * tf.exp(log_probs - tf.stop_gradient(log_probs))
-    return tf.add_n([_sum_by_row(part, log_probs.shape.rank) for part in parts])
+    return tf.add_n([sum_by_row(part, log_probs.shape.rank) for part in parts])
 
 
 def normal_moments(dist: Any, n_rows: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -308,6 +308,6 @@ def _conform(part: Any, action: Tree, dtype: Any = None) -> Tree:
     return tf.ensure_shape(shaped, squashing.sample_shape(part))
 
 
-def _sum_by_row(values: tf.Tensor, batch_rank: int) -> tf.Tensor:
+def sum_by_row(values: tf.Tensor, batch_rank: int) -> tf.Tensor:
     extra_axes = list(range(batch_rank, values.shape.rank))
     return tf.cast(tf.reduce_sum(values, extra_axes) if extra_axes else values, tf.float32)

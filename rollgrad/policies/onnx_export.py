@@ -14,6 +14,7 @@ from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import distributions, tracing
 from rollgrad.policies.protocols import PolicyLike
 from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad.wrappers import BatchWrapper, GraphStage
 
 _N_PROBES = 5
 
@@ -58,13 +59,13 @@ class _Step:
     """From a flat list of inputs to one of outputs, with their names and an example."""
 
     def __init__(self, policy: Snapshot, env: BatchEnv, has_masks: bool) -> None:
-        self._spec, self._wrappers = policy.spec, env.batch_wrappers[::-1]
+        self._spec, self._stages = policy.spec, list(map(_stage_of, env.batch_wrappers[::-1]))
         self._raw_space = env.batch_core.layout.observation_space
         self._observed = spaces.as_tree(self._raw_space)
         self._acted = spaces.as_tree(env.action_space)
         self._first = policy.view.initial_state(1)
         zeros = tuple(np.zeros_like(each) for each in tf.nest.flatten(self._first))
-        self._states = (*(each.graph_state() for each in self._wrappers), zeros)
+        self._states = (*(each.first_state for each in self._stages), zeros)
         self._has_masks = has_masks
         states = [np.repeat(each, _N_PROBES, axis=0) for each in trees.leaves(self._states)]
         masks = [np.ones((_N_PROBES, self._spec.total_sampled_act_dim), bool)] * has_masks
@@ -76,8 +77,9 @@ class _Step:
     def __call__(self, view: PolicyView, inputs: list[tf.Tensor]) -> list[tf.Tensor]:
         raw, (*states, offsets) = trees.with_leaves((self._observed, self._states), inputs)
         observations, after = raw, []
-        for wrapper, state in zip(self._wrappers, states, strict=True):
-            observations, state = wrapper.graph_step(observations, state)
+        for stage, state in zip(self._stages, states, strict=True):
+            values = trees.map_leaves(tf.constant, stage.values)
+            observations, state = stage.observe(values, state, observations)
             after.append(state)
         in_order = trees.map_leaves(
             lambda _, each: each, spaces.as_tree(self._spec.observation_space), observations
@@ -100,6 +102,16 @@ class _Step:
         parts = trees.leaves(raw[masks_module.KEY])
         flat = [tf.reshape(each, (-1, each.shape[1:].num_elements())) for each in parts]
         return tf.concat([tf.cast(each, tf.float32) for each in flat], axis=1) != 0
+
+
+def _stage_of(wrapper: BatchWrapper) -> GraphStage:
+    stage = wrapper.graph_stage()
+    if stage is None and not wrapper.keeps_observations:
+        raise ValueError(
+            f"The policy cannot be exported to ONNX: {type(wrapper).__name__} changes observations "
+            "in NumPy only. Define its graph_stage."
+        )
+    return stage or GraphStage()
 
 
 def _names(tree: Tree, name: str) -> list[str]:

@@ -69,6 +69,11 @@ class Trace:
         return self._probe.operations
 
     @property
+    def suits_xla(self) -> bool:
+        """XLA takes the cost of each small operation away, but is slow at convolutions."""
+        return not any("Conv" in name or "PyFunc" in name for name in self.operations)
+
+    @property
     def digest(self) -> bytes:
         """It is equal for policies that differ only in their values."""
         return self._probe.digest

@@ -10,10 +10,14 @@ from typing import Any
 import tensorflow as tf
 
 from rollgrad.rl_utils import _recurrence, time_major
+from rollgrad.rl_utils._off_policy import VTrace, compute_vtrace, importance_weights
 
 __all__ = [
+    "VTrace",
     "compute_discounted_return",
     "compute_generalized_advantages",
+    "compute_vtrace",
+    "importance_weights",
     "leave_one_out_baseline",
     "masked_mean",
     "masked_whiten",
@@ -41,7 +45,7 @@ def compute_discounted_return(
     is_constant = tf.executing_eagerly() and not any(map(time_major.is_tensor, inputs))
     rewards, live = time_major.read(masks, rewards=rewards)
     discount = time_major.read_fraction("discount", discount, rewards.dtype)
-    final_values = _final_values(bootstrap_values, terminated, rewards)
+    final_values = time_major.read_final_values(bootstrap_values, terminated, rewards)
     if final_values is not None:
         is_last = live & ~time_major.next_step(live)
         rewards += discount * time_major.zero_padding(final_values, is_last)
@@ -79,10 +83,8 @@ def compute_generalized_advantages(
     rewards, values, live = time_major.read(masks, rewards=rewards, values=values)
     discount = time_major.read_fraction("discount", discount, rewards.dtype)
     gae_lambda = time_major.read_fraction("gae_lambda", gae_lambda, rewards.dtype)
-    next_values = time_major.next_step(values)
-    final_values = _final_values(bootstrap_values, terminated, rewards)
-    if final_values is not None:
-        next_values = tf.where(time_major.next_step(live), next_values, final_values)
+    final_values = time_major.read_final_values(bootstrap_values, terminated, rewards)
+    next_values = time_major.following(values, live, final_values)
     deltas = time_major.zero_padding(rewards + discount * next_values - values, live)
     return _recurrence.solve(deltas, discount * gae_lambda, live)
 
@@ -136,15 +138,6 @@ def leave_one_out_baseline(returns: Any, masks: Any = None, *, worlds: Any = Non
     totals, counts = tf.unstack(tf.reduce_sum(both, axis=2, keepdims=True) - own, 2)
     baseline = tf.cast(tf.math.divide_no_nan(totals, counts), returns.dtype)
     return time_major.zero_padding(baseline, live)
-
-
-def _final_values(bootstrap_values: Any, terminated: Any, like: tf.Tensor) -> tf.Tensor | None:
-    if terminated is not None:
-        terminated = time_major.read_per_episode("terminated", terminated, like, tf.bool)
-    if bootstrap_values is None:
-        return None
-    values = time_major.read_per_episode("bootstrap_values", bootstrap_values, like, like.dtype)
-    return values if terminated is None else time_major.zero_padding(values, ~terminated)
 
 
 def _largest_size(values: tf.Tensor) -> tf.Tensor:

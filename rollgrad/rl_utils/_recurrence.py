@@ -10,7 +10,8 @@ from rollgrad.rl_utils import time_major
 
 
 def solve(terms: tf.Tensor, factor: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
-    """The differentiable form."""
+    """The differentiable form. `factor` is a scalar, or has one for each step."""
+    factor = tf.broadcast_to(factor, tf.shape(terms))
     return tf.ensure_shape(_TRACED[terms.dtype](terms, factor, live), terms.shape)
 
 
@@ -42,7 +43,7 @@ _TRACED = {
         autograph=False,
         input_signature=[
             tf.TensorSpec((None, None), dtype),
-            tf.TensorSpec((), dtype),
+            tf.TensorSpec((None, None), dtype),
             tf.TensorSpec((None, None), tf.bool),
         ],
     )

@@ -45,6 +45,16 @@ def read_fraction(name: str, value: Any, dtype: tf.DType) -> tf.Tensor:
     return value
 
 
+def read_final_values(bootstrap_values: Any, terminated: Any, like: tf.Tensor) -> tf.Tensor | None:
+    """Returns `[N]` values, with 0 where the episode has terminated."""
+    if terminated is not None:
+        terminated = read_per_episode("terminated", terminated, like, tf.bool)
+    if bootstrap_values is None:
+        return None
+    values = read_per_episode("bootstrap_values", bootstrap_values, like, like.dtype)
+    return values if terminated is None else zero_padding(values, ~terminated)
+
+
 def zero_padding(values: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
     def select(each: tf.Tensor) -> tf.Tensor:
         # Select, don't multiply: 0 * NaN is NaN.
@@ -56,6 +66,12 @@ def zero_padding(values: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
     return graphs.with_gradient([values], lambda x: [select(x[0])], lambda _, up: [select(up[0])])[
         0
     ]
+
+
+def following(values: tf.Tensor, live: tf.Tensor, finals: tf.Tensor | None) -> tf.Tensor:
+    """Returns `next_step(values)`, with the `[N]` final ones after each episode's last step."""
+    later = next_step(values)
+    return later if finals is None else tf.where(next_step(live), later, finals)
 
 
 def next_step(values: tf.Tensor) -> tf.Tensor:

@@ -3,18 +3,21 @@
 import dataclasses
 import json
 import pathlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from rollgrad._core import array_files, checks, global_random
 from rollgrad._core.array_files import Arrays
 from rollgrad.batch_env import BatchEnv
 from rollgrad.training import run_folder
 from rollgrad.training._history import History, Row
+from rollgrad.trajectory_collector import Collector
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_SEGMENTS = "segments"
 # What JSON, and the code that takes its values, raise at those of the wrong kind.
 _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, RecursionError)
 
@@ -24,7 +27,7 @@ class Checkpoint:
     """A run between two iterations.
 
     Attributes:
-        arrays: Variables, wrappers' statistics and random state.
+        arrays: Variables, wrappers' statistics, open episodes and random state.
         options: The run's seed and settings.
         history: Its metrics and evaluations.
         best_policy: The bytes of `best_policy.keras`, which nothing else could bring back.
@@ -74,18 +77,21 @@ class LiveState:
     """The objects that training changes.
 
     Attributes:
-        variables: By their owner's name.
+        variables: Returns them by their owner's name. A learner may make some as it goes.
         env: Its wrappers may hold statistics.
+        collector: Its segments leave episodes open.
     """
 
-    variables: Mapping[str, Sequence[Any]]
+    variables: Callable[[], Mapping[str, Sequence[Any]]]
     env: BatchEnv
+    collector: Collector
 
     def capture(self) -> Arrays:
         arrays = {name: np.array(variable.numpy()) for name, variable in self._named().items()}
         for name, wrapper in self._wrappers().items():
             state = {key: np.array(value) for key, value in wrapper.get_state().items()}
             arrays |= array_files.with_prefix(name, state)
+        arrays |= array_files.with_prefix(_SEGMENTS, self.collector.get_state())
         # Collections and minibatches are seeded by the iteration. These serve the user's code.
         generators = [self.env.batch_core.seeds.n_drawn, *global_random.get_state()]
         text = json.dumps(generators, default=np.ndarray.tolist)
@@ -94,13 +100,17 @@ class LiveState:
     def spoilt_variable(self, arrays: Arrays, before: Arrays) -> str | None:
         """Names a variable that has a NaN or an infinity where it had none. Logits may be -inf."""
         for name, variable in self._named().items():
-            values = arrays[name]
-            if (
-                not np.isfinite(values).all()
-                and (~np.isfinite(values) & (values != before[name])).any()
-            ):
-                return f"{name} ({variable.name})"
+            values, old = arrays[name], before.get(name)
+            if not np.isfinite(values).all():
+                is_new = old is None or old.shape != values.shape or values != old
+                if (~np.isfinite(values) & is_new).any():
+                    return f"{name} ({variable.name})"
         return None
+
+    def lacks_variables_of(self, arrays: Arrays) -> bool:
+        """Says whether the learner had more variables then."""
+        owners = self.variables().keys() - {"policy"}
+        return any(name.split("/")[0] in owners for name in arrays.keys() - self._named().keys())
 
     def resume(self, arrays: Arrays, path: pathlib.Path) -> None:
         """Restores a stored state, or else names what is wrong with it and changes no weight."""
@@ -129,11 +139,13 @@ class LiveState:
         global_random.set_state(generators)
 
     def restore(self, arrays: Arrays) -> None:
-        """Puts back the wrappers and the variables."""
+        """Puts back the wrappers, the open episodes and the variables."""
         for name, wrapper in self._wrappers().items():  # First, since one may refuse.
             wrapper.set_state(array_files.under_prefix(name, arrays))
+        self.collector.set_state(array_files.under_prefix(_SEGMENTS, arrays))
         for name, variable in self._named().items():
-            variable.assign(arrays[name])
+            if name in arrays:
+                variable.assign(arrays[name])
 
     def _check_fits(self, arrays: Arrays, present: Arrays, path: pathlib.Path) -> None:
         found, needed = map(self._outline, (arrays, present))
@@ -142,23 +154,28 @@ class LiveState:
                 raise ValueError(
                     f"{path} is from another set-up, or damaged: its {name} is "
                     f"{found.get(name, 'missing')}, but this run's is "
-                    f"{needed.get(name, 'missing')}. Resume with the same policy, optimiser and "
-                    "wrappers."
+                    f"{needed.get(name, 'missing')}. Resume with the same policy, learner, "
+                    "optimiser and wrappers."
                 )
 
     def _outline(self, arrays: Arrays) -> dict[str, str]:
         """A wrapper judges its own state, so only whether it has one counts here."""
         variables = self._named()
-        outline = {"/".join(name.split("/")[:2]): "there" for name in arrays}
+        parts = (name.split("/")[:2] for name in arrays)
+        outline = {"/".join(each): "there" for each in parts if each[0] != _SEGMENTS}
         for name in variables.keys() & arrays.keys():
             is_text = arrays[name].dtype.kind in "SUMm"
-            outline[name] = f"{'not numbers' if is_text else 'of shape'} {arrays[name].shape}"
+            shape = tf.TensorShape(variables[name].shape)  # Its first axis may be open.
+            found = (
+                tuple(shape) if shape.is_compatible_with(arrays[name].shape) else arrays[name].shape
+            )
+            outline[name] = f"{'not numbers' if is_text else 'of shape'} {found}"
         return outline
 
     def _named(self) -> dict[str, Any]:
         return {
             f"{owner}/{index}": variable
-            for owner, variables in self.variables.items()
+            for owner, variables in self.variables().items()
             for index, variable in enumerate(variables)
         }
 

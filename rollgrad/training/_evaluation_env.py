@@ -10,7 +10,7 @@ from rollgrad._core import global_random
 from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends import attributes
 from rollgrad.batch_env.backends.protocol import StageFactory
-from rollgrad.wrappers import BatchWrapper
+from rollgrad.wrappers import BatchWrapper, GraphStage
 from rollgrad.wrappers.blueprint import GYM_STATISTICS
 
 
@@ -23,6 +23,9 @@ class _Borrowed(BatchWrapper):
 
     def stage_factory(self) -> StageFactory:
         return self._original.stage_factory()
+
+    def graph_stage(self) -> GraphStage | None:
+        return self._original.graph_stage()
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
         self._original.absorb(reports, learn=False)
@@ -45,6 +48,16 @@ def check_fits(env: BatchEnv, given: Any) -> None:
                 f"eval_env has a {type(wrapper).__name__} that env lacks, but evaluations run "
                 "through env's own batch wrappers. Leave it out."
             )
+
+
+def check_is_apart(env: BatchEnv, other: BatchEnv | None) -> None:
+    """`other` is the batch to evaluate on; `None` if it is yet to be made."""
+    core = env.batch_core
+    if core.recipe is None if other is None else other.batch_core is core:
+        raise ValueError(
+            "With segment_steps, an evaluation in the training environments would end their open "
+            "episodes. Pass eval_env=, a second batch."
+        )
 
 
 class EvaluationEnv:

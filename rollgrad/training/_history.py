@@ -41,7 +41,7 @@ class History:
 
     Attributes:
         metrics: A row for each iteration.
-        evaluations: For each, its `env_steps`, `returns` and `lengths`.
+        evaluations: For each, its `env_steps`, `returns` and `lengths`, and any `info/NAME`.
     """
 
     metrics: list[Row] = dataclasses.field(default_factory=list)
@@ -106,6 +106,8 @@ class History:
 
     def check(self) -> None:
         for number, row in enumerate(self.metrics, 1):
+            if row.get("n_episodes") == 0:  # A segment in which none ended.
+                row = {**row, "mean_return": 0, "mean_length": 1}
             are_numbers = all(isinstance(row[name], numbers.Real) for name in _NEEDED)
             are_counts = are_numbers and 1 <= row["mean_length"] <= row["env_steps"] < math.inf
             if not (are_counts and row["iteration"] == number and math.isfinite(row["wall_time"])):

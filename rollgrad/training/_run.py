@@ -5,7 +5,6 @@ import dataclasses
 import math
 import pathlib
 import time
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -14,9 +13,8 @@ import tqdm
 
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.errors import NonFiniteError
-from rollgrad.evaluation import evaluate
 from rollgrad.evaluation.evaluate import Evaluation
-from rollgrad.training import _metrics_file, run_folder
+from rollgrad.training import _columns, run_folder
 from rollgrad.training import options as options_module
 from rollgrad.training._checkpoints import FORMAT_VERSION, Checkpoint, LiveState
 from rollgrad.training._history import History, Row
@@ -43,7 +41,7 @@ class Run:
     """Holds the state after the latest whole iteration, and the one before."""
 
     def __init__(self, live: LiveState, options: dict[str, Any]) -> None:
-        self._live, self._options = live, options
+        self._live, self._options = live, options_module.as_stored(options)
         self._history, self._started_in = History(), FORMAT_VERSION
         # Replaced in one assignment, so that Ctrl-C never finds half of it.
         self._marks: tuple[_Mark, ...] = (_Mark({}),)
@@ -54,18 +52,26 @@ class Run:
     def metrics(self) -> list[Row]:
         return self._history.metrics[: self._mark.n_iterations]
 
-    def resume_from(self, folder: pathlib.Path) -> dict[str, Any] | None:
-        """Returns the options that the run was saved with, if there is one."""
+    def resume_from(
+        self, folder: pathlib.Path, rehearse: Callable[[], None]
+    ) -> dict[str, Any] | None:
+        """Returns the options that the run was saved with, if there is one.
+
+        `rehearse` lets the learner make the variables that it makes only in its first update.
+        """
         path = folder / run_folder.CHECKPOINT
         if not path.exists():
             return None
         saved = Checkpoint.read(path)
+        before = options_module.with_later_ones(saved.options)
         for name, value in self._options.items():
-            if name not in options_module.FREE_ON_RESUME and saved.options.get(name) != value:
+            if name not in options_module.FREE_ON_RESUME and before.get(name) != value:
                 raise ValueError(
-                    f"The run in {folder} has {name}={saved.options.get(name)}, so it cannot be "
+                    f"The run in {folder} has {name}={before.get(name)}, so it cannot be "
                     f"resumed with {name}={value}. Start a new run for other settings."
                 )
+        if self._live.lacks_variables_of(saved.arrays):
+            rehearse()
         self._live.resume(saved.arrays, path)
         scores = [row["eval_return"] for row in saved.metrics if row["eval_return"] is not None]
         best, best_path = saved.best_policy, folder / run_folder.BEST_POLICY
@@ -150,18 +156,14 @@ class Run:
     ) -> Row:
         """Logs an iteration, and returns a copy of its row of metrics."""
         batch, history, mark = collected.batch, self._history, self._mark
-        summary = evaluate.summarize(batch)
         row: Row = {
             "iteration": self.iteration,
             "env_steps": self._last("env_steps", 0) + batch.n_steps,
             "wall_time": round(time.perf_counter() - self._start, 4),
-            "mean_return": summary.mean,
-            "stderr_return": summary.stderr,
-            "eval_return": None if evaluation is None else evaluation.mean,
-            "n_episodes": len(batch),
-            "mean_length": batch.n_steps / len(batch),
+            **_columns.of_episodes(batch, evaluation),
             "entropy": float(np.sum(collected.entropies.numpy(), dtype=float)) / batch.n_steps,
             **losses,
+            **_columns.of_infos(batch, evaluation),
         }
         history.metrics.append(row)
         best = mark.best_return, mark.best_policy
@@ -170,13 +172,15 @@ class Run:
                 "returns": evaluation.returns.tolist(),
                 "lengths": evaluation.lengths.tolist(),
             }
+            episodes |= {f"info/{name}": each.tolist() for name, each in evaluation.infos.items()}
             history.evaluations.append({"env_steps": row["env_steps"], **episodes})
             if mark.best_return is None or evaluation.mean > mark.best_return:
                 best = evaluation.mean, None if self._writer is None else self._writer.save_best()
         if self._writer is not None:
             self._writer.log(history.metrics, history.evaluations)
         self._pending_best = best
-        self._bar.set_postfix_str(f"return {summary.mean:.5g}", refresh=False)
+        if row["n_episodes"]:
+            self._bar.set_postfix_str(f"return {row['mean_return']:.5g}", refresh=False)
         self._bar.update(1 if self._options["iterations"] else batch.n_steps)
         return dict(row)
 
@@ -185,7 +189,7 @@ class Run:
         history, arrays = self._history, self._live.capture()
         if name := self._live.spoilt_variable(arrays, self._mark.arrays):
             self.diverged(f"{name} became NaN or infinite")
-        added = self._added_columns(metrics)
+        added = _columns.of_callbacks(metrics, history.metrics[-1], self._unfit_names)
         history.metrics[-1] |= added
         if self._writer is not None:
             self._writer.end_row(history.metrics, has_grown=bool(added))
@@ -205,24 +209,6 @@ class Run:
         mark, history = self._mark, self._history
         del history.metrics[mark.n_iterations :], history.evaluations[mark.n_evaluations :]
         return Checkpoint(mark.arrays, self._options, history, mark.best_policy, self._started_in)
-
-    def _added_columns(self, metrics: Mapping[Any, Any]) -> Row:
-        added: Row = {}
-        for name in [name for name in metrics if str(name) not in self._history.metrics[-1]]:
-            value = metrics[name]
-            array = np.asarray(value) if hasattr(value, "__float__") else np.zeros(0)
-            if array.size == 1 and array.dtype.kind in "biuf":
-                value = array.item() + 0  # A flag counts as 0 or 1.
-            if isinstance(value, int | float | str | None) and name != _metrics_file.VERSION_COLUMN:
-                added[str(name)] = value
-            elif name not in self._unfit_names:
-                self._unfit_names.add(name)
-                warnings.warn(
-                    f"progress.metrics[{name!r}] gets no column: a column takes one number or "
-                    f"text, under any name but {_metrics_file.VERSION_COLUMN}.",
-                    stacklevel=2,
-                )
-        return added
 
     def _last(self, name: str, default: Any) -> Any:
         count = self._mark.n_iterations

@@ -72,8 +72,8 @@ class RunWriter:
             self._write_bytes(run_folder.SETTINGS, self._settings)
         if state.options["tensorboard"] and self._n_summarized != len(state.metrics):
             self._restart_summaries(state.metrics)
-        if draw and state.metrics:
-            label = state.options["algorithm"] or "own loss"
+        if draw and any(row["mean_return"] is not None for row in state.metrics):
+            label = state.options["algorithm"] or state.options["learner"] or "own loss"
             _curves.plot_runs({label: self._folder}, self._folder / run_folder.CURVE)
         else:
             (self._folder / run_folder.CURVE).unlink(missing_ok=True)
@@ -155,6 +155,9 @@ class RunWriter:
             return
         # The names are those of Stable-Baselines3's EvalCallback, whose plotting tools read them.
         names = {"timesteps": "env_steps", "results": "returns", "ep_lengths": "lengths"}
+        names |= {key: key for key in evaluations[0] if key.startswith("info/")}
+        if "info/is_success" in names:
+            names["successes"] = "info/is_success"
         arrays = {
             name: np.array([each[key] for each in evaluations]) for name, key in names.items()
         }

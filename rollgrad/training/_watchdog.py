@@ -60,9 +60,13 @@ class Watchdog:
             if is_clipped and isinstance(leaf, gym_spaces.Box)
         }
         self._warned: set[str] = set()
+        self._awaits_infos = True
 
     def look_at(self, batch: EpisodeBatch) -> None:
-        self._check_length(batch)
+        if not self._options["segment_steps"]:
+            self._check_length(batch)
+        if self._awaits_infos and not batch.cut.all():
+            self._check_infos(batch)
         if batch.n_steps >= _ENOUGH_STEPS:
             actions = dict(trees.named_leaves(batch.packed.actions, "action"))
             for name, box in self._boxes.items():
@@ -115,9 +119,18 @@ class Watchdog:
         self._warn(
             "length",
             f"Episodes last about {length:,.0f} steps and are never split, so an iteration takes "
-            f"{batch.n_steps:,}, far past {passed}. Lower max_steps (--max_steps), or give the "
-            "environment a time limit.",
+            f"{batch.n_steps:,}, far past {passed}. Lower max_steps (--max_steps), give the "
+            "environment a time limit, or use segment_steps (--segment_steps).",
         )
+
+    def _check_infos(self, batch: EpisodeBatch) -> None:
+        self._awaits_infos = False
+        for name in [name for name, values in batch.final_infos.items() if np.isnan(values).all()]:
+            self._warn(
+                name,
+                f"No episode so far has {name!r} in its last info, so that column stays empty "
+                "until one does. Is it spelt as the environment spells it?",
+            )
 
     def _check_clipping(self, name: str, box: Any, actions: np.ndarray) -> None:
         low, high = box.low.ravel(), box.high.ravel()

@@ -21,7 +21,7 @@ IMPORT_HELP = "A module to import first, for the ids or classes in it. Repeat it
 
 # These decide where environments run, and so may change when a run is resumed.
 FREE_ON_RESUME = options.FREE_ON_RESUME | {"backend", "n_workers", "n_envs", "imports"}
-_OF_BUILT_IN_POLICY = ("hidden_sizes", "activation", "recurrent", "init_std", "squash")
+_OF_BUILT_IN_POLICY = ("hidden_sizes", "activation", "recurrent", "init_std", "fixed_std", "squash")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,11 +49,12 @@ class Settings(options.Options):
     )
     frame_stack: int = options.option(1, "Observe this many of the latest frames.")
     normalize_observations: bool | None = options.option(
-        None, "By running statistics, which the saved policy keeps. On by default for a2c and ppo."
+        None,
+        "By running statistics, which the saved policy keeps. On for a2c, ppo and trpo.",
     )
     normalize_rewards: bool | None = options.option(
         None,
-        "Divide by the spread of discounted returns. On by default for a2c and ppo. The metrics "
+        "Divide by the spread of discounted returns. On for a2c, ppo and trpo. The metrics "
         "stay raw.",
     )
     reward_scale: float = options.option(
@@ -75,6 +76,7 @@ class Settings(options.Options):
     init_std: float = options.option(
         1.0, "The standard deviation that continuous actions start from."
     )
+    fixed_std: bool = options.option(False, "Keep it at init_std, in place of learning it.")
     squash: bool = options.option(
         False, "Keep continuous actions in bounds with a tanh, in place of clipping."
     )

@@ -26,7 +26,9 @@ def define(flag_values: flags.FlagValues) -> None:
     for field in dataclasses.fields(Settings):
         name, (kind, *_) = field.name, typing.get_args(field.type) or (field.type,)
         by_algorithm = [
-            f"{key} {its[name]}" for key, its in options.DEFAULTS.items() if name in its
+            f"{key} {its[name]}"
+            for key, its in options.DEFAULTS.items()
+            if its.get(name) is not None
         ]
         text = field.metadata["help"]
         if by_algorithm:

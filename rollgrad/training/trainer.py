@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import pathlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -17,20 +17,19 @@ from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.evaluation import Evaluation, evaluate_policy
-from rollgrad.learners import actor_critic, critic, loss
-from rollgrad.learners.descent import Descent
-from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, policy_files, protocols
+from rollgrad.learners import Context, Learner, Sample, descent
+from rollgrad.policies import PolicyLike, policy_files, protocols
 from rollgrad.policies import variables as variable_utils
-from rollgrad.training import _evaluation_env, _watchdog, run_folder
+from rollgrad.training import _columns, _evaluation_env, _learner_choice, _watchdog, run_folder
 from rollgrad.training import options as options_module
-from rollgrad.training._checkpoints import Checkpoint, LiveState
+from rollgrad.training._checkpoints import LiveState
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
 from rollgrad.trajectory_collector import Collector, Trajectories
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories
 
 # Added to (seed, iteration), which seeds the collection, for an iteration's other streams.
-_MINIBATCHES, _EVALUATION, _VALUE_NETWORK = range(3)
+_MINIBATCHES, _EVALUATION, _VALUE_NETWORK, _SEGMENTS = range(4)
 
 
 class _PaddedWhenRead:
@@ -70,7 +69,7 @@ class TrainingResult:
 
     Attributes:
         policy: The policy that was passed in, now trained.
-        value_network: That of A2C or PPO; otherwise `None`.
+        value_network: The learner's, if it has one; otherwise `None`.
         metrics: A row for each iteration, those before a resumption included.
     """
 
@@ -83,7 +82,9 @@ def train(
     env: BatchEnv,
     policy: PolicyLike,
     *,
+    learner: Learner | None = None,
     loss_fn: Callable[[Trajectories], Any] | None = None,
+    extra_loss: Callable[[Sample], Any] | None = None,
     seed: Seed = 0,
     out: PathLike | None = None,
     resume: bool = False,
@@ -103,8 +104,10 @@ def train(
     Args:
         env: The batch.
         policy: Anything with `get_dist` and `trainable_variables`.
+        learner: In place of an `algorithm` and its options: one of `learners`, or your own.
         loss_fn: Your own loss, in place of an `algorithm`: a function from what the collector
             returns to a scalar. It runs eagerly, under the collection's tape.
+        extra_loss: For PPO: see `learners.PPO`.
         seed: Decides the episodes, the minibatches and the value network's first weights. The
             policy's first weights follow `keras.utils.set_random_seed`.
         out: A folder for the metrics, the checkpoint, the policy and the learning curve.
@@ -112,17 +115,21 @@ def train(
         overwrite: Replace the run in `out`. Other files there are kept.
         callbacks: Called after each iteration. One that returns true stops the run.
         env_spec: Converts observations, actions and rewards; `EnvSpec(env)` by default.
-        value_network: For A2C and PPO: a Keras model from features to one number for each row.
-        optimizer: A Keras optimiser, in place of Adam with `learning_rate` and `anneal`.
+        value_network: For an algorithm that has one: see `learners.Critic`.
+        optimizer: `"adam"`, `"sgd"` or `"rmsprop"`; or a Keras optimiser, in place of that,
+            `learning_rate` and `anneal`.
         eval_env: The environments to evaluate in, under `env`'s batch wrappers. By default a second
             batch is made as `env` was.
         show_progress: Draw a progress bar.
-        **options: See `Options`.
+        **options: See `Options`. `clip` and `entropy_weight` may also be functions of the share
+            of the run that is done.
     """
+    if isinstance(optimizer, str):
+        options, optimizer = {**options, "optimizer": optimizer}, None
+    objects = {"loss_fn": loss_fn, "extra_loss": extra_loss}
+    objects |= {"value_network": value_network, "optimizer": optimizer}
     resumes = out if resume else None
-    trainer = Trainer(
-        env, policy, seed, options, loss_fn, env_spec, value_network, optimizer, eval_env, resumes
-    )
+    trainer = Trainer(env, policy, seed, options, learner, objects, env_spec, eval_env, resumes)
     if not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be a list of functions, got {callbacks!r}.")
     if out is None:
@@ -144,57 +151,69 @@ class Trainer:
         policy: PolicyLike,
         seed: Seed,
         options: dict[str, Any],
-        loss_fn: loss.LossFn | None = None,
+        learner: Any = None,
+        objects: Mapping[str, Any] | None = None,
         spec: EnvSpec | None = None,
-        value_network: Any = None,
-        optimizer: Any = None,
         eval_env: BatchEnv | None = None,
         resumes: PathLike | None = None,
     ) -> None:
-        if optimizer is not None and {"learning_rate", "anneal"} & options.keys():
+        """`objects` are those arguments of `train` that go to a learner and are no options."""
+        objects = dict.fromkeys(("loss_fn", "extra_loss", "value_network", "optimizer")) | {
+            **(objects or {})
+        }
+        if learner is not None:
+            _learner_choice.check_given(learner, policy, objects)
+        if objects["optimizer"] is not None and {"learning_rate", "anneal"} & options.keys():
             raise ValueError("With an optimizer of your own, set the learning rate there.")
-        if loss_fn is not None and not callable(loss_fn):
-            raise TypeError(f"loss_fn must be a function of the trajectories, got {loss_fn!r}.")
-        self._options = options_module.resolve(options, own_loss=loss_fn is not None)
-        if self._options["tensorboard"]:
+        own_loss = objects["loss_fn"] is not None
+        self._options = options = options_module.resolve(
+            options, own_loss=own_loss, learner=learner
+        )
+        if options["tensorboard"]:
             extras.import_extra("tensorboard", "tensorboard")
         self._env, self._policy, self._seed = env, policy, seeding.as_tuple(seed)
-        self._collector = Collector(env, policy, spec, max_steps=self._options["max_steps"])
+        self._collector = self._make_collector(spec, learn=True)
         self._spec = self._collector.spec
         _check_trainable(policy)
         if eval_env is not None:
-            if not self._options["eval_every"]:
+            if not options["eval_every"]:
                 raise ValueError("eval_env is for evaluations: also pass eval_every.")
             _evaluation_env.check_fits(env, eval_env)
+        if options["eval_every"] and options["segment_steps"]:
+            _evaluation_env.check_is_apart(env, eval_env)
         self._eval_env = eval_env
-        self._anneals = self._options["anneal"] and optimizer is None
-        if optimizer is not None and not _has_schedule(optimizer):
-            self._options["learning_rate"] = float(optimizer.learning_rate.numpy())
-        optimizer = optimizer or keras.optimizers.Adam(self._options["learning_rate"])
-        is_old = resumes is not None and _began_in(resumes) == 1
-        value_network = self._value_network(value_network, joins_images=not is_old)
-        if is_old:
-            _match_version_1((policy, value_network))
-        _watchdog.warn_of_idle_layers((policy, value_network))
-        self._learner = self._make_learner(loss_fn, value_network, optimizer)
-        variables = {
-            "policy": getattr(policy, "variables", variable_utils.trainable(policy)),
-            "value_network": getattr(value_network, "variables", ()),
-            "optimizer": optimizer.variables,
-        }
-        self._watchdog = _watchdog.Watchdog(policy, self._spec, self._options)
-        self._run = Run(LiveState(variables, env), {**self._options, "seed": list(self._seed)})
+        (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
+        self._learner = (
+            learner
+            if learner is not None
+            else _learner_choice.make(policy, self._spec, options, objects, network_seed, resumes)
+        )
+        if hasattr(self._learner, "build"):
+            self._learner.build(self._spec, network_seed)
+        self._trained = variable_utils.trainable(policy)
+        self._of_policy = list(getattr(policy, "variables", self._trained))
+        self._variables()
+        if (learner, objects["optimizer"]) != (None, None) and _has_settable_rate(self._optimizer):
+            options["learning_rate"] = float(self._optimizer.learning_rate.numpy())
+        _watchdog.warn_of_idle_layers((policy, self._value_network))
+        self._watchdog = _watchdog.Watchdog(policy, self._spec, options)
+        names = {"seed": self._seed, "learner": None if learner is None else type(learner).__name__}
+        self._run = Run(LiveState(self._variables, env, self._collector), options | names)
 
     def check_can_be_saved(self) -> None:
         if isinstance(self._policy, keras.Model):
             policy_files.check_can_be_read_back(self._policy)
 
     def resume_from(self, folder: pathlib.Path) -> None:
-        saved, optimizer = self._run.resume_from(folder), self._learner.descent.optimizer
-        rate = self._options["learning_rate"]
+        saved, rate = self._run.resume_from(folder, self._rehearse), self._options["learning_rate"]
         # Otherwise the checkpoint's rate stays, which a callback may have changed.
-        if saved and saved.get("learning_rate") != rate and not _has_schedule(optimizer):
-            optimizer.learning_rate.assign(rate)
+        if (
+            saved
+            and rate is not None
+            and saved.get("learning_rate") != rate
+            and _has_settable_rate(self._optimizer)
+        ):
+            self._optimizer.learning_rate.assign(rate)
 
     def run(
         self,
@@ -202,7 +221,7 @@ class Trainer:
         callbacks: Sequence[Callable[[Progress], object]],
         show_progress: bool,
     ) -> TrainingResult:
-        run, learner = self._run, self._learner
+        run, finish = self._run, getattr(self._learner, "finish", lambda: None)
         with contextlib.ExitStack() as stack:
             writer = eval_env = None
             if folder is not None:
@@ -213,10 +232,12 @@ class Trainer:
             if self._options["eval_every"]:
                 eval_env = _evaluation_env.EvaluationEnv(self._env, self._eval_env)
                 stack.callback(eval_env.close)
-            with run.running(writer, show_progress, learner.descent.finish):
+                if self._options["segment_steps"]:
+                    _evaluation_env.check_is_apart(self._env, eval_env.up_to_date())
+            with run.running(writer, show_progress, finish):
                 while not run.is_finished and not self._iterate(eval_env, callbacks):
                     pass
-        return TrainingResult(self._policy, learner.value_network, run.metrics)
+        return TrainingResult(self._policy, self._value_network, run.metrics)
 
     def _iterate(
         self,
@@ -235,29 +256,81 @@ class Trainer:
         return any(votes_to_stop)
 
     def _collect_and_learn(self) -> tuple[PackedTrajectories, dict[str, float]]:
-        run, learner = self._run, self._learner
-        _check_none_added(self._policy, learner.descent.variables)
-        seed = (*self._seed, run.iteration)
-        if self._anneals:
-            rate = self._options["learning_rate"] * (1 - run.share_done())
-            learner.descent.optimizer.learning_rate.assign(rate)
-        generator = seeding.collection_generator((*seed, _MINIBATCHES))
+        run = self._run
+        _check_none_added(self._policy, self._trained)
         try:
-            with tf.GradientTape(watch_accessed_variables=learner.needs_tape) as tape:
-                collected = self._collector.packed_episodes(run.n_trajectories(), seed=seed)
+            context = self._collect(self._collector)
+            collected: Any = context.collected
             self._watchdog.look_at(collected.batch)
-            losses = learner.learn(collected, tape, generator)
+            metrics = self._learner.update(collected.batch, context)
         except WeightsError as error:
             # The weights passed their check after the update, but fail in these episodes.
             if run.go_back():
                 run.diverged(_first_sentence(error))
             raise
+        losses = _columns.of_learner(metrics, collected.batch)
         judged = dict(losses)
-        if learner.descent.skips_overflows:
-            del judged["gradient_norm"]
+        if descent.skips_overflows(self._optimizer):
+            judged.pop("gradient_norm", None)
         if fault := self._watchdog.fault_of_update(collected.batch, judged):
             run.diverged(fault)
         return collected, losses
+
+    def _make_collector(self, spec: EnvSpec | None, *, learn: bool) -> Collector:
+        options = self._options
+        return Collector(
+            self._env,
+            self._policy,
+            spec,
+            seed=(*self._seed, 0, _SEGMENTS),
+            max_steps=options["max_steps"],
+            info_keywords=options["info_keywords"],
+            learn=learn,
+        )
+
+    def _collect(self, collector: Collector) -> Context:
+        run, n_steps = self._run, self._options["segment_steps"]
+        seed = (*self._seed, run.iteration)
+        tape = tf.GradientTape() if getattr(self._learner, "needs_tape", False) else None
+        with tape or contextlib.nullcontext():
+            collected = (
+                collector.packed_segments(n_steps)
+                if n_steps
+                else collector.packed_episodes(run.n_trajectories(), seed=seed)
+            )
+        generator = seeding.collection_generator((*seed, _MINIBATCHES))
+        return Context(run.iteration, run.share_done(), generator, collected, tape)
+
+    def _rehearse(self) -> None:
+        with variable_utils.restoring(self._of_policy):
+            context: Any = self._collect(self._make_collector(self._spec, learn=False))
+            self._learner.update(context.collected.batch, context)
+
+    @property
+    def _value_network(self) -> Any:
+        return getattr(self._learner, "value_network", None)
+
+    @property
+    def _optimizer(self) -> Any:
+        return getattr(self._learner, "optimizer", None)
+
+    def _variables(self) -> dict[str, Sequence[Any]]:
+        """Returns all that a checkpoint holds, by owner."""
+        declared = getattr(self._learner, "variables", None)
+        is_list = isinstance(declared, Sequence) and all(hasattr(x, "assign") for x in declared)
+        if declared is None or not is_list:
+            raise TypeError(
+                "A learner's variables must be a list of all the variables that a checkpoint must "
+                f"hold besides the policy's, or [] if there are none; got {declared!r}."
+            )
+        owners = {"value_network": self._value_network, "optimizer": self._optimizer}
+        found = {name: list(getattr(owner, "variables", ())) for name, owner in owners.items()}
+        # A list that was taken before a Keras optimiser's first step lacks most of its variables.
+        held = getattr(self._learner, "__dict__", {}).values()
+        others = [v for x in held if isinstance(x, keras.Optimizer) for v in x.variables]
+        known = {id(each) for group in (self._of_policy, *found.values()) for each in group}
+        own = {id(each): each for each in (*declared, *others) if id(each) not in known}
+        return {"policy": self._of_policy, **found, "learner": list(own.values())}
 
     def _evaluate(self, eval_env: _evaluation_env.EvaluationEnv) -> Evaluation:
         # Training goes on as it would have without, even in environments that share a generator.
@@ -271,41 +344,10 @@ class Trainer:
                     seed=(*self._seed, self._run.iteration, _EVALUATION),
                     max_steps=self._options["max_steps"],
                     env_spec=self._spec,
+                    info_keywords=self._options["info_keywords"],
                 )
             except WeightsError as error:
                 self._run.diverged(_first_sentence(error))
-
-    def _value_network(self, given: Any, joins_images: bool) -> Any:
-        if self._options["algorithm"] not in ("a2c", "ppo"):
-            if given is not None:
-                raise ValueError('value_network needs algorithm="a2c" or "ppo".')
-            return None
-        if given is None:
-            (seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
-            given = critic.make_value_network(
-                self._spec, self._policy, seed, joins_images=joins_images
-            )
-        critic.build_value_network(given, self._spec)
-        return given
-
-    def _make_learner(
-        self, loss_fn: loss.LossFn | None, value_network: Any, optimizer: Any
-    ) -> loss.Learner:
-        options, groups = self._options, [variable_utils.trainable(self._policy)]
-        if value_network is None:
-            loss_fn = loss_fn or loss.reinforce_loss(
-                options["discount"],
-                baseline=options["baseline"],
-                entropy_weight=options["entropy_weight"],
-            )
-            descent = Descent(optimizer, groups, options["max_gradient_norm"])
-            return loss.LossLearner(self._policy, loss_fn, descent)
-        shared = set(map(id, groups[0]))
-        groups.append(
-            [each for each in value_network.trainable_variables if id(each) not in shared]
-        )
-        descent = Descent(optimizer, groups, options["max_gradient_norm"])
-        return actor_critic.ActorCriticLearner(self._policy, value_network, descent, options)
 
 
 def _check_trainable(policy: PolicyLike) -> None:
@@ -319,8 +361,8 @@ def _check_trainable(policy: PolicyLike) -> None:
         )
 
 
-def _has_schedule(optimizer: Any) -> bool:
-    return not isinstance(optimizer.learning_rate, keras.Variable)
+def _has_settable_rate(optimizer: Any) -> bool:
+    return isinstance(getattr(optimizer, "learning_rate", None), keras.Variable)
 
 
 def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:
@@ -330,23 +372,6 @@ def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:
             f"The policy gained {', '.join(variable_utils.names(added))} during the run, which the "
             "optimiser and the checkpoint do not know. Change the policy between calls of train."
         )
-
-
-def _began_in(folder: PathLike) -> int | None:
-    """Returns the format version in which a stored run began."""
-    path = pathlib.Path(folder) / run_folder.CHECKPOINT
-    return Checkpoint.read(path).started_in if path.exists() else None
-
-
-def _match_version_1(models: Sequence[Any]) -> None:
-    """Gives a run that began in format version 1 the image networks that it began with."""
-    for model in models:
-        for layer in variable_utils.layers_in(model):
-            if isinstance(getattr(layer, "network", None), JoinedCNN):
-                layer.drop_network()
-        for layer in variable_utils.layers_in(model):
-            if isinstance(layer, SmallCNN):
-                layer.act_as_in_version_1()
 
 
 def _first_sentence(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""Whole episodes as `[time, episode]` arrays, differentiable under the caller's tape.
+"""Episodes or segments as `[time, episode]` arrays, differentiable under the caller's tape.
 
 A collection first acts, unseen by the tape, and then scores all its steps in one pass.
 """
@@ -12,10 +12,11 @@ from rollgrad._core import checks, records
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
+from rollgrad.datasets import Dataset
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike
 from rollgrad.policies.view import PolicyView
-from rollgrad.trajectory_collector import scoring, trajectories
+from rollgrad.trajectory_collector import _collector, _from_dataset, scoring, trajectories
 from rollgrad.trajectory_collector._collector import Collector
 from rollgrad.trajectory_collector._drift import DriftError
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
@@ -84,7 +85,11 @@ def repeat_collect_trajectories(
 
 
 def score_trajectories(
-    policy: PolicyLike, batch: EpisodeBatch | Trajectories, *, weights: Sequence[Any] | None = None
+    policy: PolicyLike,
+    batch: EpisodeBatch | Trajectories | Dataset,
+    *,
+    weights: Sequence[Any] | None = None,
+    env_spec: EnvSpec | None = None,
 ) -> Trajectories:
     """Scores a record with the policy's present weights, under any tape that is open.
 
@@ -92,10 +97,16 @@ def score_trajectories(
 
     Args:
         policy: One with `get_dist`, or a recurrent one.
-        batch: The episodes.
+        batch: A record, or a dataset. If that has no `log_probs`, the acting ones are NaN, and its
+            actions are scored as the environment got them.
         weights: Tensors in the order of `policy.trainable_variables`. They score in the variables'
             place, and get the gradient.
+        env_spec: For a dataset; by default that of its spaces.
     """
+    if isinstance(batch, Dataset):
+        batch = _from_dataset.record_of(batch, _collector.fitting_spec(batch, env_spec))
+    elif env_spec is not None:
+        raise ValueError("env_spec is for a dataset: a record has its own.")
     batch = records.record_of(batch)
     view = PolicyView(policy)
     if not view.capabilities.has_dist:
@@ -103,7 +114,7 @@ def score_trajectories(
             "Scoring needs a policy with get_dist(features): a callable cannot be asked for the "
             "probability of an action that it took before."
         )
-    scores = scoring.score(view.at(batch.spec, weights), batch.packed, batch.lengths)
+    scores = scoring.score(view.at(batch.spec, weights), batch.packed, scoring.spans_of(batch))
     log_probs = scores.log_probs if batch.deterministic else trajectories.guarded(scores)
     return PackedTrajectories(batch, log_probs, scores.entropies, None, None).padded()
 

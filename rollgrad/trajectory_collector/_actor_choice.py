@@ -3,8 +3,9 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
@@ -20,6 +21,7 @@ from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies.reading import UnknownFamilyError
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _engines, _xla_actor
+from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
 from rollgrad.trajectory_collector._sampling_actor import SamplingActor
 from rollgrad.trajectory_collector._taping import TapedActor
 
@@ -28,8 +30,9 @@ _NEEDS = {
     "numpy": "a built-in policy of dense layers, whose forward pass is not overridden",
     "graph": "a policy with get_dist",
     "xla": (
-        "backend='tensorflow' without batch wrappers, a policy that can be traced and has a common "
-        "distribution, a plain EnvSpec, and no keep_infos"
+        "backend='tensorflow', batch wrappers that have a graph_stage, a policy that can be traced "
+        "and has a common distribution, a plain EnvSpec, no keep_infos or info_keywords, and for "
+        "segments on_nonfinite='raise'"
     ),
 }
 
@@ -52,12 +55,17 @@ def act(
     actor: str,
     deterministic: bool,
     learn: bool,
+    segment: tuple[OpenEpisodes, int] | None = None,
 ) -> Acted:
+    """Runs the plan's episodes; or, given a `segment`, so many steps of each slot."""
     able = policy.view.capabilities
     # Copying the weights is wasted on the compiled actor, so it waits until it is asked for.
     in_numpy = functools.cache(lambda: _in_numpy(policy))
     fits = {
-        "xla": lambda: _can_compile(env, policy, conversions, plan, deterministic),
+        "xla": lambda: (
+            (segment is None or env.batch_core.on_nonfinite == "raise")
+            and _can_compile(env, policy, conversions, plan, deterministic)
+        ),
         "numpy": lambda: in_numpy() is not None,
         "graph": lambda: able.has_dist,
         "taped": lambda: True,
@@ -70,8 +78,12 @@ def act(
     # init_scope hides what TensorFlow does from the caller's tape.
     with contextlib.nullcontext() if name == "taped" else tf.init_scope():
         if name == "xla":
-            group = cast(NativeGroup, env.batch_core.backend)
-            batch = _xla_actor.roll_out(group, policy, plan, deterministic)
+            options = {"deterministic": deterministic, "learn": learn}
+            batch = (
+                _xla_actor.roll_out(env, policy, plan, **options)
+                if segment is None
+                else segment[0].run_compiled(env, policy, plan, segment[1], **options)
+            )
             if batch is not None:
                 return Acted(batch, name, "tensorflow")
             name = "graph"  # It runs the same episodes, and can say where the NaN began.
@@ -79,9 +91,17 @@ def act(
             (network, head), engine = in_numpy(), "numpy"
             chosen: Any = _head_actor(policy, network, head, conversions, deterministic)
         else:
-            chosen, engine = _from_policy(policy, conversions, plan, deterministic, name == "taped")
+            shared = plan.shared_generator if segment is None else lambda: segment[0].generator
+            chosen, engine = _from_policy(
+                policy, conversions, shared, deterministic, name == "taped"
+            )
         in_workers = engine != "tensorflow" and not conversions.need_tensorflow
-        batch = dispatch.roll_out(env, chosen, plan, in_workers=in_workers, learn=learn)
+        options = {"in_workers": in_workers, "learn": learn}
+        batch = (
+            dispatch.roll_out(env, chosen, plan, **options)
+            if segment is None
+            else segment[0].run(env, chosen, plan, segment[1], **options)
+        )
     return Acted(batch, name, engine, chosen.packed_scores(batch) if name == "taped" else None)
 
 
@@ -96,11 +116,13 @@ def _can_compile(
     env: BatchEnv, policy: Snapshot, conversions: Conversions, plan: Plan, deterministic: bool
 ) -> bool:
     if (
-        env.batch_wrappers
-        or not isinstance(env.batch_core.backend, NativeGroup)
+        not isinstance(env.batch_core.backend, NativeGroup)
+        or not all(each.graph_stage() for each in env.batch_wrappers)
+        or not isinstance(env.observation_space, gym_spaces.Box | gym_spaces.Discrete)
         or not isinstance(env.action_space, gym_spaces.Box | gym_spaces.Discrete)
         or not conversions.follow_from_spaces
         or plan.keep_infos
+        or plan.info_keywords
         or policy.trace is None
     ):
         return False
@@ -127,7 +149,11 @@ def _choose(wanted: str, fits: dict[str, Callable[[], bool]], is_pure: bool) -> 
 
 
 def _from_policy(
-    policy: Snapshot, conversions: Conversions, plan: Plan, deterministic: bool, taped: bool
+    policy: Snapshot,
+    conversions: Conversions,
+    shared_generator: Callable[[], np.random.Generator],
+    deterministic: bool,
+    taped: bool,
 ) -> tuple[Any, str]:
     """Returns an actor that runs the policy's own code, traced or not; and its engine's name."""
     actor: Any = None
@@ -147,9 +173,8 @@ def _from_policy(
                 "stays out of the workers, and gives other episodes for another batch size. Its "
                 "gradient is not affected."
             )
-    generator = plan.shared_generator()
     actor = actor or SamplingActor(
-        policy, conversions, generator, deterministic=deterministic, taped=taped
+        policy, conversions, shared_generator(), deterministic=deterministic, taped=taped
     )
     return TapedActor(actor) if taped else actor, "tensorflow"
 

@@ -1,21 +1,32 @@
 """`Collector`: a batch, a policy and a spec, checked once."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import checks, forks, global_random, seeding
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
+from rollgrad._rollout import streams
 from rollgrad._rollout.schedule import Plan
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike, protocols
 from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import _actor_choice, _drift, scoring, trajectories
+from rollgrad.trajectory_collector import (
+    _actor_choice,
+    _drift,
+    _open_episodes,
+    scoring,
+    trajectories,
+)
+from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
+
+_MAX_STEPS, _NEVER = 1500, 2**62
 
 
 class Collector:
@@ -29,9 +40,11 @@ class Collector:
         seed: An integer or a tuple of them. Episode `k` takes its reset seed and its action noise
             from `(seed, k)`, and `k` counts on from call to call. Without it, the batch's own
             seed decides.
-        max_steps: Where an episode is truncated.
+        max_steps: Where an episode is truncated. By default that is at 1,500 steps for whole
+            episodes, and never in segments.
         actor: `"numpy"`, `"graph"`, `"taped"` or `"xla"`; by default the fastest that fits.
         keep_infos: Keep each step's `info` in the record's `infos`.
+        info_keywords: Entries of each episode's last `info` to keep in its `final_infos`.
         use_action_masks: Obey a mask in `info["action_mask"]`, from the environment's
             `action_masks()`, or under `"action_mask"` in a Dict observation.
         drift_tolerance: A scored log-probability may differ from the acting one by this much,
@@ -54,9 +67,10 @@ class Collector:
         env_spec: EnvSpec | None = None,
         *,
         seed: Seed | None = None,
-        max_steps: int = 1500,
+        max_steps: int | None = None,
         actor: str = "auto",
         keep_infos: bool = False,
+        info_keywords: Sequence[str] = (),
         use_action_masks: bool = True,
         drift_tolerance: float | None = None,
         deterministic: bool | None = None,
@@ -68,8 +82,10 @@ class Collector:
         checks.check_choice("actor", actor, _actor_choice.ACTORS)
         if drift_tolerance is not None:
             checks.check_positive("drift_tolerance", drift_tolerance)
-        self.env, self.policy, self.spec = env, policy, _fitting_spec(env, env_spec)
-        self._max_steps = checks.check_count("max_steps", max_steps)
+        self.env, self.policy, self.spec = env, policy, fitting_spec(env, env_spec)
+        self._max_steps = None if max_steps is None else checks.check_count("max_steps", max_steps)
+        self._info_keywords = checks.check_names("info_keywords", info_keywords)
+        self._open: OpenEpisodes | None = None
         self._seed, self._n_seeded = None if seed is None else seeding.as_tuple(seed), 0
         self._actor, self._drift_tolerance = actor, drift_tolerance
         self._keep_infos, self._use_action_masks = keep_infos, use_action_masks
@@ -106,14 +122,56 @@ class Collector:
         """Is `episodes` without the padding, which one long episode among many makes costly."""
         forks.TENSORFLOW.check()
         policy = self._snapshot(weights)
-        batch, actor, engine, taped = self._act(policy, n_episodes, seed, keep_observations=True)
-        if taped is None:
-            scores = scoring.score(policy, batch.packed, batch.lengths)
-            _drift.check(policy, batch, scores, self._drift_tolerance)
-            taped = trajectories.guarded(scores, of_modes=batch.deterministic), scores.entropies
-        elif batch.deterministic:
-            taped = trajectories.warning_of_modes(taped[0]), taped[1]
-        return PackedTrajectories(batch, *taped, actor, engine)
+        return self._scored(policy, self._act(policy, n_episodes, seed, keep_observations=True))
+
+    def segments(self, n_steps: int, *, weights: Sequence[Any] | None = None) -> Trajectories:
+        """Takes `n_steps` steps in every slot, and scores them. The next call carries on.
+
+        Each column is a fragment, a stretch of one episode; they are ordered by slot, and then by
+        time. Bootstrap those that have not terminated from `batch.final_features()`. Slots that
+        can only be reset together, such as the agents of one world, wait for each other.
+
+        If anything else has reset the batch since the last call, it warns and starts new episodes.
+
+        Args:
+            n_steps: For each slot.
+            weights: As for `episodes`.
+        """
+        return self.packed_segments(n_steps, weights=weights).padded()
+
+    def packed_segments(
+        self, n_steps: int, *, weights: Sequence[Any] | None = None
+    ) -> PackedTrajectories:
+        """Is `segments` without the padding."""
+        n_steps = checks.check_count("n_steps", n_steps)
+        checks.check_count("steps_per_iteration", n_steps * len(self.env))
+        forks.TENSORFLOW.check()
+        policy, core = self._snapshot(weights), self.env.batch_core
+        with core.lock:
+            opened = self._open_episodes()
+            with core.collecting(opened), global_random.lent_to_environments():
+                opened.begin_call()
+                plan = self._plan(policy, opened.n_slots, opened.seed, opened.first_episode, None)
+                acted = self._run(policy, plan, (opened, n_steps))
+            if self._seed is not None:
+                self._n_seeded = opened.n_used
+        return self._scored(policy, acted)
+
+    def get_state(self) -> dict[str, np.ndarray]:
+        """Returns what `set_state` needs to go on with the open episodes of the segments."""
+        return {} if self._open is None else self._open.to_arrays()
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        """Goes back to what `get_state` gave, perhaps in another process.
+
+        The next segment first replays the open episodes. Set the wrappers' states too.
+        """
+        try:
+            self._open = OpenEpisodes.from_arrays(dict(state)) if state else None
+        except (LookupError, TypeError, ValueError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"The state of the open episodes is damaged: {cause}.") from None
+        self._n_seeded = 0 if self._open is None else self._open.n_used
 
     def act(
         self,
@@ -138,50 +196,91 @@ class Collector:
         _check_eager()
         return PolicyView(self.policy).at(self.spec, weights)
 
+    def _open_episodes(self) -> OpenEpisodes:
+        core, opened = self.env.batch_core, self._open
+        if opened is not None:
+            if opened.n_slots != len(self.env):
+                _open_episodes.warn_of_loss(opened.n_slots, "the batch is now of another size")
+            elif opened.has_run and core.holder is not opened:
+                _open_episodes.warn_of_loss(opened.n_slots, streams.DISTURBED)
+            else:
+                return opened
+        core.warn_if_ignored(self._seed)
+        start = (core.seeds.draw(), 0) if self._seed is None else (self._seed, self._n_seeded)
+        self._open = OpenEpisodes(seeding.as_tuple(start[0]), start[1], len(self.env))
+        return self._open
+
     def _act(
         self, policy: Snapshot, n_episodes: int | None, seed: Seed | None, keep_observations: bool
+    ) -> _actor_choice.Acted:
+        core = self.env.batch_core
+        count = (
+            len(self.env) if n_episodes is None else checks.check_count("n_episodes", n_episodes)
+        )
+        goes_on = seed is None and self._seed is not None
+        seed = self._seed if goes_on else seed
+        core.warn_if_ignored(seed)
+        with core.collecting():
+            start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
+            plan = self._plan(policy, count, *start, _MAX_STEPS, keep_observations)
+            with global_random.lent_to_environments(episodes_end=True):
+                acted = self._run(policy, plan)
+            if goes_on:
+                self._n_seeded += plan.n_started(self.env.batch_layout)
+        return acted
+
+    def _plan(
+        self,
+        policy: Snapshot,
+        n_episodes: int,
+        seed: Seed,
+        first_episode: int,
+        default_max_steps: int | None,
+        keep_observations: bool = True,
+    ) -> Plan:
+        return Plan(
+            n_episodes,
+            len(self.env),
+            self._max_steps or default_max_steps or _NEVER,
+            seeding.as_tuple(seed),
+            keep_infos=self._keep_infos,
+            use_action_masks=self._use_action_masks and policy.view.capabilities.has_dist,
+            keep_observations=keep_observations,
+            info_keywords=self._info_keywords,
+            first_episode=first_episode,
+        )
+
+    def _run(
+        self, policy: Snapshot, plan: Plan, segment: tuple[OpenEpisodes, int] | None = None
     ) -> _actor_choice.Acted:
         able, deterministic = policy.view.capabilities, self._deterministic
         if deterministic is None or not able.has_dist:
             deterministic = protocols.is_deterministic(self.policy)
         conversions = self.spec.numpy_conversions(precise=able.normalizes)
-        with self.env.batch_core.collecting():
-            plan = self._plan(n_episodes, seed, keep_observations, able.has_dist)
-            with global_random.lent_to_environments(episodes_end=True):
-                acted = _actor_choice.act(
-                    self.env,
-                    policy,
-                    conversions,
-                    plan,
-                    actor=self._actor,
-                    deterministic=deterministic,
-                    learn=self._learn,
-                )
-            if seed is None:
-                self._n_seeded += plan.n_started(self.env.batch_layout)
+        acted = _actor_choice.act(
+            self.env,
+            policy,
+            conversions,
+            plan,
+            actor=self._actor,
+            deterministic=deterministic,
+            learn=self._learn,
+            segment=segment,
+        )
         steps = acted.batch.packed
         steps = dataclasses.replace(steps, rewards=conversions.convert_rewards(steps.rewards))
         changes: dict[str, Any] = {"spec": self.spec, "deterministic": deterministic}
         return acted._replace(batch=dataclasses.replace(acted.batch, packed=steps, **changes))
 
-    def _plan(
-        self, n_episodes: int | None, seed: Seed | None, keep_observations: bool, has_dist: bool
-    ) -> Plan:
-        core, n_slots = self.env.batch_core, len(self.env)
-        n_episodes = n_slots if n_episodes is None else checks.check_count("n_episodes", n_episodes)
-        goes_on = seed is None and self._seed is not None
-        seed = self._seed if goes_on else seed
-        core.warn_if_ignored(seed)
-        return Plan(
-            n_episodes,
-            n_slots,
-            self._max_steps,
-            core.seeds.draw() if seed is None else seeding.as_tuple(seed),
-            keep_infos=self._keep_infos,
-            use_action_masks=self._use_action_masks and has_dist,
-            keep_observations=keep_observations,
-            first_episode=self._n_seeded if goes_on else 0,
-        )
+    def _scored(self, policy: Snapshot, acted: _actor_choice.Acted) -> PackedTrajectories:
+        batch, actor, engine, taped = acted
+        if taped is None:
+            scores = scoring.score(policy, batch.packed, scoring.spans_of(batch))
+            _drift.check(policy, batch, scores, self._drift_tolerance)
+            taped = trajectories.guarded(scores, of_modes=batch.deterministic), scores.entropies
+        elif batch.deterministic:
+            taped = trajectories.warning_of_modes(taped[0]), taped[1]
+        return PackedTrajectories(batch, *taped, actor, engine)
 
 
 def _check_eager() -> None:
@@ -192,7 +291,7 @@ def _check_eager() -> None:
         )
 
 
-def _fitting_spec(env: BatchEnv, spec: Any) -> EnvSpec:
+def fitting_spec(env: Any, spec: Any) -> EnvSpec:
     if spec is None:
         return EnvSpec(env)
     if not isinstance(spec, EnvSpec):

@@ -10,6 +10,7 @@ import tensorflow as tf
 from rollgrad._core import conversions, graphs, spaces, trees
 from rollgrad._core.conversions import Conversions
 from rollgrad._core.trees import Tree
+from rollgrad._rollout.actors import Paused
 from rollgrad.policies import base as policy_module
 from rollgrad.policies import distributions
 from rollgrad.policies.view import PolicyView, Snapshot
@@ -44,8 +45,15 @@ class SamplingActor:
         # Masks may start to come after the first step, and need a graph of their own.
         self._calls: dict[bool, Callable[..., Any]] = {}
 
-    def start_episode(self, slot: int, generator: np.random.Generator) -> None:
+    def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None:
         pass
+
+    def carry_on(self, paused: Paused) -> bool:
+        self._states.restore(paused.memory)
+        return True
+
+    def pause(self) -> Paused:
+        return Paused(self._states.of_all())
 
     def set_live(self, slots: np.ndarray, ages: np.ndarray) -> None:
         self._states.set_live(slots, ages)

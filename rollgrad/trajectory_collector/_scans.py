@@ -11,8 +11,8 @@ import tensorflow as tf
 from rollgrad._core import graphs, trees
 from rollgrad._core.recomputing import Compiled, Recomputing
 from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector._lanes import Lanes, scan
 from rollgrad.trajectory_collector._rows import Rows, StepFunction, even_slices, from_inputs, joined
+from rollgrad.trajectory_collector.lanes import Lanes, Spans, scan
 
 # A scan of this many ticks or more is compiled, for windows of this length.
 _FEWEST_COMPILED, _WINDOW = 40, 100
@@ -23,14 +23,12 @@ def state_before(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[lis
     return tf.nest.flatten(state), view.step(features, None, state)[1]
 
 
-def eagerly(
-    step: StepFunction, policy: Snapshot, rows: Rows, lengths: np.ndarray
-) -> list[tf.Tensor]:
-    lanes = Lanes(lengths, _n_lanes(lengths))
+def eagerly(step: StepFunction, policy: Snapshot, rows: Rows, spans: Spans) -> list[tf.Tensor]:
+    lanes = Lanes(spans, _n_lanes(spans.lengths))
     run = policy.eagerly(functools.partial(from_inputs, step, rows.features))
     first = policy.eagerly(PolicyView.first_state)(lanes.starts[0])
     data = trees.map_leaves(tf.constant, (lanes.starts, rows[lanes.rows]))
-    return list(map(lanes.pack, scan(run, first, first, *data)[0]))
+    return list(map(lanes.pack, scan(run, first, lanes.first_state(first), *data)[0]))
 
 
 def window_of(
@@ -45,26 +43,23 @@ def window_of(
 
 
 def in_windows(
-    window: Recomputing, policy: Snapshot, rows: Rows, lengths: np.ndarray, most_rows: int
+    window: Recomputing, policy: Snapshot, rows: Rows, spans: Spans, most_rows: int
 ) -> list[tf.Tensor]:
-    lanes = Lanes(lengths, min(_n_lanes(lengths), most_rows))
-    ticks = even_slices(len(lanes.rows), most_rows // lanes.rows.shape[1])
+    lanes = Lanes(spans, min(_n_lanes(spans.lengths), most_rows))
+    ticks = even_slices(len(lanes.rows), max(1, most_rows // lanes.rows.shape[1]))
     return _scan_windows(window, policy, rows, lanes, ticks)
 
 
 def is_worth_compiling(policy: Snapshot, lengths: np.ndarray, most_rows: int) -> bool:
-    """XLA takes the cost of each small operation out of a loop, but is slow at convolutions."""
     return (
         lengths.max() >= _FEWEST_COMPILED
         and most_rows >= _WINDOW
         and bool(tf.nest.flatten(policy.traced.probe_arguments[1]))
-        and not any("Conv" in name or "PyFunc" in name for name in policy.traced.operations)
+        and policy.traced.suits_xla
     )
 
 
-def compiled_states(
-    policy: Snapshot, rows: Rows, lengths: np.ndarray, most_rows: int
-) -> list[tf.Tensor]:
+def compiled_states(policy: Snapshot, rows: Rows, spans: Spans, most_rows: int) -> list[tf.Tensor]:
     """Returns the leaves of the state before each packed row. The rest needs no loop."""
     rows, view, trace = rows.without_columns(), policy.view, policy.traced
 
@@ -81,8 +76,8 @@ def compiled_states(
         return Compiled(plain, n_inputs, window, _warn_of_slow_scan)
 
     # Powers of 4, so that few shapes are compiled.
-    n_lanes = 4 ** ((min(2 * _n_lanes(lengths), most_rows // _WINDOW).bit_length() - 1) // 2)
-    lanes = Lanes(lengths, n_lanes, _WINDOW)
+    n_lanes = 4 ** ((min(2 * _n_lanes(spans.lengths), most_rows // _WINDOW).bit_length() - 1) // 2)
+    lanes = Lanes(spans, n_lanes, _WINDOW)
     call = policy.derive((rows.key, "compiled states"), make)
     return _scan_windows(call, policy, rows, lanes, even_slices(len(lanes.rows), _WINDOW))
 
@@ -118,8 +113,8 @@ def _scan_windows(
 ) -> list[tf.Tensor]:
     """Calls the windows in turn, each with the state that the last left. Returns packed outputs."""
     start = policy.function("first state", PolicyView.first_state, lanes.starts[0])
-    state = tf.nest.flatten(start(lanes.starts[0]))
-    shared, parts = [*policy.values(), *state], []
+    initial = tf.nest.flatten(start(lanes.starts[0]))
+    shared, state, parts = [*policy.values(), *initial], lanes.first_state(initial), []
 
     def data(ticks: slice) -> list[Any]:
         return [lanes.starts[ticks], *rows.flat(lanes.rows[ticks])]

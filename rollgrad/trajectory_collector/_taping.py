@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
-from rollgrad._rollout.actors import HeadActor
+from rollgrad._rollout.actors import HeadActor, Paused
 from rollgrad.policies import distributions
 
 
@@ -19,19 +19,27 @@ class TapedActor:
 
     def begin(self, n_slots: int) -> None:
         self._inner.begin(n_slots)
-        self._episodes = np.zeros(n_slots, np.int64)
-        self._n_started = 0
+        self._columns = np.arange(n_slots)
+        self._n_started, self._is_by_slot = 0, False
         self._places: list[np.ndarray] = []
         self._scores: list[Any] = []
 
-    def start_episode(self, slot: int, generator: np.random.Generator) -> None:
-        self._inner.start_episode(slot, generator)
-        self._episodes[slot] = self._n_started
-        self._n_started += 1
+    def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None:
+        self._inner.start_episode(slot, generator, age)
+        if not self._is_by_slot:
+            self._columns[slot] = self._n_started
+            self._n_started += 1
+
+    def carry_on(self, paused: Paused) -> bool:
+        self._is_by_slot = True  # As the rows of segments are.
+        return self._inner.carry_on(paused)
+
+    def pause(self) -> Paused:
+        return self._inner.pause()
 
     def set_live(self, slots: np.ndarray, ages: np.ndarray) -> None:
         self._inner.set_live(slots, ages)
-        self._next_places = np.stack([ages, self._episodes[slots]], axis=1)
+        self._live_columns = self._columns[slots]
 
     def act(self, observations: Tree, masks: np.ndarray | None) -> Tree:
         inner: Any = self._inner
@@ -43,8 +51,7 @@ class TapedActor:
             self._scores.append((log_probs, distributions.entropy(dist, log_probs)))
         else:
             self._scores.append(inner.scores)
-        self._places.append(self._next_places)
-        self._next_places = self._next_places + np.array([1, 0])
+        self._places.append(self._live_columns)
         return actions
 
     def finish(self) -> dict[str, Tree]:
@@ -52,9 +59,8 @@ class TapedActor:
 
     def packed_scores(self, batch: EpisodeBatch) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the log-probabilities and entropies of the steps in `batch`."""
-        times, episodes = np.concatenate(self._places).T
         # The last world may have more agents than the caller asked episodes of.
-        rows = np.lexsort((times, episodes))[: batch.n_steps, None]
+        rows = np.argsort(np.concatenate(self._places), kind="stable")[: batch.n_steps, None]
         log_probs, entropies = (
             tf.gather_nd(tf.concat(each, 0), rows) for each in zip(*self._scores, strict=True)
         )

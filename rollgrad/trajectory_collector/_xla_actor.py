@@ -1,182 +1,235 @@
-"""The `xla` actor: policy and environment together in one compiled loop.
+"""The `xla` actor: feeds the compiled loop with first states and noise, and makes its record.
 
-All episodes run side by side. Their noise is drawn in NumPy, exactly as the other actors draw it.
+Each episode's numbers are drawn in NumPy, exactly as the other actors draw them. At fixed weights
+it makes no difference when an episode runs, so lanes need not keep time with each other.
 """
 
 import dataclasses
-import functools
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
-import tensorflow as tf
-from gymnasium import spaces as gym_spaces
-from tensorflow.experimental import numpy as tnp
 
-from rollgrad._core import graphs, packing, seeding, trees
+from rollgrad._core import graphs, packing, seeding, spaces, trees
 from rollgrad._core.records import EpisodeBatch, Steps
-from rollgrad._rollout import heads, noise
+from rollgrad._core.trees import Tree
+from rollgrad._rollout import actors, noise
 from rollgrad._rollout.schedule import Plan
-from rollgrad.native_envs import NativeEnv
+from rollgrad._rollout.streams import Standing
+from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs import group as native
-from rollgrad.policies.features import Features
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _buckets, _engines
+from rollgrad.trajectory_collector._xla_loop import Inputs, Lanes, Loop
 
-# The steps of one compiled call. It returns early when every episode has ended.
+# The most steps of one compiled call. It returns early when every lane has ended.
 _CHUNK = 256
 
 
-class _Lanes(NamedTuple):
-    """Where each episode stands. One that has ended stays as it was."""
+class Sources(NamedTuple):
+    """The random numbers that an episode has yet to use."""
 
-    states: Any
-    memory: Any
-    lengths: Any
-    live: Any
-    terminated: Any
+    head: Any
+    of_actions: noise.EpisodeNoise
+    of_env: np.random.Generator
 
 
 def roll_out(
-    group: native.NativeGroup, policy: Snapshot, plan: Plan, deterministic: bool
+    env: BatchEnv, policy: Snapshot, plan: Plan, *, deterministic: bool, learn: bool
 ) -> EpisodeBatch | None:
     """Returns `None` if a NaN or an infinity came up, since the loop cannot say where."""
-    step, values = _engines.traced_step(policy, deterministic), policy.values()
-    env, head, n_episodes = group.env, step.head, plan.n_episodes
-    starts = list(plan.starts_of(np.arange(n_episodes)))
-    env_generators = seeding.reset_generators([seed for seed, _ in starts])
-    n_lanes = _buckets.round_up(n_episodes)
-    states = native.first_states(env, env_generators)[np.arange(n_lanes) % n_episodes]
-    live = np.arange(n_lanes) < n_episodes
-    memory = [np.repeat(each.numpy(), n_lanes, axis=0) for each in _engines.first_state(policy)]
-    lanes = _Lanes(states, memory, np.zeros(n_lanes, np.int32), live, np.zeros_like(live))
-    limit = min(plan.max_steps, env.max_episode_steps or plan.max_steps)
-    chunks: list[Any] = []
-    while live.any() and (steps_left := limit - _CHUNK * len(chunks)) > 0:
-        action_noise = np.zeros((n_lanes, _CHUNK, head.noise_size), np.float32)
-        env_noise = np.zeros((n_lanes, _CHUNK, env.noise_size), np.float32)
-        n_steps = min(steps_left, _CHUNK)
-        for lane in live.nonzero()[0].tolist():
-            if not deterministic:
-                action_noise[lane, :n_steps] = noise.draw(head, starts[lane][1], n_steps)
-            if env.noise_size:
-                env_noise[lane] = env_generators[lane].random(env_noise.shape[1:])
-        arguments = values, lanes, action_noise, env_noise, np.int32(n_steps)
-        lanes, finals, chunk = _compiled(group, policy, step, arguments)(*arguments)
-        chunks.append([np.asarray(part) for part in chunk])
-        live = np.asarray(lanes.live)
-    batch = _record(plan, group.layout.n_slots, head, lanes, np.asarray(finals), chunks, env)
-    if not _is_finite(batch):
+    episodes = np.arange(plan.n_episodes)
+    rollout = Rollout(env, policy, plan, deterministic, _buckets.round_up(len(episodes)), _CHUNK)
+    rollout.start(episodes, episodes)
+    while rollout.busy.any():
+        rollout.advance(rollout.busy * _CHUNK)
+    batch = rollout.record()
+    if first_not_finite(batch):
         return None
+    rollout.hand_in(learn)
+    batch = dataclasses.replace(batch, slots=episodes % len(env))
     if plan.keep_observations:
         return batch
     return dataclasses.replace(batch, packed=dataclasses.replace(batch.packed, observations=None))
 
 
-def _compiled(
-    group: native.NativeGroup, policy: Snapshot, step: _engines.Step, arguments: tuple[Any, ...]
-) -> graphs.Graph:
-    # Dropped when the environment changes, or the policy's trace does.
-    by_step = group.graphs.setdefault("rollouts", weakref.WeakKeyDictionary())
-    by_size, n_lanes = by_step.setdefault(step.graph, {}), len(arguments[2])
-    if n_lanes not in by_size:
-        features = policy.view.features_of(policy.spec)
-        function = functools.partial(_run_chunk, group.env, features, step)
-        by_size[n_lanes] = graphs.Graph(function, arguments, jit_compile=True)
-    return by_size[n_lanes]
+class Rollout:
+    """The steps of one call.
 
+    Attributes:
+        episodes: The number of each lane's latest.
+        busy: Whether it goes on.
+        sources: Of each lane.
+    """
 
-def _run_chunk(
-    env: NativeEnv,
-    features: Features,
-    policy_step: _engines.Step,
-    values: list[tf.Tensor],
-    lanes: _Lanes,
-    action_noise: tf.Tensor,
-    env_noise: tf.Tensor,
-    n_steps: tf.Tensor,
-) -> tuple[_Lanes, tf.Tensor, list[tf.Tensor]]:
-    (part,) = policy_step.head.parts
-    action_noise, env_noise = (tf.transpose(each, (1, 0, 2)) for each in (action_noise, env_noise))
-
-    def step(time: tf.Tensor, lanes: _Lanes) -> tuple[_Lanes, list[tf.Tensor]]:
-        observations = native.observe(env, lanes.states)
-        inputs = [*values, features.in_graph([observations]), *lanes.memory]
-        outputs = policy_step.graph.flat(inputs)
-        parameters, memory = outputs[: part.n_parameters], outputs[part.n_parameters :]
-        # A call's outputs lose what is known of their first axis.
-        n_lanes = observations.shape[0]
-        parameters = [tf.broadcast_to(each, (n_lanes, *each.shape[1:])) for each in parameters]
-        memory = [
-            tf.ensure_shape(new, old.shape) for new, old in zip(memory, lanes.memory, strict=True)
-        ]
-        draws = part.family.draw(tnp, part.of_family(parameters), tf.gather(action_noise, time))
-        raw = part.values(tnp, parameters, draws)[-1]
-        actions = _converted(env.action_space, raw)
-        states, rewards, ends = native.step(env, lanes.states, actions, tf.gather(env_noise, time))
-        after = _Lanes(
-            tf.where(lanes.live[:, None], states, lanes.states),
-            memory,
-            lanes.lengths + tf.cast(lanes.live, tf.int32),
-            lanes.live & ~ends,
-            lanes.terminated | (lanes.live & ends),
+    def __init__(
+        self,
+        env: BatchEnv,
+        policy: Snapshot,
+        plan: Plan,
+        deterministic: bool,
+        n_lanes: int,
+        n_ticks: int,
+    ) -> None:
+        self._batch, self._policy, self._plan = env, policy, plan
+        self._deterministic, self._n_ticks = deterministic, min(n_ticks, _CHUNK)
+        self._group = cast(native.NativeGroup, env.batch_core.backend)
+        self._env, self._step = self._group.env, _engines.traced_step(policy, deterministic)
+        self._limit = min(plan.max_steps, self._env.max_episode_steps or plan.max_steps)
+        self._stages: list[Any] = [each.graph_stage() for each in env.batch_wrappers[::-1]]
+        one_lane = Lanes(
+            native.first_states(self._env, [np.random.default_rng(0)]),
+            spaces.zeros(env.observation_space, 1),
+            tuple(each.numpy() for each in _engines.first_state(policy)),
+            tuple(each.first_state for each in self._stages),
+            (np.zeros(1),) * len(self._stages),
         )
-        return after, [observations, rewards, draws, *parameters]
+        first = Lanes(*trees.map_leaves(lambda leaf: np.repeat(leaf, n_lanes, axis=0), one_lane))
+        self._fixed = policy.values(), tuple(each.values for each in self._stages), first
+        self._lanes = Lanes(*trees.copy(first))
+        self.episodes, self._ages, self._first_steps = np.zeros((3, n_lanes), np.int64)
+        self.busy, self._is_new = np.zeros((2, n_lanes), bool)
+        self.sources: list[Any] = [None] * n_lanes
+        self._rows: list[Tree] = []
+        self._seen: list[Tree] = []
+        self._endings: list[tuple[np.ndarray, ...]] = []
 
-    def body(time: tf.Tensor, lanes: _Lanes, logs: list[tf.TensorArray]) -> tuple[Any, ...]:
-        lanes, row = step(time, lanes)
-        return time + 1, lanes, [log.write(time, part) for log, part in zip(logs, row, strict=True)]
+    def start(self, lanes: np.ndarray, episodes: np.ndarray) -> None:
+        self._lanes.states[lanes] = self._draw(lanes, episodes)
+        self.episodes[lanes] = episodes
+        self._ages[lanes] = self._first_steps[lanes] = 0
+        self.busy[lanes] = self._is_new[lanes] = True
 
-    # This step only shows the shapes; the compiler drops it.
-    logs = [tf.TensorArray(x.dtype, _CHUNK, element_shape=x.shape) for x in step(0, lanes)[1]]
-    _, lanes, logs = tf.while_loop(
-        lambda time, lanes, _: (time < n_steps) & tf.reduce_any(lanes.live), body, (0, lanes, logs)
-    )
-    return lanes, native.observe(env, lanes.states), [log.stack() for log in logs]
+    def standing(self) -> Standing:
+        lanes = self._lanes
+        counts = self.episodes, self._ages
+        rest = tuple(trees.leaves(tuple(lanes._replace(memory=()))))
+        return {"counts": counts, "memory": lanes.memory, "lanes": rest}
+
+    def restore(self, standing: Standing, sources: list[Sources] | None) -> None:
+        """Goes on from there. Without `sources`, it draws the used numbers again."""
+        memory = standing.get("memory", ())
+        actors.check_memory(memory, self._lanes.memory)
+        rest = trees.with_leaves(tuple(self._lanes._replace(memory=())), standing["lanes"])
+        self._lanes = Lanes(*trees.copy(rest))._replace(memory=memory)
+        self.episodes, self._ages = trees.copy(standing["counts"])
+        self._first_steps, self.busy[:] = self._ages.copy(), True
+        if sources is not None and sources[0].head == self._step.head:
+            self.sources = sources
+            return
+        self._draw(np.arange(len(self.busy)), self.episodes)
+        for own, age in zip(self.sources, self._ages.tolist(), strict=True):
+            for done in range(0, age, _CHUNK):
+                own.of_actions.take(min(_CHUNK, age - done))
+                own.of_env.random((min(_CHUNK, age - done), self._env.noise_size))
+
+    def advance(self, most_steps: np.ndarray) -> np.ndarray:
+        """Makes one compiled call, and returns how many steps each lane took."""
+        budgets = np.minimum(most_steps, self._n_ticks)
+        budgets = np.minimum(budgets, np.maximum(self._limit - self._ages, 1)).astype(np.int32)
+        inputs = Inputs(*self._fixed, self._lanes, self._is_new, budgets, *self._noise(budgets))
+        outputs = self._compiled(inputs)(inputs)
+        lanes, taken, terminated, seen, logs = trees.map_leaves(np.asarray, outputs)
+        self._lanes = Lanes(*lanes)._replace(states=lanes[0].copy())
+        self._seen.append(trees.take(seen, self._is_new))
+        self._is_new = np.zeros_like(self._is_new)
+        times, of_rows = packing.step_indices(taken)
+        rows = times * len(taken) + of_rows
+        logs = trees.map_leaves(lambda log: log.reshape(-1, *log.shape[2:]).take(rows, 0), logs)
+        self._rows.append({**logs, "lanes": of_rows})
+        self._ages += taken
+        is_late = (taken > 0) & (self._ages >= self._limit)
+        truncated = is_late & (~terminated | (self._ages == self._env.max_episode_steps))
+        ended = (terminated | truncated).nonzero()[0]
+        self._end(ended, terminated[ended], truncated[ended])
+        self.busy[ended] = False
+        return taken
+
+    def record(self) -> EpisodeBatch:
+        """Returns the columns by lane, and then in turn. The episodes that are busy are cut."""
+        cut = (self.busy & (self._ages > self._first_steps)).nonzero()[0]
+        self._end(cut, *np.zeros((2, len(cut)), bool))
+        endings, rows = trees.concatenate(self._endings), self._rows[0]
+        if len(self._rows) > 1:
+            rows = trees.concatenate(self._rows)
+            order = rows["lanes"].argsort(kind="stable")
+            rows = trees.map_leaves(lambda leaf: leaf.take(order, axis=0), rows)
+        self._rows = [rows]
+        lanes, episodes, first_steps, ages, terminated, truncated, finals = trees.take(
+            endings, endings[0].argsort(kind="stable")
+        )
+        (part,), parameters, draws = self._step.head.parts, rows["parameters"], rows["draws"]
+        with np.errstate(invalid="ignore"):  # The caller looks for NaN.
+            actions = part.as_action(part.values(np, parameters, draws)[-1])
+        fields = self._step.head.finish(parameters, [draws], actions)
+        rewards = {"rewards": rows["rewards"], "raw_rewards": rows["raw_rewards"].astype(float)}
+        return EpisodeBatch(
+            packed=Steps(rows["observations"], **rewards, **fields),
+            lengths=ages - first_steps,
+            terminated=terminated,
+            truncated=truncated,
+            final_observations=finals,
+            worlds=episodes,
+            slots=lanes,
+            first_steps=first_steps,
+            cut=~(terminated | truncated),
+        )
+
+    def hand_in(self, learn: bool) -> None:
+        """Gives the wrappers their reports, after `record`."""
+        (rows,) = self._rows
+        samples = zip(trees.concatenate([*self._seen, rows["seen"]]), rows["totals"], strict=True)
+        for wrapper, stage in zip(self._batch.batch_wrappers[::-1], self._stages, strict=True):
+            wrapper.absorb([stage.report(*next(samples)) if stage.reports else None], learn=learn)
+
+    def _draw(self, lanes: np.ndarray, episodes: np.ndarray) -> np.ndarray:
+        """Gives the lanes these episodes' sources, and returns their first states."""
+        seeds, of_actions = zip(*self._plan.starts_of(episodes), strict=True)
+        of_env, head = seeding.reset_generators(seeds), self._step.head
+        for lane, ours, theirs in zip(lanes.tolist(), of_actions, of_env, strict=True):
+            self.sources[lane] = Sources(head, noise.EpisodeNoise(head, ours), theirs)
+        return native.first_states(self._env, of_env)
+
+    def _noise(self, budgets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        sizes = self._step.head.noise_size, self._env.noise_size
+        of_actions, of_env = (np.zeros((len(budgets), self._n_ticks, n), np.float32) for n in sizes)
+        for lane, n_steps in enumerate(budgets.tolist()):
+            if n_steps and not self._deterministic:
+                of_actions[lane, :n_steps] = self.sources[lane].of_actions.take(n_steps)
+            if n_steps and sizes[1]:
+                of_env[lane, :n_steps] = self.sources[lane].of_env.random((n_steps, sizes[1]))
+        return of_actions, of_env
+
+    def _end(self, lanes: np.ndarray, terminated: np.ndarray, truncated: np.ndarray) -> None:
+        counts = (each[lanes] for each in (self.episodes, self._first_steps, self._ages))
+        finals = self._lanes.observations[lanes]
+        self._endings.append((lanes, *counts, terminated, truncated, finals))
+
+    def _compiled(self, inputs: Inputs) -> graphs.Graph:
+        # Dropped when the environment changes, or the policy's trace does, or the batch goes.
+        by_step = self._group.graphs.setdefault("rollouts", weakref.WeakKeyDictionary())
+        by_batch = by_step.setdefault(self._step.graph, weakref.WeakKeyDictionary())
+        by_form = by_batch.setdefault(self._batch, {})
+        key = inputs.action_noise.shape, graphs.form_of(inputs.values)
+        if key not in by_form:
+            features = self._policy.view.features_of(self._policy.spec)
+            loop = Loop(self._env, features, self._step, self._stages)
+            by_form[key] = graphs.Graph(loop, (inputs,), jit_compile=True)
+        return by_form[key]
 
 
-def _converted(space: Any, raw: tf.Tensor) -> tf.Tensor:
-    raw = tf.reshape(raw, (-1, *space.shape))
-    if isinstance(space, gym_spaces.Discrete):
-        return tf.cast(raw, space.dtype) + int(space.start)
-    low, high = (bound.astype(np.float32) for bound in (space.low, space.high))
-    actions = tf.clip_by_value(tf.cast(raw, tf.float32), low, high)
-    return tf.cast(actions if space.dtype.kind == "f" else tf.round(actions), space.dtype)
-
-
-def _record(
-    plan: Plan,
-    n_slots: int,
-    head: heads.Head,
-    lanes: _Lanes,
-    final_observations: np.ndarray,
-    chunks: list[Any],
-    env: NativeEnv,
-) -> EpisodeBatch:
-    episodes = np.arange(plan.n_episodes)
-    lengths, terminated = (np.asarray(each)[episodes] for each in (lanes.lengths, lanes.terminated))
-    times, lanes_of_rows = packing.step_indices(lengths)
-    rows = times * len(final_observations) + lanes_of_rows
-    logs = chunks[0] if len(chunks) == 1 else trees.concatenate(list(map(tuple, chunks)))
-    observations, rewards, draws, *parameters = (
-        log.reshape(-1, *log.shape[2:]).take(rows, axis=0) for log in logs
-    )
-    (part,) = head.parts
-    with np.errstate(invalid="ignore"):  # The caller looks for NaN.
-        actions = part.as_action(part.values(np, parameters, draws)[-1])
-    fields = head.finish(parameters, [draws], actions)
-    return EpisodeBatch(
-        packed=Steps(observations, rewards=rewards, raw_rewards=rewards.astype(float), **fields),
-        lengths=lengths.astype(np.int64),
-        terminated=terminated,
-        truncated=~terminated | (lengths == env.max_episode_steps),
-        final_observations=final_observations[episodes],
-        worlds=episodes,
-        slots=episodes % n_slots,
-    )
-
-
-def _is_finite(batch: EpisodeBatch) -> bool:
-    steps = batch.packed
-    parts = steps.observations, steps.rewards, steps.log_probs, batch.final_observations
-    return all(np.isfinite(part).all() for part in parts)
+def first_not_finite(batch: EpisodeBatch) -> tuple[str, int, int] | None:
+    """Returns what first came out as NaN or infinite, in which column, and at which step."""
+    steps, found = batch.packed, []
+    parts = {"observation": steps.observations, "log-probability": steps.log_probs}
+    parts |= {"reward": steps.raw_rewards, "final observation": batch.final_observations}
+    for rank, (name, values) in enumerate(parts.items()):
+        if not np.isfinite(values).all():
+            row = int(np.argwhere(~np.isfinite(values))[0, 0])
+            row = (batch.first_rows + batch.lengths - 1)[row] if rank == 3 else row
+            found.append((row, rank, name))
+    if not found:
+        return None
+    row, _, name = min(found)
+    time, column = (int(each[row]) for each in batch.step_indices)
+    return name, column, time

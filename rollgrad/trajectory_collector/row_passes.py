@@ -15,6 +15,7 @@ from rollgrad._core.trees import Tree
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _scans
 from rollgrad.trajectory_collector._rows import Rows, StepFunction, even_slices, from_inputs, joined
+from rollgrad.trajectory_collector.lanes import Spans
 
 # What the intermediate values of one chunk may take, and the rows past which caches lose.
 _CHUNK_BYTES = 2**25
@@ -36,25 +37,25 @@ class Pass:
     carries_state: bool = True
 
     def over(
-        self, policy: Snapshot, lengths: np.ndarray, observations: Tree, columns: Tree = ()
+        self, policy: Snapshot, spans: Spans, observations: Tree, columns: Tree = ()
     ) -> list[tf.Tensor]:
         """Returns each output for all the packed rows, under any tape that is open."""
         rows = Rows(policy.view.features_of(policy.spec), observations, columns)
-        n_rows = int(lengths.sum())
+        n_rows = int(spans.lengths.sum())
         _keep_freed_memory()
         if not (policy.view.capabilities.is_recurrent and self.carries_state):
             return self._by_row(policy, rows, n_rows, [])
         if policy.trace is None:
-            return _scans.eagerly(self.step, policy, rows, lengths)
+            return _scans.eagerly(self.step, policy, rows, spans)
         most = self._rows_that_fit(policy, rows)
-        if _scans.is_worth_compiling(policy, lengths, most):
-            states = _scans.compiled_states(policy, rows, lengths, most)
+        if _scans.is_worth_compiling(policy, spans.lengths, most):
+            states = _scans.compiled_states(policy, rows, spans, most)
             return self._by_row(policy, rows, n_rows, states)
         window = policy.derive(
             (self.name, rows.key, "scan"),
             lambda: _scans.window_of(*self._step_graphs(policy, rows), self.optional, policy, rows),
         )
-        return _scans.in_windows(window, policy, rows, lengths, most)
+        return _scans.in_windows(window, policy, rows, spans, most)
 
     def rows_that_fit(self, policy: Snapshot, observations: Tree, columns: Tree = ()) -> int:
         """Returns how many rows like these a traced policy may take at once."""

@@ -1,5 +1,6 @@
 """Scores a record's steps: their log-probabilities and entropies, differentiably."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from rollgrad._core.trees import Tree
 from rollgrad.policies import distributions
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes
+from rollgrad.trajectory_collector.lanes import Spans
 
 
 class Scores(NamedTuple):
@@ -47,23 +49,29 @@ def score_step(
 SCORING = row_passes.Pass("score", score_step, optional=(1,))
 
 
-def score(policy: Snapshot, steps: Steps, lengths: np.ndarray) -> Scores:
-    """Scores whole episodes, under any tape that is open."""
+def spans_of(batch: EpisodeBatch) -> Spans:
+    is_carried = batch.first_steps > 0
+    return Spans(batch.lengths, is_carried if is_carried.any() else None, batch.first_states)
+
+
+def score(policy: Snapshot, steps: Steps, spans: Spans) -> Scores:
+    """Scores packed steps, under any tape that is open."""
     forks.TENSORFLOW.check()
-    return Scores(*SCORING.over(policy, lengths, steps.observations, columns_of(steps)))
+    return Scores(*SCORING.over(policy, spans, steps.observations, columns_of(steps)))
 
 
-def distribution_of(policy: Snapshot, batch: EpisodeBatch) -> Any:
-    """Returns one distribution, with a row for each step of the record."""
-    view, steps = policy.view, batch.packed
-    state = view.initial_state(1)
+def distributions_of(policy: Snapshot, batch: EpisodeBatch, most_rows: int) -> Iterator[Any]:
+    """Yields a distribution for each run of `most_rows` steps of the record."""
+    view, steps, leaves = policy.view, batch.packed, []
     if view.capabilities.is_recurrent:
-        leaves = row_passes.STATES.over(policy, batch.lengths, steps.observations)
-        state = tf.nest.pack_sequence_as(state, leaves)
-    with policy.in_place():
-        return view.step(view.features(batch.spec, steps.observations), steps.action_masks, state)[
-            0
-        ]
+        leaves = row_passes.STATES.over(policy, spans_of(batch), steps.observations)
+    for start in range(0, batch.n_steps, most_rows):
+        rows = slice(start, start + most_rows)
+        state = tf.nest.pack_sequence_as(view.initial_state(1), [leaf[rows] for leaf in leaves])
+        observations, masks = trees.take((steps.observations, steps.action_masks), rows)
+        with policy.in_place():
+            dist, _ = view.step(view.features(batch.spec, observations), masks, state)
+        yield dist
 
 
 def pad(batch: EpisodeBatch, *columns: tf.Tensor) -> list[tf.Tensor]:

@@ -9,6 +9,7 @@ from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._check_finite import CheckFinite
 from rollgrad.wrappers._episode_monitor import EpisodeMonitor
 from rollgrad.wrappers._frame_stack import FrameStack
+from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._normalize import Normalize
 from rollgrad.wrappers._scale_reward import ScaleReward
@@ -19,6 +20,7 @@ __all__ = [
     "CheckFinite",
     "EpisodeMonitor",
     "FrameStack",
+    "GraphStage",
     "Moments",
     "Normalize",
     "Outcome",

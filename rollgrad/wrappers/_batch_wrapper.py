@@ -11,6 +11,7 @@ from rollgrad._core.recipes import Recipe
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
+from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
 
 
@@ -65,6 +66,9 @@ class BatchWrapper(BatchEnv):
         """Returns a function that makes a stage of its `inner`. It is called for each collection.
 
         It is pickled for workers, so give it copies of plain data, and not the wrapper itself.
+
+        In segments a stage lives on from call to call, and takes over each attribute that the
+        factory has come to set differently.
         """
         raise NotImplementedError(f"{type(self).__name__} must define stage_factory().")
 
@@ -87,20 +91,15 @@ class BatchWrapper(BatchEnv):
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         """Goes back to what `get_state` gave, or raises `ValueError` if that does not fit."""
 
-    def graph_state(self) -> Tree:
-        """Returns what `graph_step` carries through an episode: a nest of one row of zeros."""
-        return ()
+    def graph_stage(self) -> GraphStage | None:
+        """Returns the stage in TensorFlow, as the wrapper is now; `None` if there is none."""
+        return None
 
-    def graph_step(self, observations: Tree, state: Tree) -> tuple[Tree, Tree]:
-        """Does in TensorFlow what the stage does to observations, so that it can be exported.
-
-        Returns them, and the next state.
-        """
-        if not self.keeps_observations:
-            raise NotImplementedError(
-                f"{type(self).__name__} changes observations in NumPy only. Define its graph_step."
-            )
-        return observations, state
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        # An inherited graph stage would leave out whatever the new stage does.
+        if "stage_factory" in vars(cls) and "graph_stage" not in vars(cls):
+            cls.graph_stage = BatchWrapper.graph_stage  # type: ignore[method-assign]
 
 
 class _ReportingAtOnce(Stage):

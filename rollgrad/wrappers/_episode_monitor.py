@@ -140,7 +140,10 @@ class _Watching(Stage):
         return outcome
 
     def report(self) -> list[_Episode]:
-        return self._ended + self._end(np.arange(self.layout.n_slots))
+        ended, self._ended = self._ended, []
+        if self.layout.carries_on:  # Those that have ended have been reset too.
+            return ended
+        return ended + self._end(np.arange(self.layout.n_slots))
 
     def _end(self, slots: np.ndarray) -> list[_Episode]:
         columns = {"r": self._returns, "l": self._lengths, "t": self._times}

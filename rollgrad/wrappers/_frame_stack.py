@@ -12,6 +12,7 @@ from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
+from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
 
 
@@ -36,16 +37,21 @@ class FrameStack(BatchWrapper):
     def stage_factory(self) -> StageFactory:
         return functools.partial(_Stacking, space=self.observation_space, n_frames=self.n_frames)
 
-    def graph_state(self) -> Tree:
-        return spaces.zeros(self.observation_space, 1)
+    def graph_stage(self) -> GraphStage:
+        return _StackingInGraph(self.observation_space, self.n_frames)
 
-    def graph_step(self, observations: Tree, state: Tree) -> tuple[Tree, Tree]:
+
+class _StackingInGraph(GraphStage):
+    def __init__(self, space: spaces.Space, n_frames: int) -> None:
+        self.first_state, self._n_frames = spaces.zeros(space, 1), n_frames
+
+    def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
         import tensorflow as tf
 
         def push(stacks: Any, frames: Any) -> Any:
             size = stacks.shape[1:].num_elements()
-            older = tf.reshape(stacks, (-1, size))[:, size // self.n_frames :]
-            joined = tf.concat([older, tf.reshape(frames, (-1, size // self.n_frames))], axis=1)
+            older = tf.reshape(stacks, (-1, size))[:, size // self._n_frames :]
+            joined = tf.concat([older, tf.reshape(frames, (-1, size // self._n_frames))], axis=1)
             return tf.reshape(joined, (-1, *stacks.shape[1:]))
 
         stacks = trees.map_leaves(push, state, observations)
@@ -69,6 +75,12 @@ class _Stacking(Stage):
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
         outcome = self.inner.step(slots, actions)
         return outcome._replace(observations=self._push(slots, outcome.observations))
+
+    def get_state(self) -> Tree:
+        return trees.copy(self._stacks)
+
+    def set_state(self, state: Tree) -> None:
+        self._stacks = trees.copy(state)
 
     def _push(self, slots: np.ndarray, observations: Tree) -> Tree:
         def push(stacks: np.ndarray, frames: np.ndarray) -> np.ndarray:

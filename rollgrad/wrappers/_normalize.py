@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,12 @@ from rollgrad._core.array_files import Arrays
 from rollgrad._core.files import PathLike
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
+from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
+from rollgrad.wrappers import _normalizing
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
+from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._moments import Moments
-from rollgrad.wrappers._stage import Stage
 from rollgrad.wrappers._statistics import FORMAT_VERSION, Statistics
-
-# A stage folds its samples into moments after this many steps or numbers, which bounds its memory.
-_STEPS_PER_FOLD = 256
-_NUMBERS_PER_FOLD = 2**22
 
 
 class Normalize(BatchWrapper):
@@ -129,10 +126,10 @@ class Normalize(BatchWrapper):
         return None if self.keeps_observations else self._statistics.by_feature()
 
     def stage_factory(self) -> StageFactory:
-        return functools.partial(_CollectionStage, statistics=self._statistics)
+        return functools.partial(_normalizing.CollectionStage, statistics=self._statistics)
 
     def stepping_stage(self, inner: Stepper) -> Stepper:
-        return _SteppingStage(inner, self._statistics, self._see_by_hand)
+        return _normalizing.SteppingStage(inner, self._statistics, self._see_by_hand)
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
         if learn and not self._frozen:
@@ -145,18 +142,8 @@ class Normalize(BatchWrapper):
     def set_state(self, state: Arrays) -> None:
         self._statistics = self._statistics.from_arrays(state)
 
-    def graph_step(self, observations: Tree, state: Tree) -> tuple[Tree, Tree]:
-        import tensorflow as tf
-
-        statistics, limit = self._statistics, self._statistics.observation_limit
-
-        def normalize(values: Any, moments: Moments | None) -> Any:
-            if moments is None:
-                return values
-            scaled = (tf.cast(values, tf.float64) - moments.mean) * statistics.scale(moments)
-            return tf.cast(tf.clip_by_value(scaled, -limit, limit), tf.float32)
-
-        return trees.map_leaves(normalize, observations, statistics.observations), state
+    def graph_stage(self) -> GraphStage:
+        return _normalizing.InGraph(self._statistics)
 
     def _see_by_hand(
         self, slots: np.ndarray, observations: Tree, rewards: Any, moments: Tree
@@ -168,73 +155,6 @@ class Normalize(BatchWrapper):
             self.raw_rewards[slots] = rewards
         self.absorb([moments], learn=True)
         return self._statistics
-
-
-class _CollectionStage(Stage):
-    """Normalises with fixed statistics, and reports the moments of what it saw."""
-
-    def __init__(self, inner: Stepper, statistics: Statistics) -> None:
-        super().__init__(inner)
-        self._statistics = statistics
-        self._sums = np.zeros(inner.layout.n_slots)
-        self._samples: list[Tree] = []
-        self._seen: Tree = trees.map_leaves(
-            lambda m: Moments.empty(m.mean.shape), statistics.moments
-        )
-        size = len(self._sums) * sum(moments.mean.size for moments in trees.leaves(self._seen))
-        self._steps_per_fold = min(_STEPS_PER_FOLD, 1 + _NUMBERS_PER_FOLD // max(size, 1))
-
-    def reset(
-        self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
-    ) -> tuple[Tree, Infos]:
-        observations, infos = self.inner.reset(slots, seeds, options)
-        self._sums[slots] = 0
-        return self._see(slots, observations, None).normalize(observations), infos
-
-    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
-        outcome = self.inner.step(slots, actions)
-        return self._see(slots, outcome.observations, outcome.rewards).normalize_outcome(outcome)
-
-    def report(self) -> Tree:
-        self._fold()
-        return self._seen
-
-    def _see(self, slots: np.ndarray, observations: Tree, rewards: Any) -> Statistics:
-        """Notes the samples of a reset or a step, and returns the statistics to apply to them."""
-        self._samples.append(self._sample(slots, observations, rewards))
-        if len(self._samples) == self._steps_per_fold:
-            self._fold()
-        return self._statistics
-
-    def _sample(self, slots: np.ndarray, observations: Tree, rewards: Any) -> Tree:
-        if rewards is None:
-            return {"observations": observations, "returns": np.zeros(0)}
-        self._sums[slots] = sums = self._statistics.discount * self._sums[slots] + rewards
-        return {"observations": observations, "returns": sums}
-
-    def _fold(self) -> None:
-        if self._samples:
-            self._seen = trees.map_leaves(
-                lambda seen, *parts: seen.merge(Moments.of(np.concatenate(parts))),
-                self._seen,
-                *self._samples,
-            )
-            self._samples.clear()
-
-
-class _SteppingStage(_CollectionStage):
-    """Updates its wrapper at each step."""
-
-    def __init__(
-        self, inner: Stepper, statistics: Statistics, tell_wrapper: Callable[..., Statistics]
-    ) -> None:
-        super().__init__(inner, statistics)
-        self._tell_wrapper = tell_wrapper
-
-    def _see(self, slots: np.ndarray, observations: Tree, rewards: Any) -> Statistics:
-        sample = self._sample(slots, observations, rewards)
-        moments = trees.map_leaves(lambda _, rows: Moments.of(rows), self._seen, sample)
-        return self._tell_wrapper(slots, observations, rewards, moments)
 
 
 def _check_limit(name: str, limit: float | None) -> float:

@@ -1,6 +1,7 @@
 """Rewards times a constant."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends.protocol import Outcome, StageFactory, Stepper
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
+from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
 
 
@@ -33,6 +35,17 @@ class ScaleReward(BatchWrapper):
 
     def stage_factory(self) -> StageFactory:
         return functools.partial(_Scaling, scale=self._reward_scale)
+
+    def graph_stage(self) -> GraphStage:
+        return _ScalingInGraph(self._reward_scale)
+
+
+class _ScalingInGraph(GraphStage):
+    def __init__(self, scale: float) -> None:
+        self.values = np.array(scale)
+
+    def reward(self, values: Tree, totals: Any, rewards: Any) -> tuple[Any, Any]:
+        return rewards * values, totals
 
 
 class _Scaling(Stage):

@@ -37,3 +37,15 @@ class Stage:
     def report(self) -> Any:
         """Returns, for the wrapper's `absorb`, what it has seen since its last report."""
         return None
+
+    def get_state(self) -> Tree:
+        """Returns what it carries through episodes, as arrays with a row for each slot.
+
+        After a resumption or a lost worker, the open episodes of segments are replayed through new
+        stages. This is for what that would not bring back exactly, because a wrapper inside this
+        one has changed since.
+        """
+        return ()
+
+    def set_state(self, state: Tree) -> None:
+        """Takes what `get_state` gave, after the replay."""

@@ -11,6 +11,7 @@ from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
+from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
 
 
@@ -23,11 +24,18 @@ class FlattenDict(BatchWrapper):
     def stage_factory(self) -> StageFactory:
         return _Flattening
 
-    def graph_step(self, observations: Tree, state: Tree) -> tuple[Tree, Tree]:
+    def graph_stage(self) -> GraphStage:
+        return _FlatteningInGraph(self.env.observation_space, self.observation_space.dtype)
+
+
+class _FlatteningInGraph(GraphStage):
+    def __init__(self, space: Any, dtype: Any) -> None:
+        self._space, self._dtype = space, dtype
+
+    def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
         from rollgrad._core import graph_spaces
 
-        space, dtype = self.env.observation_space, self.observation_space.dtype
-        return graph_spaces.flatten(space, trees.leaves(observations), dtype), state
+        return graph_spaces.flatten(self._space, trees.leaves(observations), self._dtype), state
 
 
 class _Flattening(Stage):

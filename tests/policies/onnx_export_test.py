@@ -103,7 +103,7 @@ class ExportTest(parameterized.TestCase):
 
     def test_what_cannot_go_into_the_file_is_named(self):
         env = batch_env.BatchEnv([envs.AnySpaces()])
-        with self.assertRaisesRegex(ValueError, "Scaled.*graph_step"):
+        with self.assertRaisesRegex(ValueError, "Scaled.*graph_stage"):
             training.export_policy(policies.make_policy(env), self.path, helpers.Scaled(env, 2.0))
         odd = FromOutputs(lambda x: tfd.Categorical(tfd.Gamma(1 + x**2, 1.0).entropy()), 3)
         with self.assertRaisesRegex(ValueError, "Lgamma"):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, policies, trajectory_collector
 from rollgrad._core.records import EpisodeBatch
-from rollgrad.learners import actor_critic, padding
+from rollgrad.learners import _minibatch_update, padding
 from tests import envs
 from tests.training.trainer_test import train
 
@@ -59,6 +59,6 @@ class PaddingTest(parameterized.TestCase):
 
         expected = weights()
         self.enter_context(mock.patch.object(padding, "is_small", lambda _: False))
-        self.enter_context(mock.patch.object(actor_critic, "_MOST_BYTES_COPIED", 0))
+        self.enter_context(mock.patch.object(_minibatch_update, "_MOST_BYTES_COPIED", 0))
         for ours, theirs in zip(weights(), expected, strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-5)

@@ -44,6 +44,20 @@ def name_set_by(function: Any) -> str | None:
     return function.keywords["name"] if getattr(function, "func", None) is set_attr else None
 
 
+def moves_episodes(function: Any) -> bool:
+    """Says whether `function` is a partial of `call_method` that resets or steps."""
+    is_call = getattr(function, "func", None) is call_method
+    return is_call and function.keywords["name"] in ("reset", "step")
+
+
+def episode_mark(env: Any) -> list[Any]:
+    """Returns what Gymnasium's layers note of an episode: its seed, and its steps so far."""
+    if not isinstance(env, gym.Env):
+        return []
+    names = ("_np_random_seed", "_elapsed_steps")
+    return [vars(layer).get(name) for layer in layers(env) for name in names]
+
+
 def call_method(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return get_attr(env, name)(*args, **kwargs)
 

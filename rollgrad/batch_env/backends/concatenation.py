@@ -37,5 +37,5 @@ class ConcatenatedBackend(routing.RoutedBackend):
 
 def _run_shifted(function: Callable[[Stepper], Result], shift: int, group: Stepper) -> Result:
     layout = dataclasses.replace(group.layout, first_slot=group.layout.first_slot + shift)
-    methods = {name: getattr(group, name) for name in ("reset", "step", "apply")}
-    return function(types.SimpleNamespace(layout=layout, **methods))
+    shared = {name: getattr(group, name) for name in ("reset", "step", "apply", "kept")}
+    return function(types.SimpleNamespace(layout=layout, **shared))

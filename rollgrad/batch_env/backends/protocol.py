@@ -1,6 +1,7 @@
 """What every backend provides."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -25,6 +26,7 @@ class Layout:
         world_size: Each run of this many slots holds the agents of one world.
         reset_size: Each run of this many slots can only be reset together.
         takes_seeds: Whether a reset can be given a seed.
+        carries_on: Whether episodes outlast a call, as they do in segments.
     """
 
     n_slots: int
@@ -34,6 +36,7 @@ class Layout:
     world_size: int = 1
     reset_size: int = 1
     takes_seeds: bool = True
+    carries_on: bool = False
 
 
 class Outcome(NamedTuple):
@@ -98,7 +101,10 @@ class Backend(Group, Protocol):
     """The whole batch: one group to its caller, and perhaps several behind the scenes."""
 
     def run(self, function: Callable[[Stepper], Result]) -> list[Result]:
-        """Returns `function(group)` for each group, computed where the group lives."""
+        """Returns `function(group)` for each group, computed where the group lives.
+
+        The function may leave things for its next call in the dict `group.kept`.
+        """
 
     def environment(self, slot: int) -> Any:
         """Returns a slot's environment, or a stand-in for it."""
@@ -106,6 +112,10 @@ class Backend(Group, Protocol):
 
 class LocalBackend:
     """What makes a backend of a single group in this process."""
+
+    @functools.cached_property
+    def kept(self) -> dict[str, Any]:
+        return {}
 
     def run(self: Any, function: Callable[[Stepper], Result]) -> list[Result]:
         return [function(self)]

@@ -1,8 +1,8 @@
-"""`check_estimator`: a loss's gradient against the exact one."""
+"""The gradients of losses against the exact one."""
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._checks import intervals
+from rollgrad.gradient_checks._checks.comparison_report import ComparisonReport
 from rollgrad.gradient_checks._checks.estimator_report import TOO_FEW_SAMPLES, EstimatorReport
 from rollgrad.gradient_checks._gradients import sampling
 from rollgrad.gradient_checks._tasks import tabular
 from rollgrad.gradient_checks._tasks.task import Task
 from rollgrad.policies import PolicyLike, variables
+from rollgrad.trajectory_collector import Trajectories
 
 GradientFn = Callable[[BatchEnv, Any, int], Any]
 
@@ -68,6 +70,54 @@ def check_estimator(
     """
     if (loss_fn is None) == (gradient_fn is None):
         raise ValueError("Give either loss_fn or gradient_fn, and not both.")
+    setting = task, policy, discount, n_trajectories, n_batches, tolerance, seed, actor, env
+    (report,) = _check([loss_fn], gradient_fn, *setting, progress)
+    return report
+
+
+def compare_estimators(
+    loss_fns: Mapping[str, sampling.LossFn],
+    *,
+    task: Task | None = None,
+    policy: PolicyLike | None = None,
+    discount: float = 1.0,
+    n_trajectories: int = 256,
+    n_batches: int | None = None,
+    tolerance: float = 0.1,
+    seed: Seed | None = None,
+    actor: str = "auto",
+    env: BatchEnv | None = None,
+    progress: bool = False,
+) -> ComparisonReport:
+    """Does `check_estimator` for several losses on the very same batches.
+
+    Their differences are then not those of luck. Without `n_batches`, it goes on until each has a
+    verdict. The other arguments are those of `check_estimator`.
+
+    Args:
+        loss_fns: By the names that the table and the plot show.
+    """
+    if not isinstance(loss_fns, Mapping) or not loss_fns:
+        raise TypeError(f'loss_fns must be a dict such as {{"plain": loss_fn}}, got {loss_fns!r}.')
+    setting = task, policy, discount, n_trajectories, n_batches, tolerance, seed, actor, env
+    reports = _check(list(loss_fns.values()), None, *setting, progress)
+    return ComparisonReport(dict(zip(loss_fns, reports, strict=True)))
+
+
+def _check(
+    loss_fns: Sequence[Any],
+    gradient_fn: GradientFn | None,
+    task: Task | None,
+    policy: PolicyLike | None,
+    discount: float,
+    n_trajectories: int,
+    n_batches: int | None,
+    tolerance: float,
+    seed: Seed | None,
+    actor: str,
+    env: BatchEnv | None,
+    progress: bool,
+) -> list[EstimatorReport]:
     task = tabular.delayed_reward_mdp() if task is None else task
     if not isinstance(task, Task):
         raise TypeError(
@@ -84,7 +134,7 @@ def check_estimator(
             "The exact gradient is 0 at this policy, so no bias can be measured relative to it. "
             "Change the policy's weights or the task."
         )
-    sampling.check_storable(looks[-1], len(exact))
+    sampling.check_storable(looks[-1] * len(loss_fns), len(exact))
     own, root = variables.trainable(policy), seeding.SeedStream(None).resolve(seed)
     judge = functools.partial(
         EstimatorReport,
@@ -100,26 +150,39 @@ def check_estimator(
         if env is None:
             n_slots = n_trajectories if gradient_fn else min(n_trajectories, _MAX_SLOTS)
             env = stack.enter_context(task.make_batch_env(n_slots))
-        if loss_fn is not None:
-            options = {"env_spec": EnvSpec(task), "max_steps": task.horizon, "actor": actor}
-            gradient_fn = functools.partial(_loss_gradient, loss_fn, n_trajectories, options)
-        assert gradient_fn is not None
+        options: dict[str, Any] = {
+            "env_spec": EnvSpec(task),
+            "max_steps": task.horizon,
+            "actor": actor,
+        }
+
+        def gradients(batch_seed: int) -> list[Any]:
+            if gradient_fn is not None:
+                return [gradient_fn(env, policy, batch_seed)]
+            with tf.GradientTape(persistent=True) as tape:
+                result = trajectory_collector.repeat_collect_trajectories(
+                    env, policy, n_trajectories, seed=batch_seed, **options
+                )
+                # Each gets arrays of its own, which it may change in place.
+                losses = [sampling.scalar_loss(each, _copy_of(result)) for each in loss_fns]
+            return [tape.gradient(loss, own) for loss in losses]
+
         stack.enter_context(variables.restoring(own))
         weights = param_utils.get_flat_params(own)
         bar = stack.enter_context(tqdm.tqdm(total=looks[-1], unit="batch", disable=not progress))
-        estimates: list[np.ndarray] = []
+        estimates: list[list[np.ndarray]] = []
         for look in looks:
             for batch_seed in seeding.reset_seeds(root, range(len(estimates), look)):
-                estimates.append(-sampling.as_vector(gradient_fn(env, policy, batch_seed), own))
+                estimates.append([-sampling.as_vector(each, own) for each in gradients(batch_seed)])
                 bar.update()
             if not np.array_equal(weights, param_utils.get_flat_params(own)):
                 raise ValueError(
                     "The estimator changed the policy's weights. Do not apply it here."
                 )
-            report = judge(np.array(estimates))
-            if report.verdict != TOO_FEW_SAMPLES:
+            reports = [judge(each) for each in np.array(estimates).swapaxes(0, 1)]
+            if all(report.verdict != TOO_FEW_SAMPLES for report in reports):
                 break
-    return report
+    return reports
 
 
 def _looks(n_trajectories: int, n_batches: int | None) -> list[int]:
@@ -130,17 +193,5 @@ def _looks(n_trajectories: int, n_batches: int | None) -> list[int]:
     return [most // part for part in (8, 4, 2, 1) if most // part >= intervals.MIN_SAMPLES]
 
 
-def _loss_gradient(
-    loss_fn: sampling.LossFn,
-    n_trajectories: int,
-    options: dict[str, Any],
-    env: BatchEnv,
-    policy: PolicyLike,
-    seed: int,
-) -> Any:
-    with tf.GradientTape() as tape:
-        result = trajectory_collector.repeat_collect_trajectories(
-            env, policy, n_trajectories, seed=seed, **options
-        )
-        loss = sampling.scalar_loss(loss_fn, result)
-    return tape.gradient(loss, variables.trainable(policy))
+def _copy_of(result: Trajectories) -> Trajectories:
+    return result._replace(rewards=result.rewards.copy(), masks=result.masks.copy())

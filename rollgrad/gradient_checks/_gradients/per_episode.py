@@ -33,12 +33,12 @@ def per_episode_gradients(
     batch, own = scored.batch, variables.trainable(policy)
     sampling.check_storable(len(batch), _size(policy))
     weights = batch.pack(_sensitivities(policy, scored, loss_fn))
-    snapshot = PolicyView(policy).at(batch.spec)
+    snapshot, spans = PolicyView(policy).at(batch.spec), scoring.spans_of(batch)
     gradients = np.empty((len(batch), _size(policy)), np.float32)
     for episode, (first, length) in enumerate(zip(batch.first_rows, batch.lengths, strict=True)):
         steps, upstream = trees.take((vars(batch.packed), weights), slice(first, first + length))
         with tf.GradientTape() as tape:
-            scores = scoring.score(snapshot, Steps(**steps), np.array([length]))
+            scores = scoring.score(snapshot, Steps(**steps), spans.select([episode]))
         found = tape.gradient(scores[:2], own, trees.map_leaves(tf.constant, upstream))
         gradients[episode] = flatten.flatten_gradients(found, own)
     return gradients

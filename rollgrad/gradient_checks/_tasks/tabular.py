@@ -19,8 +19,8 @@ MAX_TRANSITIONS = 10**7
 class TabularMDP(Task):
     """An MDP given by its tables. The observation is the state's number.
 
-    Its exact methods take any policy without memory. `expected_return` also takes an `[S, A]`
-    table of action probabilities.
+    Its exact methods take any policy without memory. `expected_return` and `exact_values`
+    also take an `[S, A]` table of action probabilities.
 
     Args:
         transitions: `[S, A, S]`, the probability of each next state; 10 million entries at most.
@@ -79,13 +79,25 @@ class TabularMDP(Task):
         return with_weights(policies.CategoricalPolicy(n_actions), logits, np.zeros(n_actions))
 
     def differentiable_return(self, policy: PolicyLike, discount: float) -> tf.Tensor:
+        return tf.reduce_sum(self._values(policy, discount)[0] * self.start)
+
+    def exact_values(self, policy: PolicyLike, discount: float = 1.0) -> np.ndarray:
+        """Returns `[horizon + 1, S]`: the expected discounted reward-to-go at each age and state.
+
+        It is 0 at the horizon and in terminal states. A record's final observations have the
+        values `values[batch.first_steps + batch.lengths, batch.final_observations]`.
+        """
+        values = self._values(policy, checks.check_fraction("discount", discount))
+        return np.array(values) * ~self.is_terminal
+
+    def _values(self, policy: PolicyLike, discount: float) -> list[tf.Tensor]:
         choices = self._action_probabilities(policy)
         rewards = tf.reduce_sum(choices * (self.transitions * self.rewards).sum(axis=2), axis=1)
         moves = tf.einsum("sa,san->sn", choices, self.transitions * ~self.is_terminal)
-        values = tf.zeros_like(rewards)
+        values = [tf.zeros_like(rewards)]
         for _ in range(self.horizon):
-            values = rewards + discount * tf.linalg.matvec(moves, values)
-        return tf.reduce_sum(values * self.start)
+            values.append(rewards + discount * tf.linalg.matvec(moves, values[-1]))
+        return values[::-1]
 
     def _action_probabilities(self, policy: PolicyLike) -> tf.Tensor:
         n_states, n_actions, _ = self.transitions.shape

@@ -52,6 +52,10 @@ class Task(gym.Env[Any, Any]):
             value = self.differentiable_return(policy, discount)
         return sampling.gradient_vector(tape, value, variables.trainable(policy))
 
+    def exact_values(self, policy: PolicyLike, discount: float = 1.0) -> np.ndarray:
+        """Returns a table of each state's value, for a task that has finitely many."""
+        raise NotImplementedError(f"{type(self).__name__} has no table of values; TabularMDP has.")
+
     def _distribution(self, policy: PolicyLike, features: Any) -> Any:
         view = PolicyView(policy)
         if not view.capabilities.has_dist or view.capabilities.is_recurrent:

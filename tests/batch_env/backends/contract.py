@@ -9,6 +9,7 @@ import tensorflow as tf
 from rollgrad import batch_env, policies, trajectory_collector
 from rollgrad._core import trees
 from tests import envs
+from tests.trajectory_collector import fragments
 
 collect = trajectory_collector.repeat_collect_trajectories
 
@@ -105,6 +106,21 @@ class BackendContract:
         if self.seeds_like_serial:
             serial = batch_env.make_batch_env("CartPole-v1", 1)
             assert_same_episodes(one, collect(serial, policy, 9, seed=1).batch, atol=1e-3)
+
+    def test_segments_carry_on_and_give_the_serial_stream(self):
+        policy, cuts = cartpole_policy(hidden_sizes=(4,)), (7, 1, 20)
+
+        def stream(env, seed):
+            collector = trajectory_collector.Collector(env, policy, seed=seed, max_steps=18)
+            return [collector.segments(n_steps).batch for n_steps in cuts]
+
+        batches = stream(self.make("CartPole-v1", 3), 1 if self.takes_seeds else None)
+        self.assertGreaterEqual(len(fragments.ended_episodes(batches)), 3)
+        if self.seeds_like_serial:  # The others can only reset all their slots together.
+            self.assertEqual([each.n_steps for each in batches], [3 * n for n in cuts])
+        if self.seeds_like_serial and self.takes_seeds:
+            serial = stream(batch_env.make_batch_env("CartPole-v1", 3), 1)
+            fragments.assert_same_segments(batches, serial, atol=1e-3)
 
     def test_gradient_equals_per_step_taping_for_a_network_in_the_parent(self):
         policy = cartpole_policy(recurrent="gru", recurrent_size=3)

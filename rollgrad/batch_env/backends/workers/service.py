@@ -65,6 +65,7 @@ class _SeedingGlobals:
     def __init__(self, group: Backend) -> None:
         self._group, self.layout = group, group.layout
         self.step, self.apply, self.close = group.step, group.apply, group.close
+        self.kept: dict[str, Any] = {}
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None

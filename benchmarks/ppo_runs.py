@@ -1,0 +1,172 @@
+"""One run of PPO in each library, with equal settings and networks.
+
+Each function does its imports, and returns `run(n_iterations, tick)`, which makes the environments
+and the networks, trains, and calls `tick()` after each iteration.
+"""
+
+import dataclasses
+import functools
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    env_id: str
+    peer: str = "Stable-Baselines3"
+    backend: str = "serial"
+    n_workers: int | None = None
+    layer_norm: bool = False
+    normalize: bool = False
+    n_envs: int = 16
+    epochs: int = 10
+    n_iterations: int = 20
+    n_steps: int = 128
+
+    @property
+    def is_atari(self):
+        return self.env_id.startswith("ALE/")
+
+
+MINIBATCH, WIDTH, CNN_WIDTH = 256, 64, 256
+RATE, DISCOUNT, LAMBDA, CLIP, VALUE_WEIGHT, MAX_NORM = 3e-4, 0.99, 0.95, 0.2, 0.5, 0.5
+
+
+def make_env(env_id):
+    import gymnasium as gym
+
+    if not env_id.startswith("ALE/"):
+        return gym.make(env_id)
+    return gym.wrappers.AtariPreprocessing(gym.make(f"ale_py:{env_id}", frameskip=1))
+
+
+def rollgrad(case):
+    import keras
+
+    from benchmarks import own_policies
+    from rollgrad import batch_env, policies, training, wrappers
+
+    train = training.train
+
+    def run(n_iterations, tick):
+        keras.utils.set_random_seed(0)
+        source = functools.partial(make_env, case.env_id) if case.is_atari else case.env_id
+        options = {"backend": case.backend, "n_workers": case.n_workers}
+        with batch_env.make_batch_env(source, case.n_envs, **options) as env:
+            env = wrappers.FrameStack(env, 4) if case.is_atari else env
+            env = wrappers.Normalize(env) if case.normalize else env
+            critic = None
+            if case.layer_norm:
+                policy = own_policies.LayerNormActor(env.action_space.shape[0])
+                critic = keras.Sequential([own_policies.layer_norm_body(), keras.layers.Dense(1)])
+            else:
+                policy = policies.make_policy(
+                    env, hidden_sizes=() if case.is_atari else [WIDTH] * 2
+                )
+            train(
+                env,
+                policy,
+                value_network=critic,
+                algorithm="ppo",
+                segment_steps=case.n_steps,
+                epochs=case.epochs,
+                minibatch_size=MINIBATCH,
+                learning_rate=RATE,
+                anneal=False,
+                discount=DISCOUNT,
+                gae_lambda=LAMBDA,
+                clip=CLIP,
+                value_weight=VALUE_WEIGHT,
+                max_gradient_norm=MAX_NORM,
+                iterations=n_iterations,
+                callbacks=[lambda _: tick()],
+                show_progress=False,
+            )
+
+    return run
+
+
+def stable_baselines3(case):
+    import sys
+
+    sys.modules["tensorflow"] = None  # TensorBoard would import it, and it would count as memory.
+    import torch
+    from stable_baselines3 import PPO
+    from stable_baselines3.common import vec_env
+    from torch import nn
+
+    if not case.is_atari:
+        torch.set_num_threads(1)  # Its fastest setting for networks this small.
+    torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports more of Torch.
+
+    def make_one():
+        import gymnasium as gym
+
+        env = make_env(case.env_id)
+        return gym.wrappers.FrameStackObservation(env, 4) if case.is_atari else env
+
+    def run(n_iterations, tick):
+        factories = [make_one] * case.n_envs
+        env = vec_env.DummyVecEnv(factories)
+        network = {}
+        if case.is_atari:
+            network = {"share_features_extractor": False}
+            network["features_extractor_kwargs"] = {"features_dim": CNN_WIDTH}
+        elif case.layer_norm:
+            network = {"activation_fn": lambda: nn.Sequential(nn.LayerNorm(WIDTH), nn.Tanh())}
+        model = PPO(
+            "CnnPolicy" if case.is_atari else "MlpPolicy",
+            env,
+            n_steps=case.n_steps,
+            n_epochs=case.epochs,
+            batch_size=MINIBATCH,
+            learning_rate=RATE,
+            gamma=DISCOUNT,
+            gae_lambda=LAMBDA,
+            clip_range=CLIP,
+            vf_coef=VALUE_WEIGHT / 2,  # Its squared error is not halved.
+            max_grad_norm=MAX_NORM,
+            policy_kwargs=network,
+            seed=0,
+            device="cpu",
+        )
+        for _ in range(n_iterations):
+            model.learn(case.n_steps * case.n_envs, reset_num_timesteps=False)
+            tick()
+
+    return run
+
+
+def rejax(case):
+    import jax
+    import rejax
+
+    def run(n_iterations, tick):
+        algorithm = rejax.PPO.create(
+            env=case.env_id,
+            agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (WIDTH, WIDTH)},
+            num_envs=case.n_envs,
+            num_steps=case.n_steps,
+            num_epochs=case.epochs,
+            num_minibatches=case.n_envs * case.n_steps // MINIBATCH,
+            learning_rate=RATE,
+            gamma=DISCOUNT,
+            gae_lambda=LAMBDA,
+            clip_eps=CLIP,
+            vf_coef=VALUE_WEIGHT,
+            ent_coef=0.0,
+            max_grad_norm=MAX_NORM,
+            normalize_observations=case.normalize,
+            normalize_rewards=case.normalize,
+        )
+        # Compiled whole, as its own train is, but without that one's evaluations.
+        state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(0))
+        # With weak types, the second call would compile again.
+        state = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), state)
+        iterate = jax.jit(algorithm.train_iteration)
+        for _ in range(n_iterations):
+            state = jax.block_until_ready(iterate(state))
+            tick()
+
+    return run
+
+
+LIBRARIES = {"rollgrad": rollgrad, "Stable-Baselines3": stable_baselines3, "rejax": rejax}

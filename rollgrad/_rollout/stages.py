@@ -1,0 +1,93 @@
+"""A batch's checks and wrappers, put around one group of its environments."""
+
+import dataclasses
+import functools
+import hashlib
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+
+from rollgrad._core.spaces import Space
+from rollgrad._rollout import mask_sources
+from rollgrad.batch_env import BatchEnv, finite_check
+from rollgrad.batch_env.backends import protocol
+from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
+
+
+@dataclasses.dataclass(frozen=True)
+class Layers:
+    """How to make the stages, innermost first. The check for NaNs comes before the wrappers."""
+
+    factories: Sequence[tuple[StageFactory, Space]]
+    mask_source: str | None
+
+    @staticmethod
+    def of(env: BatchEnv, use_action_masks: bool) -> "Layers":
+        core = env.batch_core
+        check = functools.partial(finite_check.FiniteCheck, mode=core.on_nonfinite)
+        own = [(each.stage_factory(), each.observation_space) for each in env.batch_wrappers[::-1]]
+        mask_source = mask_sources.source_of(core) if use_action_masks else None
+        return Layers([(check, core.layout.observation_space), *own], mask_source)
+
+
+class Stages:
+    """Attributes:
+    stages: Innermost first.
+    """
+
+    def __init__(self, group: Any, layers: Layers, *, last: bool = False) -> None:
+        """Stages that are to `last` can be renewed."""
+        self._bottom: Stepper = group
+        if layers.mask_source is not None:
+            self._bottom = mask_sources.IntoInfos(group, layers.mask_source)
+        self.stages: list[Any] = []
+        self._as_made: list[dict[str, bytes | None]] = []
+        inner = self._bottom
+        for make_stage, space in layers.factories:
+            stage = protocol.showing(make_stage(inner), space)
+            self.stages.append(stage)
+            self._as_made.append(_digests(stage, inner) if last else {})
+            inner = stage
+
+    @property
+    def top(self) -> Stepper:
+        return self.stages[-1]
+
+    def renew(self, layers: Layers) -> None:
+        """Gives each stage the attributes that its factory now sets differently."""
+        for depth, (make_stage, _) in list(enumerate(layers.factories))[1:]:
+            inner = self.stages[depth - 1]
+            fresh = make_stage(inner)
+            before, self._as_made[depth] = self._as_made[depth], _digests(fresh, inner)
+            for name, digest in self._as_made[depth].items():
+                if digest != before.get(name):
+                    setattr(self.stages[depth], name, getattr(fresh, name))
+
+    def report(self) -> list[Any]:
+        return [stage.report() for stage in self.stages]
+
+
+def hand_in(env: BatchEnv, reports: Sequence[Sequence[Any]], *, learn: bool) -> None:
+    """Takes what `Stages.report` gave in each group."""
+    complaints, *by_wrapper = zip(*reports, strict=True)
+    finite_check.warn_of(complaints)
+    for wrapper, its_reports in zip(env.batch_wrappers[::-1], by_wrapper, strict=True):
+        wrapper.absorb(its_reports, learn=learn)
+
+
+def _digests(stage: Any, inner: Stepper) -> dict[str, bytes | None]:
+    class Pickler(cloudpickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            return 0 if value is stage or value is inner or isinstance(value, BatchEnv) else None
+
+    def digest(value: Any) -> bytes | None:
+        file = io.BytesIO()
+        try:
+            Pickler(file).dump(value)
+        except Exception:  # Such as an open file, which then lives on.
+            return None
+        return hashlib.sha256(file.getbuffer()).digest()
+
+    return {name: digest(value) for name, value in vars(stage).items() if name != "layout"}

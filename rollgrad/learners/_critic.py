@@ -1,0 +1,226 @@
+"""A value network, traced and run in chunks as a policy is."""
+
+import weakref
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rollgrad import rl_utils
+from rollgrad._core import packing, records, trees
+from rollgrad._core.records import EpisodeBatch
+from rollgrad._core.trees import Tree
+from rollgrad.env_spec import EnvSpec
+from rollgrad.learners import padding, value_networks
+from rollgrad.learners._minibatches import Minibatch
+from rollgrad.policies import Capabilities, PolicyLike, variables
+from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad.trajectory_collector import row_passes
+from rollgrad.trajectory_collector.lanes import Spans
+
+
+def _value_step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+    values, state = view.step(features, None, state)
+    return [values], state
+
+
+VALUES = row_passes.Pass("values", _value_step)
+
+
+class Estimates(NamedTuple):
+    """Constants with a row for each packed step.
+
+    Attributes:
+        values: Of the observation on which each action was chosen.
+        advantages: Generalised advantage estimates.
+        targets: For the values: the sum of the two.
+    """
+
+    values: np.ndarray
+    advantages: np.ndarray
+    targets: np.ndarray
+
+    @property
+    def explained_variance(self) -> float:
+        """The share of the targets' variance that the values explain; 0 if there is none."""
+        variance = self.targets.var(dtype=float)
+        return float(1 - self.advantages.var(dtype=float) / variance) if variance else 0.0
+
+
+class Critic:
+    """Estimates what follows each observation.
+
+    Args:
+        policy: Whose values they are.
+        spec: Turns observations into features.
+        network: A Keras model from features to one number for each row. A recurrent one has
+            `initial_state(batch_size)` and `get_values_and_state(features, state)` instead. The
+            default is like the policy in width, and recurrent if that is.
+        seed: Of the default network's first weights.
+
+    Attributes:
+        network: The one in use.
+    """
+
+    def __init__(
+        self, policy: PolicyLike, spec: EnvSpec, network: Any = None, *, seed: int | None = None
+    ) -> None:
+        is_ours, self._policy = network is None, policy
+        self.network = value_networks.make(spec, policy, seed) if is_ours else network
+        self._as_policy = _AsPolicy(self.network, is_pure=is_ours)
+        self.capabilities = self._as_policy.capabilities
+        view = PolicyView(self._as_policy)
+        _check_shape(
+            view.step(value_networks.example_features(spec), None, view.initial_state(2))[0]
+        )
+        # For each slot, the state where the latest segment was cut.
+        self._memory = [
+            tf.Variable(leaf[:0], False, name="critic_memory", shape=(None, *leaf.shape[1:]))
+            for leaf in tf.nest.flatten(view.initial_state(1))
+        ]
+        self._spans: weakref.WeakKeyDictionary[EpisodeBatch, Spans] = weakref.WeakKeyDictionary()
+
+    @property
+    def variables(self) -> list[Any]:
+        """All that a checkpoint must hold of it."""
+        return [*self.network.variables, *self._memory]
+
+    @property
+    def trainable_variables(self) -> list[Any]:
+        """Those of its network that it does not share with the policy."""
+        shared = set(map(id, variables.trainable(self._policy)))
+        return [each for each in self.network.trainable_variables if id(each) not in shared]
+
+    def estimate(
+        self, batch: EpisodeBatch, discount: float, gae_lambda: float, *, bootstraps: Any = None
+    ) -> Estimates:
+        """Returns the values, and the advantages that follow from them.
+
+        A recurrent critic also notes its state where fragments are cut: give it each segment.
+
+        Args:
+            batch: The record.
+            discount: Of future rewards.
+            gae_lambda: At 1, the targets are the returns.
+            bootstraps: `[N]`, where the final observation's value counts; by default, in each
+                column that has not terminated.
+        """
+        batch = records.record_of(batch)
+        ends = batch.terminated if bootstraps is None else np.logical_not(bootstraps)
+        values, final_values = self.values_and_final_values(batch)
+        advantages = padding.along_episodes(
+            batch.lengths,
+            lambda block: rl_utils.compute_generalized_advantages(
+                batch.packed.rewards[block.rows],
+                values[block.rows],
+                discount,
+                gae_lambda,
+                block.live,
+                bootstrap_values=final_values[block.episodes],
+                terminated=ends[block.episodes],
+            ),
+        )
+        return Estimates(values, advantages, advantages + values)
+
+    def values_and_final_values(self, batch: EpisodeBatch) -> tuple[np.ndarray, np.ndarray]:
+        """Returns constants: one for each packed step, and one for each final observation."""
+        network, seen = self.at(batch.spec), (batch.packed.observations, batch.final_observations)
+        with tf.init_scope():
+            if self.capabilities.is_recurrent:
+                states = self._states_with_finals(network, batch)
+                columns = zip(seen, states, strict=True)
+                values = [_STEP_ALONE.over(network, _loose(x), x, state) for x, state in columns]
+            else:
+                values = [VALUES.over(network, _loose(each), each) for each in seen]
+        return values[0][0].numpy(), values[1][0].numpy()
+
+    def values(self, minibatch: Minibatch) -> tf.Tensor:
+        """Returns one for each row, under any tape that is open."""
+        return self.values_at(self.at(minibatch.batch.spec), minibatch)
+
+    def at(self, spec: EnvSpec) -> Snapshot:
+        """Returns the network as it is now, for `values_at`, which then need not check it."""
+        return Snapshot(PolicyView(self._as_policy, "value network"), spec, None)
+
+    def values_at(self, network: Snapshot, minibatch: Minibatch) -> tf.Tensor:
+        """Is `values`, with what `at` gave."""
+        batch = minibatch.batch
+        spans = minibatch.spans(self._spans_of(batch), self.capabilities.is_recurrent)
+        return VALUES.over(network, spans, trees.take(batch.packed.observations, minibatch.rows))[0]
+
+    def _spans_of(self, batch: EpisodeBatch) -> Spans:
+        if batch not in self._spans:
+            is_carried = batch.first_steps > 0
+            self._spans[batch] = Spans(batch.lengths)
+            if self._memory and is_carried.any():
+                if batch.slots[is_carried].max() >= len(self._memory[0].numpy()):
+                    raise ValueError(
+                        "This recurrent critic has not seen how these episodes began. Give it "
+                        "each segment in turn, from the collector's first."
+                    )
+                places = batch.slots * is_carried
+                states = tuple(each.numpy()[places] for each in self._memory)
+                self._spans[batch] = Spans(batch.lengths, is_carried, states)
+        return self._spans[batch]
+
+    def _states_with_finals(self, network: Snapshot, batch: EpisodeBatch) -> list[Tree]:
+        """Returns the states before the steps, and those before the final observations."""
+        spans, ends = self._spans_of(batch), np.cumsum(batch.lengths)
+        seen = batch.packed.observations
+        # A state does not depend on its own row, so any observation can stand in the added ones.
+        rows = np.insert(np.arange(batch.n_steps), ends, 0)
+        longer = spans._replace(lengths=batch.lengths + 1)
+        leaves = row_passes.STATES.over(network, longer, trees.take(seen, rows))
+        is_final = np.zeros(len(rows), bool)
+        is_final[packing.first_rows(longer.lengths) + batch.lengths] = True
+        states = tuple(leaf.numpy() for leaf in leaves)
+        finals = trees.take(states, is_final)
+        for variable, leaf in zip(self._memory if batch.cut.any() else (), finals, strict=False):
+            by_slot = trees.zeros_like_rows(leaf, batch.slots.max() + 1)
+            by_slot[batch.slots[batch.cut]] = leaf[batch.cut]
+            variable.assign(by_slot)
+        return [trees.take(states, ~is_final), finals]
+
+
+class _AsPolicy:
+    """Stands as a policy whose "distribution" is the values, so that it is traced like one."""
+
+    def __init__(self, network: Any, is_pure: bool) -> None:
+        self.network = network
+        is_recurrent = hasattr(network, "get_values_and_state")
+        self.capabilities = Capabilities(is_recurrent=is_recurrent, is_pure=is_pure)
+
+    def initial_state(self, batch_size: Any) -> Any:
+        return self.network.initial_state(batch_size)
+
+    def get_dist(self, features: tf.Tensor) -> tf.Tensor:
+        return _as_values(self.network(tf.cast(features, tf.float32), training=False))
+
+    def get_dist_and_state(self, features: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+        values, state = self.network.get_values_and_state(tf.cast(features, tf.float32), state)
+        return _as_values(values), state
+
+
+def _as_values(outputs: tf.Tensor) -> tf.Tensor:
+    is_column = outputs.shape.rank == 2 and outputs.shape[1] == 1
+    return tf.cast(tf.reshape(outputs, [-1]) if is_column else outputs, tf.float32)
+
+
+def _check_shape(values: tf.Tensor) -> None:
+    if values.shape != (2,):
+        raise ValueError(
+            f"For 2 observations, value_network gave shape {tuple(values.shape)}, not one value "
+            "for each. End it with keras.layers.Dense(1)."
+        )
+
+
+def _from_given_state(view: PolicyView, _: Any, features: tf.Tensor, *leaves: Any) -> Any:
+    state = tf.nest.pack_sequence_as(view.initial_state(1), list(leaves))
+    return [view.step(features, None, state)[0]], ()
+
+
+_STEP_ALONE = row_passes.Pass("values from states", _from_given_state, carries_state=False)
+
+
+def _loose(observations: Tree) -> Spans:
+    return Spans(np.array([len(trees.leaves(observations)[0])]))

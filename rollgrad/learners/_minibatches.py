@@ -1,0 +1,88 @@
+"""Parts of a record to take a step on."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from rollgrad._core import checks, packing, records, trees
+from rollgrad._core.records import EpisodeBatch
+from rollgrad.policies import PolicyLike, protocols
+from rollgrad.policies.view import PolicyView
+from rollgrad.trajectory_collector import scoring
+from rollgrad.trajectory_collector.lanes import Spans
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Minibatch:
+    """Some of a record's steps.
+
+    Attributes:
+        batch: The whole record.
+        rows: An index into its packed arrays, as in `batch.packed.log_probs[minibatch.rows]`.
+        columns: The episodes or fragments that the rows make up; `None` if they are loose steps.
+    """
+
+    batch: EpisodeBatch
+    rows: Any
+    columns: Any = None
+
+    def __len__(self) -> int:
+        return self.batch.n_steps if isinstance(self.rows, slice) else len(self.rows)
+
+    def score(
+        self, policy: PolicyLike, *, weights: Sequence[Any] | None = None
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns a log-probability and an entropy for each row, under any tape that is open."""
+        snapshot = PolicyView(policy).at(self.batch.spec, weights)
+        steps = records.Steps(**trees.take(vars(self.batch.packed), self.rows))
+        spans = self.spans(scoring.spans_of(self.batch), snapshot.view.capabilities.is_recurrent)
+        return scoring.score(snapshot, steps, spans)[:2]
+
+    def spans(self, of_batch: Spans, is_recurrent: bool) -> Spans:
+        """Returns how the rows belong together, given how the whole record's do."""
+        if self.columns is not None:
+            return of_batch.select(self.columns)
+        if is_recurrent:
+            raise ValueError(
+                "A recurrent network cannot score loose steps. Pass it to learners.minibatches."
+            )
+        return Spans(np.array([len(self)]))
+
+
+def minibatches(
+    batch: EpisodeBatch,
+    *networks: Any,
+    size: int | None = None,
+    epochs: int = 1,
+    generator: np.random.Generator | None = None,
+) -> list[Minibatch]:
+    """Returns `epochs` passes over a record, each step once in each, in random minibatches.
+
+    Args:
+        batch: The record.
+        *networks: The policy, and any `Critic`. If one is recurrent, the minibatches are made of
+            whole columns that add up to about `size` steps.
+        size: The most steps in each; all by default. They come out of nearly one size, since the
+            whitened advantage of a lone last step would be 0.
+        epochs: How many passes.
+        generator: Such as `context.generator`.
+    """
+    batch, epochs = records.record_of(batch), checks.check_count("epochs", epochs)
+    if size is None:
+        return [Minibatch(batch, slice(None), slice(None))] * epochs
+    count = math.ceil(batch.n_steps / checks.check_count("size", size))
+    by_column = any(protocols.capabilities_of(each).is_recurrent for each in networks)
+    generator, found = np.random.default_rng(generator), []
+    for _ in range(epochs):
+        if by_column:
+            order = generator.permutation(len(batch))
+            for columns in map(np.sort, np.array_split(order, min(count, len(batch)))):
+                found.append(Minibatch(batch, packing.select(batch.lengths, columns)[1], columns))
+        else:
+            order = generator.permutation(batch.n_steps)
+            found += [Minibatch(batch, rows) for rows in np.array_split(order, count)]
+    return found

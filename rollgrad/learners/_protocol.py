@@ -1,0 +1,49 @@
+"""What the training loop asks of an algorithm, and what it tells it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+
+from rollgrad._core.records import EpisodeBatch
+from rollgrad.trajectory_collector import PackedTrajectories
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    """Where a run stands.
+
+    Attributes:
+        iteration: Its number, from 1.
+        share_done: How much of the run came before this iteration, from 0 to below 1.
+        generator: Seeded by the run's seed and the iteration, so that a resumed run draws the same.
+        collected: The batch with its scores at the weights that acted, if they are at hand.
+        tape: The tape that those scores are on, for a learner that says `needs_tape = True`.
+    """
+
+    iteration: int = 1
+    share_done: float = 0.0
+    generator: np.random.Generator = dataclasses.field(default_factory=np.random.default_rng)
+    collected: PackedTrajectories | None = None
+    tape: Any = None
+
+
+@runtime_checkable
+class Learner(Protocol):
+    """An update and its state.
+
+    The trainer also uses these, where a learner has them:
+
+    - `build(spec, seed)` is called before the run, and `finish()` after a good end.
+    - `optimizer` and `value_network` are saved too, and the latter is returned.
+    - `steps_per_iteration` is the size of a collection, unless the caller names one.
+    - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
+    """
+
+    @property
+    def variables(self) -> Sequence[Any]:
+        """All that a checkpoint must hold besides the policy: Keras or TensorFlow variables."""
+
+    def update(self, batch: EpisodeBatch, context: Context) -> Mapping[str, Any]:
+        """Changes the policy's weights, and returns finite numbers: columns of `metrics.csv`."""

@@ -1,0 +1,99 @@
+"""Advantage actor-critic (Mnih et al., 2016)."""
+
+import dataclasses
+from typing import Any
+
+import tensorflow as tf
+
+from rollgrad import objectives
+from rollgrad.env_spec import EnvSpec
+from rollgrad.learners import (
+    Context,
+    Critic,
+    Descent,
+    MinibatchUpdate,
+    Sample,
+    Schedule,
+    check_settings,
+    minibatches,
+    scheduled,
+)
+from rollgrad.policies import PolicyLike
+from rollgrad.trajectory_collector import EpisodeBatch
+
+
+@dataclasses.dataclass(eq=False)
+class A2C:
+    """One step on each collection, with generalised advantage estimates.
+
+    Its settings mean what those of `PPO` do.
+    """
+
+    policy: PolicyLike
+    _: dataclasses.KW_ONLY
+    value_network: Any = None
+    optimizer: Any = "adam"
+    learning_rate: float = 0.01
+    anneal: bool = True
+    max_gradient_norm: float = 1.0
+    discount: float = 0.99
+    gae_lambda: float = 0.95
+    whiten: bool = True
+    entropy_weight: Schedule = 0.0
+    value_weight: float = 0.5
+
+    def __post_init__(self) -> None:
+        check_settings(self)
+        self.variables: list[Any] = []
+
+    def build(self, spec: EnvSpec, seed: int | None = None) -> None:
+        """Makes the value network and the optimiser's variables, unless they are there."""
+        if self.variables:
+            return
+        self._critic = Critic(self.policy, spec, self.value_network, seed=seed)
+        self._descent = Descent(
+            self.policy,
+            self._critic,
+            optimizer=self.optimizer,
+            max_gradient_norm=self.max_gradient_norm,
+        )
+        self._update = MinibatchUpdate(self._descent, _loss, is_pure=True)
+        self.value_network, self.optimizer = self._critic.network, self._descent.optimizer
+        self.variables = [*self._critic.variables, *self.optimizer.variables]
+
+    def update(self, batch: EpisodeBatch, context: Context) -> dict[str, float]:
+        """Takes the step, and returns its metrics."""
+        self.build(batch.spec)
+        done = context.share_done
+        self._descent.set_learning_rate(self.learning_rate * (1 - done * self.anneal))
+        estimates = self._critic.estimate(batch, self.discount, self.gae_lambda)
+        metrics = self._update(
+            minibatches(batch),
+            advantages=estimates.advantages,
+            targets=estimates.targets,
+            whiten=self.whiten,
+            entropy_weight=scheduled(self.entropy_weight, done) if self.entropy_weight else None,
+            value_weight=self.value_weight,
+        )
+        del metrics["n_updates"]
+        return {**metrics, "explained_variance": estimates.explained_variance}
+
+    def finish(self) -> None:
+        """Puts in any moving averages that the optimiser keeps."""
+        self._descent.finish()
+
+
+def _loss(sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
+    bonus = 0.0 if sample.entropy_weight is None else sample.entropy_weight
+    objective = objectives.REINFORCE(
+        whiten=sample.whiten, entropy_weight=bonus, reduction="step_mean"
+    )
+    # The objectives take [T, N]: here, one column of steps.
+    loss = objective(
+        sample.log_probs[:, None], sample.advantages[:, None], entropies=sample.entropies[:, None]
+    )
+    value_loss = objectives.value_loss(sample.values[:, None], sample.targets[:, None])
+    log_ratios = sample.log_probs - sample.old_log_probs
+    divergence = tf.reduce_mean(tf.math.expm1(log_ratios) - log_ratios)
+    metrics = {"value_loss": value_loss, "approximate_kl": divergence}
+    return loss + sample.value_weight * value_loss, metrics

@@ -1,0 +1,44 @@
+"""What a batch wrapper does, as pure TensorFlow functions."""
+
+from typing import Any
+
+import numpy as np
+
+from rollgrad._core.trees import Tree
+
+
+class GraphStage:
+    """Does all that a wrapper's `Stage` does, for the `xla` actor and for an ONNX export.
+
+    It passes everything through; a subclass changes what it needs. Its functions are traced once
+    for a wrapper, so any number that may change must be among its `values`.
+
+    Attributes:
+        values: A nest of arrays, which its functions get as tensors.
+        first_state: What `observe` carries through an episode: a nest of one row of zeros.
+        reports: Whether `report` needs what the stage has seen.
+    """
+
+    values: Tree = ()
+    first_state: Tree = ()
+    reports = False
+
+    def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
+        """Returns the observations of a reset or a step as it gives them, and the next state."""
+        return observations, state
+
+    def reward(self, values: Tree, totals: Any, rewards: Any) -> tuple[Any, Any]:
+        """Returns a step's rewards as it gives them, and the next `totals`.
+
+        Both are float64. `totals` is a number of its own for each episode, which starts at 0.
+        """
+        return rewards, totals
+
+    def report(self, observations: Tree, totals: np.ndarray) -> Any:
+        """Returns what the wrapper's `absorb` gets, in NumPy.
+
+        Args:
+            observations: All that `observe` took in a collection, in no order.
+            totals: All that `reward` gave.
+        """
+        return None
