@@ -156,15 +156,16 @@ def rejax(case):
             max_grad_norm=MAX_NORM,
             normalize_observations=case.normalize,
             normalize_rewards=case.normalize,
+            total_timesteps=n_iterations * case.n_envs * case.n_steps,
+            eval_freq=case.n_envs * case.n_steps,
+            skip_initial_evaluation=True,
         )
-        # Compiled whole, as its own train is, but without that one's evaluations.
-        state = jax.jit(algorithm.init_state)(jax.random.PRNGKey(0))
-        # With weak types, the second call would compile again.
-        state = jax.tree.map(lambda leaf: leaf.astype(leaf.dtype), state)
-        iterate = jax.jit(algorithm.train_iteration)
-        for _ in range(n_iterations):
-            state = jax.block_until_ready(iterate(state))
-            tick()
+        # The tick stands in the place of its evaluation.
+        algorithm = algorithm.replace(
+            eval_callback=lambda *_: jax.debug.callback(tick, ordered=True)
+        )
+        jax.block_until_ready(jax.jit(algorithm.train)(jax.random.PRNGKey(0)))
+        jax.effects_barrier()
 
     return run
 

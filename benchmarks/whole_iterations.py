@@ -8,6 +8,7 @@ compiling, but not imports. Memory is the peak of the process that trains.
 """
 
 import dataclasses
+import itertools
 import json
 import os
 import pathlib
@@ -43,7 +44,7 @@ def run_here(library, case):
     run = ppo_runs.LIBRARIES[library](case)
     times = [time.perf_counter()]
     run(case.n_iterations, lambda: times.append(time.perf_counter()))
-    seconds = statistics.median(b - a for a, b in zip(times[1:], times[2:], strict=False))
+    seconds = statistics.median(b - a for a, b in itertools.pairwise(times[1:]))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(json.dumps([case.n_envs * case.n_steps / seconds, times[-1] - times[0], peak]))
 

@@ -12,6 +12,8 @@ from rollgrad._core import forks
 
 # They hold names that differ from trace to trace, or follow from the rest.
 _INCIDENTAL = ("_gradient_op_type", "_output_shapes", "_class")
+# By then, reading variables one by one has taken as long as tracing a graph of it does.
+_OFTEN = 24
 
 
 class Graph:
@@ -93,6 +95,27 @@ class Graph:
         yield from definition.node
         for function in definition.library.function:
             yield from function.node_def
+
+
+class Reader:
+    """Reads `tf.Variable`s. Once it has been asked often for the same, it does so in one call."""
+
+    def __init__(self) -> None:
+        self._variables: Sequence[tf.Variable] = ()
+        self._n_calls = 0
+        self._graph: Graph | None = None
+
+    def __call__(self, variables: Sequence[tf.Variable]) -> list[tf.Tensor]:
+        def read() -> list[tf.Tensor]:
+            return [each.value() for each in variables]
+
+        if list(map(id, variables)) != list(map(id, self._variables)):
+            self._variables, self._n_calls, self._graph = variables, 0, None
+        self._n_calls += 1
+        if self._n_calls < _OFTEN or not tf.executing_eagerly() or record.could_possibly_record():
+            return read()
+        self._graph = self._graph or Graph(read, ())
+        return self._graph.flat(())
 
 
 def with_gradient(

@@ -3,11 +3,11 @@
 import weakref
 from typing import Any, NamedTuple
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad import rl_utils
-from rollgrad._core import packing, records, trees
+from rollgrad._core import checks, packing, records, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad.env_spec import EnvSpec
@@ -65,9 +65,9 @@ class Critic:
     def __init__(
         self, policy: PolicyLike, spec: EnvSpec, network: Any = None, *, seed: int | None = None
     ) -> None:
-        is_ours, self._policy = network is None, policy
-        self.network = value_networks.make(spec, policy, seed) if is_ours else network
-        self._as_policy = _AsPolicy(self.network, is_pure=is_ours)
+        self._policy = policy
+        self.network = value_networks.make(spec, policy, seed) if network is None else network
+        self._as_policy = _AsPolicy(self.network)
         self.capabilities = self._as_policy.capabilities
         view = PolicyView(self._as_policy)
         _check_shape(
@@ -108,39 +108,34 @@ class Critic:
         batch = records.record_of(batch)
         ends = batch.terminated if bootstraps is None else np.logical_not(bootstraps)
         values, final_values = self.values_and_final_values(batch)
-        advantages = padding.along_episodes(
-            batch.lengths,
-            lambda block: rl_utils.compute_generalized_advantages(
-                batch.packed.rewards[block.rows],
-                values[block.rows],
-                discount,
-                gae_lambda,
-                block.live,
-                bootstrap_values=final_values[block.episodes],
-                terminated=ends[block.episodes],
-            ),
+        lasts, following = np.cumsum(batch.lengths) - 1, np.roll(values, -1)
+        following[lasts] = np.where(ends, 0, final_values)
+        errors = (
+            batch.packed.rewards + checks.check_fraction("discount", discount) * following - values
         )
+        factor = discount * checks.check_fraction("gae_lambda", gae_lambda)
+        advantages = padding.discounted_sums(errors, factor, batch.lengths)
         return Estimates(values, advantages, advantages + values)
 
     def values_and_final_values(self, batch: EpisodeBatch) -> tuple[np.ndarray, np.ndarray]:
         """Returns constants: one for each packed step, and one for each final observation."""
-        network, seen = self.at(batch.spec), (batch.packed.observations, batch.final_observations)
+        network, seen = self.at(batch), (batch.packed.observations, batch.final_observations)
         with tf.init_scope():
+            rows = trees.concatenate(seen)
             if self.capabilities.is_recurrent:
-                states = self._states_with_finals(network, batch)
-                columns = zip(seen, states, strict=True)
-                values = [_STEP_ALONE.over(network, _loose(x), x, state) for x, state in columns]
+                states = trees.concatenate(self._states_with_finals(network, batch))
+                values = _STEP_ALONE.over(network, _loose(rows), rows, states)[0].numpy()
             else:
-                values = [VALUES.over(network, _loose(each), each) for each in seen]
-        return values[0][0].numpy(), values[1][0].numpy()
+                values = VALUES.over(network, _loose(rows), rows)[0].numpy()
+        return values[: batch.n_steps], values[batch.n_steps :]
 
     def values(self, minibatch: Minibatch) -> tf.Tensor:
         """Returns one for each row, under any tape that is open."""
-        return self.values_at(self.at(minibatch.batch.spec), minibatch)
+        return self.values_at(self.at(minibatch.batch), minibatch)
 
-    def at(self, spec: EnvSpec) -> Snapshot:
+    def at(self, batch: EpisodeBatch) -> Snapshot:
         """Returns the network as it is now, for `values_at`, which then need not check it."""
-        return Snapshot(PolicyView(self._as_policy, "value network"), spec, None)
+        return Snapshot(PolicyView(self._as_policy, "value network"), batch.spec, None, batch)
 
     def values_at(self, network: Snapshot, minibatch: Minibatch) -> tf.Tensor:
         """Is `values`, with what `at` gave."""
@@ -185,9 +180,11 @@ class Critic:
 class _AsPolicy:
     """Stands as a policy whose "distribution" is the values, so that it is traced like one."""
 
-    def __init__(self, network: Any, is_pure: bool) -> None:
+    def __init__(self, network: Any) -> None:
         self.network = network
         is_recurrent = hasattr(network, "get_values_and_state")
+        layers = variables.layers_in(network)
+        is_pure = isinstance(network, keras.Layer) and all(map(_is_stock, layers))
         self.capabilities = Capabilities(is_recurrent=is_recurrent, is_pure=is_pure)
 
     def initial_state(self, batch_size: Any) -> Any:
@@ -199,6 +196,13 @@ class _AsPolicy:
     def get_dist_and_state(self, features: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         values, state = self.network.get_values_and_state(tf.cast(features, tf.float32), state)
         return _as_values(values), state
+
+
+def _is_stock(layer: Any) -> bool:
+    """Says whether it runs no code of the user's, which might read anything."""
+    parts = type(layer), getattr(layer, "activation", None) or keras.activations.linear
+    is_ours = all(getattr(x, "__module__", "").startswith(("keras.", "rollgrad.")) for x in parts)
+    return is_ours and not isinstance(layer, keras.layers.Lambda)
 
 
 def _as_values(outputs: tf.Tensor) -> tf.Tensor:

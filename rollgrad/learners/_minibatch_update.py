@@ -20,6 +20,8 @@ from rollgrad.trajectory_collector.lanes import Spans
 
 # One graph of all the updates takes a copy of the observations.
 _MOST_BYTES_COPIED = 2**26
+# Chunks are computed twice, so a minibatch, whose size the user has bounded, may take more room.
+_CHUNKS_IN_A_MINIBATCH = 8
 # With fewer steps in an update, XLA saves too little to be worth compiling.
 _FEWEST_FOR_XLA = 16
 _MANY_TRACES = 4
@@ -151,8 +153,8 @@ class MinibatchUpdate:
                     f"{batch.n_steps} steps. batch.pack turns [T, N] into that."
                 )
         own, critic = self._descent.policy, self._descent.critic
-        policy = None if own is None else PolicyView(own).at(batch.spec)
-        values = None if critic is None else critic.at(batch.spec)
+        policy = None if own is None else PolicyView(own).learning_from(batch)
+        values = None if critic is None else critic.at(batch)
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
         data = _Data(batch.packed.observations, scoring.columns_of(batch.packed), by_row)
         return _Call(policy, values, features, fixed), data, numbers
@@ -292,7 +294,7 @@ class MinibatchUpdate:
 
     def _descend(self, call: _Call, data: _Data, numbers: Any, rows: Any, bounds: Any) -> tf.Tensor:
         """Takes `[minibatches, size]` rows; or all of them in turn, with their bounds."""
-        count = len(rows) if bounds is None else tf.size(bounds) - 1
+        count = rows.shape[0] if bounds is None else tf.size(bounds) - 1
 
         def forward(index: tf.Tensor) -> tuple[Any, ...]:
             chosen = rows[index] if bounds is None else rows[bounds[index] : bounds[index + 1]]
@@ -345,6 +347,7 @@ def _fit_one_graph(call: _Call, first: _Data, minibatches: Sequence[Minibatch]) 
     ):
         return False
     seen, most = batch.packed.observations, max(map(len, minibatches))
+    most //= _CHUNKS_IN_A_MINIBATCH if most < batch.n_steps else 1
     return (
         call.policy is None
         or most <= scoring.SCORING.rows_that_fit(call.policy, seen, first.columns)

@@ -1,6 +1,7 @@
 """Parts of a record to take a step on."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +38,7 @@ class Minibatch:
         self, policy: PolicyLike, *, weights: Sequence[Any] | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a log-probability and an entropy for each row, under any tape that is open."""
-        snapshot = PolicyView(policy).at(self.batch.spec, weights)
+        snapshot = PolicyView(policy).learning_from(self.batch, weights)
         steps = records.Steps(**trees.take(vars(self.batch.packed), self.rows))
         spans = self.spans(scoring.spans_of(self.batch), snapshot.view.capabilities.is_recurrent)
         return scoring.score(snapshot, steps, spans)[:2]
@@ -77,6 +78,8 @@ def minibatches(
     count = math.ceil(batch.n_steps / checks.check_count("size", size))
     by_column = any(protocols.capabilities_of(each).is_recurrent for each in networks)
     generator, found = np.random.default_rng(generator), []
+    least, n_longer = divmod(batch.n_steps, count)
+    bounds = [index * least + min(index, n_longer) for index in range(count + 1)]
     for _ in range(epochs):
         if by_column:
             order = generator.permutation(len(batch))
@@ -84,5 +87,5 @@ def minibatches(
                 found.append(Minibatch(batch, packing.select(batch.lengths, columns)[1], columns))
         else:
             order = generator.permutation(batch.n_steps)
-            found += [Minibatch(batch, rows) for rows in np.array_split(order, count)]
+            found += [Minibatch(batch, order[a:b]) for a, b in itertools.pairwise(bounds)]
     return found

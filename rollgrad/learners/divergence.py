@@ -76,7 +76,7 @@ class TrustRegion:
         view = PolicyView(policy)
         if not view.capabilities.has_dist:
             raise TypeError("A KL divergence needs policies with get_dist(features).")
-        return view.at(self._batch.spec)
+        return view.learning_from(self._batch)
 
     def _chunks(self, policy: PolicyLike) -> Iterator[tuple[Any, Tree, Tree]]:
         batch = self._batch

@@ -51,12 +51,7 @@ class _ReinforceLoss:
 
     def _in_stretches(self, result: PackedTrajectories) -> tf.Tensor:
         batch = result.batch
-        returns = padding.along_episodes(
-            batch.lengths,
-            lambda block: rl_utils.compute_discounted_return(
-                batch.packed.rewards[block.rows], self._discount, block.live
-            ),
-        )
+        returns = padding.discounted_sums(batch.packed.rewards, self._discount, batch.lengths)
 
         def share(rows: np.ndarray, live: np.ndarray, episodes: np.ndarray) -> tf.Tensor:
             log_probs, entropies = (

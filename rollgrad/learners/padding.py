@@ -1,7 +1,6 @@
-"""Packed rows as `[T, N]` blocks with little padding, however unequal the episodes are."""
+"""Work on packed rows that takes little padding or none, however unequal the episodes are."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,15 +27,15 @@ def is_small(lengths: np.ndarray) -> bool:
     return int(lengths.max()) * len(lengths) <= max(_FEW_PLACES, 4 * int(lengths.sum()))
 
 
-def along_episodes(lengths: np.ndarray, function: Callable[[Block], Any]) -> np.ndarray:
-    """Returns, packed, the `[T, N]` results of a function that takes each episode by itself."""
-    sizes = np.zeros(len(lengths)) if is_small(lengths) else np.ceil(np.log2(lengths))
-    packed = np.empty(lengths.sum(), np.float32)
-    for size in np.unique(sizes):
-        episodes = np.flatnonzero(sizes == size)
-        block = _block(lengths, episodes, 0, lengths[episodes].max())
-        packed[block.rows[block.live]] = np.asarray(function(block))[block.live]
-    return packed
+def discounted_sums(terms: np.ndarray, factor: float, lengths: np.ndarray) -> np.ndarray:
+    """Solves `y[t] = terms[t] + factor * y[t + 1]` within each episode of packed rows."""
+    sums, weights, reach = terms.astype(np.float32), np.full(len(terms), factor, np.float32), 1
+    weights[np.cumsum(lengths) - 1] = 0
+    while reach < lengths.max():  # Each pass doubles the steps that are summed.
+        sums[:-reach] += weights[:-reach] * sums[reach:]
+        weights[:-reach] *= weights[reach:]
+        reach *= 2
+    return sums
 
 
 def by_time(lengths: np.ndarray) -> list[Block]:

@@ -1,6 +1,7 @@
 """A quick summary of a policy's attributes, which changes when any of them does."""
 
 import dataclasses
+import functools
 import types
 from typing import Any
 
@@ -24,26 +25,35 @@ def take(policy: Any) -> list[Any]:
     waiting: list[Any] = [_attributes(policy)]
     while waiting:
         for value in waiting.pop():
-            if type(value) in _PLAIN:
+            kind = value.__class__  # Not its type: TensorFlow wraps containers in proxies.
+            if kind in _PLAIN:
                 marks.append(value)
-            elif isinstance(value, list | tuple | dict):
+                continue
+            is_container, is_array, is_part = _sort(kind)
+            if is_container:
                 marks.append(len(value))
                 if 0 < len(value) <= _MOST_ITEMS and id(value) not in seen:
                     seen.add(id(value))
                     waiting.append(value.values() if isinstance(value, dict) else value)
-            elif isinstance(value, np.ndarray | np.generic) and value.size <= _MOST_ITEMS:
+            elif is_array and value.size <= _MOST_ITEMS:
                 marks.append(value.tobytes())
             else:
                 marks.append(id(value))
-                if id(value) not in seen and _is_part(value):
+                if is_part and id(value) not in seen:
                     seen.add(id(value))
                     waiting.append(_attributes(value))
     return marks
 
 
-def _is_part(value: Any) -> bool:
-    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
-    return is_record or isinstance(value, keras.Layer | tf.Module | types.SimpleNamespace)
+@functools.lru_cache(1024)
+def _sort(kind: type) -> tuple[bool, bool, bool]:
+    """Says whether its values are containers, arrays, or parts whose attributes count."""
+    is_layer = issubclass(kind, keras.Layer | tf.Module | types.SimpleNamespace)
+    return (
+        issubclass(kind, list | tuple | dict),
+        issubclass(kind, np.ndarray | np.generic),
+        is_layer or dataclasses.is_dataclass(kind),
+    )
 
 
 def _attributes(value: Any) -> list[Any]:

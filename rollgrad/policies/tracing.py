@@ -39,6 +39,7 @@ class Trace:
         self.cache: dict[Hashable, Any] = {}
         self._features, self._state = features, view.initial_state(len(features))
         self.sources: list[Any] = []
+        self._reader = graphs.Reader()
         self._actions: trees.Tree = None
         _, reads, watched = self._run_eagerly(view, watches=True)
         self._add([*reads.found.values()])
@@ -114,10 +115,10 @@ class Trace:
     def values(self, replacements: dict[int, Any] | None = None) -> list[tf.Tensor]:
         """Reads the sources, under any tape and any `keras.StatelessScope` that is open."""
         replacements = replacements or {}
-        return [
-            replacements[id(each)] if id(each) in replacements else _read(variables.as_tf(each))
-            for each in self.sources
-        ]
+        held = [replacements.get(id(each), variables.as_tf(each)) for each in self.sources]
+        if not all(isinstance(each, tf.Variable) for each in held):
+            return list(map(_read, held))
+        return self._reader(held)
 
     def call(
         self, view: Any, function: Callable[..., Any], values: Sequence[tf.Tensor], *arguments: Any

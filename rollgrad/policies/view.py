@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import forks, graphs, spaces
+from rollgrad._core.records import EpisodeBatch
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import distributions, fingerprints, protocols, tracing, variables
 from rollgrad.policies.base import Policy, check_keras_backend
@@ -36,6 +37,7 @@ class _Memory:
         self.marks: list[Any] | None = None
         self.changes_itself = True  # Until a run of it leaves its marks as they were.
         self.n_changes_in_a_row = 0
+        self.checked_for: Callable[[], Any] = lambda: None  # A weak reference to a record.
         self.warned: set[str] = set()
 
 
@@ -109,13 +111,27 @@ class PolicyView:
         self.prepare(spec)
         return Snapshot(self, spec, weights)
 
+    def learning_from(
+        self, batch: EpisodeBatch, weights: Sequence[Any] | None = None
+    ) -> "Snapshot":
+        """Is `at`, but runs the policy eagerly against its trace only once for each record."""
+        self.prepare(batch.spec)
+        return Snapshot(self, batch.spec, weights, batch)
+
+    def note_check_for(self, batch: EpisodeBatch) -> None:
+        self._memory().checked_for = weakref.ref(batch)
+
     @tf.autograph.experimental.do_not_convert
-    def current_trace(self, spec: EnvSpec) -> tracing.Trace | None:
+    def current_trace(self, spec: EnvSpec, batch: EpisodeBatch | None) -> tracing.Trace | None:
         """Returns a trace that agrees with the policy; `None` if there can be none."""
         memory = self._memory()
         with memory.lock, _out_of_graph():
             marks = fingerprints.take(self.policy)
             trace, is_unchanged = memory.trace, memory.marks == marks
+            if batch is not None:
+                if is_unchanged and memory.checked_for() is batch:
+                    return trace
+                self.note_check_for(batch)
             if is_unchanged and (trace is None or self.capabilities.is_pure):
                 memory.n_changes_in_a_row = 0
                 return trace
@@ -194,15 +210,27 @@ class Snapshot:
         given_weights: Those that stand in for its trainable variables, if any.
     """
 
-    def __init__(self, view: PolicyView, spec: EnvSpec, weights: Sequence[Any] | None) -> None:
-        self.view, self.spec = view, spec
+    def __init__(
+        self,
+        view: PolicyView,
+        spec: EnvSpec,
+        weights: Sequence[Any] | None,
+        batch: EpisodeBatch | None = None,
+    ) -> None:
+        self.view, self.spec, self._batch = (
+            view,
+            spec,
+            None if batch is None else weakref.ref(batch),
+        )
         self._pairs = [] if weights is None else _pair_up(view.policy, weights)
         self.given_weights = [value for _, value in self._pairs]
 
     @functools.cached_property
     def trace(self) -> tracing.Trace | None:
         """`None` for a policy that must run eagerly."""
-        return self.view.current_trace(self.spec) if self.view.capabilities.has_dist else None
+        if not self.view.capabilities.has_dist:
+            return None
+        return self.view.current_trace(self.spec, self._batch() if self._batch else None)
 
     @property
     def traced(self) -> tracing.Trace:

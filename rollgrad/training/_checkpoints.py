@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import array_files, checks, global_random
+from rollgrad._core import array_files, checks, global_random, graphs
 from rollgrad._core.array_files import Arrays
 from rollgrad.batch_env import BatchEnv
+from rollgrad.policies.variables import as_tf
 from rollgrad.training import run_folder
 from rollgrad.training._history import History, Row
 from rollgrad.trajectory_collector import Collector
@@ -72,7 +73,7 @@ class Checkpoint:
         return Checkpoint(arrays, options, history, best, started_in)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class LiveState:
     """The objects that training changes.
 
@@ -86,8 +87,15 @@ class LiveState:
     env: BatchEnv
     collector: Collector
 
+    def __post_init__(self) -> None:
+        self._reader = graphs.Reader()
+
     def capture(self) -> Arrays:
-        arrays = {name: np.array(variable.numpy()) for name, variable in self._named().items()}
+        named = self._named()
+        held = list(map(as_tf, named.values()))
+        arrays = {
+            name: np.array(value) for name, value in zip(named, self._reader(held), strict=True)
+        }
         for name, wrapper in self._wrappers().items():
             state = {key: np.array(value) for key, value in wrapper.get_state().items()}
             arrays |= array_files.with_prefix(name, state)
@@ -101,7 +109,7 @@ class LiveState:
         """Names a variable that has a NaN or an infinity where it had none. Logits may be -inf."""
         for name, variable in self._named().items():
             values, old = arrays[name], before.get(name)
-            if not np.isfinite(values).all():
+            if not checks.all_finite(values):
                 is_new = old is None or old.shape != values.shape or values != old
                 if (~np.isfinite(values) & is_new).any():
                     return f"{name} ({variable.name})"

@@ -87,7 +87,7 @@ class Watchdog:
         """Lets it act on some of the observations that it has just seen."""
         rows = np.linspace(0, batch.n_steps - 1, _N_PROBES).astype(int)
         features = self._view.features(self._spec, trees.take(batch.packed.observations, rows))
-        probe = self._view.at(self._spec).function("watchdog", _probe, features)
+        probe = self._view.learning_from(batch).function("watchdog", _probe, features)
         log_probs, means, stds = map(np.asarray, probe(features))
         for mean, std in zip(means.T, stds.T, strict=True):
             if np.isinf(std).any():

@@ -317,7 +317,7 @@ class Trainer:
     def _variables(self) -> dict[str, Sequence[Any]]:
         """Returns all that a checkpoint holds, by owner."""
         declared = getattr(self._learner, "variables", None)
-        is_list = isinstance(declared, Sequence) and all(hasattr(x, "assign") for x in declared)
+        is_list = isinstance(declared, list | tuple) and all(hasattr(x, "assign") for x in declared)
         if declared is None or not is_list:
             raise TypeError(
                 "A learner's variables must be a list of all the variables that a checkpoint must "

@@ -277,6 +277,7 @@ class Collector:
         if taped is None:
             scores = scoring.score(policy, batch.packed, scoring.spans_of(batch))
             _drift.check(policy, batch, scores, self._drift_tolerance)
+            policy.view.note_check_for(batch)
             taped = trajectories.guarded(scores, of_modes=batch.deterministic), scores.entropies
         elif batch.deterministic:
             taped = trajectories.warning_of_modes(taped[0]), taped[1]
