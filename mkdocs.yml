@@ -30,6 +30,7 @@ nav:
       - how-to/own-policies.md
       - how-to/check-gradients.md
       - how-to/training.md
+      - how-to/own-algorithms.md
       - how-to/evaluation.md
       - how-to/wrappers.md
       - how-to/datasets-and-video.md

@@ -26,9 +26,15 @@ def check_supported(space: Any, name: str, depth: int = 0) -> None:
         for key, child in children(space):
             check_supported(child, f"{name}[{key!r}]", depth + 1)
     elif not isinstance(space, _LEAF_TYPES):
+        cure = (
+            " To leave a part of the observation out, name the others to Gymnasium's "
+            "FilterObservation: --wrapper=\"gymnasium.wrappers:FilterObservation(['image'])\"."
+        )
         raise ValueError(
             f"{name} is {space!r}, which is not supported. Wrap the environment so that it uses "
             "Box, Discrete, MultiDiscrete, MultiBinary, or a non-empty Dict or Tuple of these."
+            + cure
+            * (depth == 1 and "observation" in name)
         )
 
 

@@ -1,6 +1,5 @@
 """A dataset as a versioned `.npz` of plain arrays."""
 
-import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -9,6 +8,7 @@ import numpy as np
 
 from rollgrad._core import array_files, space_config, spaces, trees
 from rollgrad._core.files import PathLike
+from rollgrad.datasets import _acting
 from rollgrad.datasets._dataset import Dataset
 
 VERSION = 2
@@ -21,7 +21,6 @@ _NESTS = {
     "actions": "action_space",
 }
 _COLUMNS = ("rewards", "lengths", "terminated", "truncated")
-_OPTIONAL_COLUMNS, _SAMPLES = ("log_probs", "action_masks"), ("raw_actions", "unsquashed_actions")
 _ROOM_FOR_EACH_ARRAY = 1024
 # What json and Gymnasium's spaces raise at values of the wrong kind.
 _MALFORMED = (ValueError, TypeError, AttributeError, AssertionError, OverflowError, RecursionError)
@@ -31,17 +30,12 @@ def save(dataset: Dataset, path: PathLike) -> None:
     """Writes a dataset to one file, atomically. It may hold at most 4 GiB."""
     if not isinstance(dataset, Dataset):
         raise TypeError(f"save takes a Dataset and then a path, got {dataset!r}.")
-    arrays = {name: getattr(dataset, name) for name in _COLUMNS}
+    arrays = {name: getattr(dataset, name) for name in _COLUMNS} | _acting.to_arrays(dataset)
     for name, space_name in _NESTS.items():
         # In the space's order, whichever the dataset's own dicts have.
         tree = spaces.as_tree(getattr(dataset, space_name))
         leaves = trees.leaves(trees.map_leaves(lambda _, leaf: leaf, tree, getattr(dataset, name)))
         arrays.update({f"{name}/{index}": leaf for index, leaf in enumerate(leaves)})
-    arrays |= {name: x for name in _OPTIONAL_COLUMNS if (x := getattr(dataset, name)) is not None}
-    for name in _SAMPLES:
-        found = dict(trees.named_leaves(getattr(dataset, name)))
-        paths = enumerate(dict(trees.named_leaves(spaces.as_tree(dataset.action_space))))
-        arrays |= {f"{name}/{index}": found[path] for index, path in paths if path in found}
     arrays["header"] = np.frombuffer(_header(dataset), np.uint8)
     size = sum(array.nbytes + _ROOM_FOR_EACH_ARRAY for array in arrays.values())
     if size > array_files.MAX_BYTES:
@@ -105,16 +99,11 @@ def _assemble(arrays: array_files.Arrays) -> Dataset:
             leaves.append(leaf)
         fields[space_name] = space_config.from_config(header[space_name])
         fields[name] = _nest(fields[space_name], iter(leaves))
-    fields |= {name: arrays.get(name) for name in _OPTIONAL_COLUMNS}
-    for name in _SAMPLES:
-        if samples := array_files.under_prefix(name, arrays):
-            fields[name] = _nest(
-                fields["action_space"], map(samples.get, map(str, itertools.count()))
-            )
+    fields |= _acting.to_fields(arrays, fields["action_space"])
     return Dataset(**fields, metadata=dict(header["metadata"]))
 
 
-def _nest(space: spaces.Space, leaves: Iterator[Any]) -> trees.Tree:
+def _nest(space: spaces.Space, leaves: Iterator[np.ndarray]) -> trees.Tree:
     return trees.map_leaves(lambda _: next(leaves), spaces.as_tree(space))
 
 

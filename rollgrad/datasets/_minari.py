@@ -12,16 +12,19 @@ from gymnasium import spaces as gym_spaces
 
 from rollgrad._core import array_files, spaces, trees
 from rollgrad._core.extras import import_extra
-from rollgrad.datasets._dataset import Dataset, Episode
+from rollgrad.datasets import _acting
+from rollgrad.datasets._dataset import Dataset
 
 _METADATA_KEY = "rollgrad_metadata"
+_INFO_PREFIX = "rollgrad."
 _SPACES = ("observation_space", "action_space")
 
 
 def to_minari(dataset: Dataset, dataset_id: str, **details: Any) -> Any:
     """Writes a dataset into Minari's local store, and returns it as a `MinariDataset`.
 
-    Images are stored without loss. It needs the `minari` extra.
+    Images are stored without loss, and `log_probs` and the like among the infos. It needs the
+    `minari` extra.
 
     Args:
         dataset: The episodes.
@@ -38,7 +41,7 @@ def to_minari(dataset: Dataset, dataset_id: str, **details: Any) -> Any:
             f"Minari already has {dataset_id}, in {folder}. Choose another version, or call "
             "minari.delete_dataset first."
         )
-    buffers = [_as_buffer(minari, episode) for episode in dataset]
+    buffers = [_as_buffer(minari, dataset[index : index + 1]) for index in range(len(dataset))]
     details = {"jpeg_encoding": False, **{n: getattr(dataset, n) for n in _SPACES}, **details}
     with contextlib.ExitStack() as on_error, warnings.catch_warnings():
         on_error.callback(shutil.rmtree, folder, ignore_errors=True)
@@ -53,7 +56,8 @@ def to_minari(dataset: Dataset, dataset_id: str, **details: Any) -> Any:
 def from_minari(source: Any) -> Dataset:
     """Reads a Minari dataset into memory. It needs the `minari` extra.
 
-    An episode that stops with neither flag counts as truncated. Infos are left out.
+    An episode that stops with neither flag counts as truncated. Infos are left out, but for those
+    that `to_minari` wrote.
 
     Args:
         source: A `MinariDataset`, or the id of one in the local store. Its observations and actions
@@ -134,7 +138,13 @@ def _in_stored_order(space: Any, config: dict[str, Any]) -> Any:
     return gym_spaces.Tuple(map(_in_stored_order, space, parts))
 
 
-def _as_buffer(minari: Any, episode: Episode) -> Any:
+def _as_buffer(minari: Any, alone: Dataset) -> Any:
+    (episode,) = alone
+    # An episode has one more info than steps.
+    infos = {
+        _INFO_PREFIX + name.replace("/", "."): np.concatenate([rows, np.zeros_like(rows[:1])])
+        for name, rows in _acting.to_arrays(alone).items()
+    }
     is_last = np.arange(len(episode.rewards)) == len(episode.rewards) - 1
     return minari.data_collector.EpisodeBuffer(
         observations=episode.observations,
@@ -142,7 +152,7 @@ def _as_buffer(minari: Any, episode: Episode) -> Any:
         rewards=episode.rewards,
         terminations=is_last & episode.terminated,
         truncations=is_last & episode.truncated,
-        infos={},
+        infos=infos,
     )
 
 
@@ -154,6 +164,11 @@ def _as_dataset(name: str, episode: Any, observation_space: Any, action_space: A
             values,
         )
 
+    acting = {
+        key.removeprefix(_INFO_PREFIX).replace(".", "/"): np.asarray(rows)[:-1]
+        for key, rows in (episode.infos or {}).items()
+        if key.startswith(_INFO_PREFIX)
+    }
     try:
         observations = typed(observation_space, episode.observations)
         terminated = np.array(episode.terminations[-1:], bool)
@@ -167,6 +182,7 @@ def _as_dataset(name: str, episode: Any, observation_space: Any, action_space: A
             terminated=terminated,
             truncated=np.array(episode.truncations[-1:], bool) | ~terminated,
             final_observations=trees.take(observations, slice(-1, None)),
+            **_acting.to_fields(acting, action_space),
         )
     except ValueError as error:
         raise ValueError(f"Episode {episode.id} of {name} is malformed: {error}") from None

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rollgrad._core import hyperparameters
+from rollgrad._core import graphs, hyperparameters
 from rollgrad._core.records import EpisodeBatch
 from rollgrad.learners import added_losses
 from rollgrad.learners._critic import Critic
@@ -64,8 +64,7 @@ class Descent:
         own = [*self.trained, *getattr(policy, "variables", ()), *getattr(critic, "variables", ())]
         self._known = {id(variables.as_tf(each)) for each in own}
         self._layers_add_losses = policy is not None  # Until a pass shows otherwise.
-        # Keras's eager update takes as long as a small collection.
-        self.apply_compiled = tf.function(self.apply, autograph=False)
+        self._compiled: graphs.Graph | None = None
 
     @property
     def learning_rate(self) -> float:
@@ -130,6 +129,11 @@ class Descent:
             clipped = list(map(self.optimizer.scale_loss, clipped))
         self.optimizer.apply(clipped, self.trained)
         return norms[0]
+
+    def apply_compiled(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Is `apply` for eager code, where Keras's update takes as long as a small collection."""
+        self._compiled = self._compiled or graphs.Graph(self.apply, (list(gradients),))
+        return self._compiled(list(gradients))
 
     def finish(self) -> None:
         """Puts in any moving averages that the optimiser keeps, as Keras's fit does."""

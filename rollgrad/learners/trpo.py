@@ -103,19 +103,14 @@ class TRPO:
 
         with tf.GradientTape() as tape:
             before = loss()
-        pairs = zip(
-            tape.gradient(before, policy.trainable_variables),
-            policy.trainable_variables,
-            strict=True,
-        )
-        ascent = -param_utils.get_flat_params(
-            [
-                tf.zeros_like(own) if each is None else tf.convert_to_tensor(each)
-                for each, own in pairs
-            ]
-        ).astype(np.float64)
+        own = policy.trainable_variables
+        gradients = [
+            tf.zeros_like(variable) if gradient is None else gradient
+            for gradient, variable in zip(tape.gradient(before, own), own, strict=True)
+        ]
+        ascent = -np.asarray(param_utils.get_flat_params(gradients), np.float64)
         metrics = {"loss": float(before), "gradient_norm": float(np.linalg.norm(ascent))}
-        region, start = TrustRegion(policy, batch), param_utils.get_flat_params(policy)
+        region, start = TrustRegion(policy, batch), param_utils.get_flat_params(own).numpy()
         if 0 < metrics["gradient_norm"] < np.inf:
             step = self._full_step(region, ascent)
             for share in _SHRINK ** np.arange(max(1, self.line_search_steps)):

@@ -13,7 +13,7 @@ from gymnasium import spaces as gym_spaces
 from rollgrad._core import conversions, spaces, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import PolicyLike, distributions, variables
+from rollgrad.policies import PolicyLike, SmallCNN, distributions, variables
 from rollgrad.policies.view import PolicyView
 
 _N_PROBES = 32
@@ -21,6 +21,7 @@ _N_PROBES = 32
 _COLLAPSED = 1e-3
 # How far float32 may round a network's outputs, as a share of the largest.
 _ROUNDING = 4e-6
+_DARK = 1 / 16
 _NEARLY_ALL, _ENOUGH_STEPS = 0.99, 50
 _RANDOM_LAYERS = (
     keras.layers.AlphaDropout,
@@ -59,6 +60,11 @@ class Watchdog:
             for name, leaf in trees.named_leaves(tree, "action")
             if is_clipped and isinstance(leaf, gym_spaces.Box)
         }
+        observed = trees.named_leaves(spaces.as_tree(spec.observation_space), "observation")
+        has_cnn = any(isinstance(each, SmallCNN) for each in variables.layers_in(policy))
+        self._unseen_images = {
+            name: top for name, leaf in observed if has_cnn and (top := spaces.top_of_pixels(leaf))
+        }
         self._warned: set[str] = set()
         self._awaits_infos = True
 
@@ -68,6 +74,8 @@ class Watchdog:
         if self._awaits_infos and not batch.cut.all():
             self._check_infos(batch)
         if batch.n_steps >= _ENOUGH_STEPS:
+            while self._unseen_images:
+                self._check_brightness(*self._unseen_images.popitem(), batch)
             actions = dict(trees.named_leaves(batch.packed.actions, "action"))
             for name, box in self._boxes.items():
                 self._check_clipping(name, box, actions[name].reshape(batch.n_steps, -1))
@@ -122,6 +130,16 @@ class Watchdog:
             f"{batch.n_steps:,}, far past {passed}. Lower max_steps (--max_steps), give the "
             "environment a time limit, or use segment_steps (--segment_steps).",
         )
+
+    def _check_brightness(self, name: str, top: float, batch: EpisodeBatch) -> None:
+        brightest = dict(trees.named_leaves(batch.packed.observations, "observation"))[name].max()
+        if 0 < brightest < _DARK * top:
+            self._warn(
+                "dark",
+                f"The {name} is an image of at most {brightest:g} so far, on a scale to {top:g}, so "
+                "the CNN can hardly see it. If it holds codes, use --normalize_pixels, or "
+                "wrappers.Normalize(env, pixels=True).",
+            )
 
     def _check_infos(self, batch: EpisodeBatch) -> None:
         self._awaits_infos = False

@@ -52,6 +52,9 @@ class Settings(options.Options):
         None,
         "By running statistics, which the saved policy keeps. On for a2c, ppo and trpo.",
     )
+    normalize_pixels: bool = options.option(
+        False, "Normalise images too, as suits those that hold small codes, such as MiniGrid's."
+    )
     normalize_rewards: bool | None = options.option(
         None,
         "Divide by the spread of discounted returns. On for a2c, ppo and trpo. The metrics "
@@ -91,6 +94,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
     for name in ("normalize_observations", "normalize_rewards"):
         if getattr(settings, name) is None:
             resolved[name] = resolved["algorithm"] != "reinforce"
+    if settings.normalize_pixels:
+        if settings.normalize_observations is False:
+            raise ValueError("--normalize_pixels needs --normalize_observations.")
+        resolved["normalize_observations"] = True
     checks.check_count("seed", settings.seed, minimum=0)
     checks.check_count("n_envs", settings.n_envs)
     checks.check_count("frame_stack", settings.frame_stack)
@@ -203,6 +210,7 @@ def add_normalizer(env: batch_env.BatchEnv, settings: Settings) -> batch_env.Bat
     return wrappers.Normalize(
         env,
         observations=bool(settings.normalize_observations),
+        pixels=settings.normalize_pixels,
         rewards=bool(settings.normalize_rewards),
         discount=settings.discount,
     )

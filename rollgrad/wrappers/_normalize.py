@@ -32,6 +32,7 @@ class Normalize(BatchWrapper):
     Args:
         env: The batch.
         observations: Whether to normalise the Box parts of observations.
+        pixels: Normalise pixels too, as suits an image that holds small codes and not brightness.
         rewards: Whether to divide rewards by the standard deviation of the discounted sum of an
             episode's rewards so far.
         discount: Of that sum.
@@ -48,12 +49,15 @@ class Normalize(BatchWrapper):
         env: BatchEnv,
         *,
         observations: bool = True,
+        pixels: bool = False,
         rewards: bool = True,
         discount: float = 0.99,
         clip_observations: float | None = 10.0,
         clip_rewards: float | None = 10.0,
     ) -> None:
         super().__init__(env)
+        if pixels and not observations:
+            raise ValueError("Pixels are observations: to normalise them, leave those on too.")
         tree = spaces.as_tree(env.observation_space)
         self._statistics = Statistics(
             leaves=tree,
@@ -63,6 +67,7 @@ class Normalize(BatchWrapper):
             observation_limit=_check_limit("clip_observations", clip_observations),
             reward_limit=_check_limit("clip_rewards", clip_rewards),
             covers_observations=observations,
+            covers_pixels=pixels,
         ).emptied()
         limit = self._statistics.observation_limit
         normalized = trees.map_leaves(

@@ -32,6 +32,7 @@ class Statistics:
         observation_limit: The largest size of a normalised observation.
         reward_limit: Likewise of a reward.
         covers_observations: Whether observations are normalised at all.
+        covers_pixels: Whether pixels are too.
         rules: The format version that the statistics began under. Under 1, every Box of three
             axes passes unchanged, and a fixed amount is added to each variance.
     """
@@ -43,6 +44,7 @@ class Statistics:
     observation_limit: float
     reward_limit: float
     covers_observations: bool
+    covers_pixels: bool = False
     rules: int = FORMAT_VERSION
 
     def emptied(self, rules: int = FORMAT_VERSION) -> "Statistics":
@@ -122,7 +124,8 @@ class Statistics:
 
     def _covers(self, leaf: Any, rules: int) -> bool:
         passes = spaces.is_image(leaf) if rules == 1 else spaces.top_of_pixels(leaf)
-        return self.covers_observations and isinstance(leaf, gym_spaces.Box) and not passes
+        is_box = isinstance(leaf, gym_spaces.Box)
+        return self.covers_observations and is_box and (self.covers_pixels or not passes)
 
     @functools.cached_property
     def _observation_scales(self) -> Tree:

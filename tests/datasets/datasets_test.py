@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from examples import behaviour_cloning
-from rollgrad import batch_env, datasets, policies, trajectory_collector, wrappers
+from rollgrad import batch_env, datasets, policies, rl_utils, trajectory_collector, wrappers
 from rollgrad._core import array_files
 from tests import envs
 
@@ -138,6 +138,48 @@ class CollectTest(parameterized.TestCase):
         self.assertGreater(behaviour_cloning.main(n_steps=1000, n_epochs=25, max_steps=100), 90)
 
 
+class ScoringTest(parameterized.TestCase):
+    @parameterized.named_parameters(
+        ("clipped", envs.AnySpaces, {"action_space": envs.MIXED_SPACE}, {"init_std": 3.0}),
+        (
+            "saturated",
+            envs.AnySpaces,
+            {"action_space": SPACES["box"]},
+            {"init_std": 30, "squash": True},
+        ),
+        ("masked", envs.OneAllowed, {"where": "info"}, {}),
+    )
+    def test_a_stored_dataset_scores_as_its_episodes_did(self, kind, env_kwargs, options):
+        env = batch_env.make_batch_env(kind, 2, env_kwargs=env_kwargs)
+        policy, path = policies.make_policy(env, **options), self.create_tempfile("data.npz")
+        collected = trajectory_collector.repeat_collect_trajectories(env, policy, 4, seed=0)
+        datasets.save(datasets.from_batch(collected), path)
+        scored = trajectory_collector.score_trajectories(policy, datasets.load(path)[1:])
+        longest = collected.batch.lengths[1:].max()
+        for found, expected in zip(scored, collected, strict=True):
+            np.testing.assert_allclose(found, expected[:longest, 1:], rtol=1e-5, atol=1e-6)
+        np.testing.assert_array_equal(
+            scored.batch.log_probs, collected.batch.log_probs[:longest, 1:]
+        )
+
+    def test_episodes_from_elsewhere_are_scored_but_give_no_importance_weights(self):
+        policy = policies.make_policy(by_hand(), layer_arguments={"kernel_initializer": "zeros"})
+        policy.output_layer.bias.assign(np.log([0.5, 0.3, 0.2]))
+        result = trajectory_collector.score_trajectories(policy, by_hand())
+        np.testing.assert_allclose(np.exp(result.log_probs), [[0.5, 0.2], [0.3, 1]], rtol=1e-6)
+        with self.assertRaisesRegex(ValueError, "only if rollgrad sampled"):
+            rl_utils.importance_weights(result.log_probs, result.batch.log_probs, result.masks)
+
+    def test_modes_have_no_log_probs_and_fragments_are_refused(self):
+        env = batch_env.BatchEnv([envs.Counter()])
+        policy = policies.make_policy(env)
+        both = [datasets.collect(env, policy, n_episodes=1, deterministic=d) for d in (False, True)]
+        joined = datasets.Dataset.concatenate(both)
+        self.assertEqual([each.log_probs is None for each in (*both, joined)], [False, True, True])
+        with self.assertRaisesRegex(ValueError, "whole episodes"):
+            datasets.from_batch(trajectory_collector.Collector(env, policy).segments(4))
+
+
 class FileTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -171,6 +213,11 @@ class FileTest(parameterized.TestCase):
         output = subprocess.check_output([sys.executable, "-c", code, VERSION_1])
         self.assertEqual(output.strip(), b"False")
 
+    def test_version_2_file_still_loads(self):
+        acting = {"log_probs": np.float32([-1, -2, -3]), "raw_actions": np.array([0, 1, 2])}
+        expected = dataclasses.replace(by_hand(), action_masks=np.eye(3, dtype=bool), **acting)
+        assert_same(datasets.load(VERSION_1.with_name("dataset_v2.npz")), expected)
+
     def test_compressed_and_big_endian_copy_loads(self):
         with np.load(VERSION_1) as stored:
             swapped = {name: a.astype(a.dtype.newbyteorder(">")) for name, a in stored.items()}
@@ -197,7 +244,9 @@ class FileTest(parameterized.TestCase):
     @parameterized.parameters(
         ({"format": None}, "not a rollgrad dataset"),
         ({"format": "rollgrad checkpoint"}, "not a rollgrad dataset"),
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 3}, "version 3.*Upgrade"),
+        ({"log_probs": np.zeros(2, np.float32)}, "log_probs must be"),
+        ({"raw_actions/0": np.zeros((3, 2))}, "raw_actions must hold 3 actions"),
         ({"rewards": None}, "lacks 'rewards'"),
         ({"rewards": np.array([{}, {}, {}])}, "[Oo]bject arrays|claims the shape"),
         ({"lengths": np.array([5, -2])}, "lengths must be"),

@@ -4,9 +4,10 @@ import pathlib
 import nbclient
 import nbformat
 import numpy as np
+import pytest
 from absl.testing import absltest
 
-from examples import natural_gradient
+from examples import maml, natural_gradient
 from rollgrad import gradient_checks
 
 EXAMPLES = pathlib.Path(__file__).parents[2] / "examples"
@@ -29,6 +30,12 @@ class ExamplesTest(absltest.TestCase):
         returns, divergences = np.transpose(natural_gradient.main(n_steps=3, step_kl=0.02))
         self.assertTrue((np.diff([task.expected_return(task.make_policy()), *returns]) > 0.3).all())
         np.testing.assert_allclose(divergences, 0.02, rtol=0.25)
+
+    @pytest.mark.slow
+    def test_maml_learns_to_adapt_where_no_one_policy_can_do_well(self):
+        before, after = np.transpose(maml.main(n_iterations=15, n_episodes=64))
+        self.assertLessEqual(before.max(), 0.5 + 1e-6)
+        self.assertGreater(after[-3:].mean(), max(0.9, after[0] + 0.1))
 
     def test_notebooks_run_and_show_what_they_say(self):
         # One kernel for both, since starting TensorFlow takes longer than either.

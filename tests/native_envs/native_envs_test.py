@@ -7,11 +7,14 @@ import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
 
-from rollgrad import batch_env, gradient_checks, native_envs, param_utils, policies
+from rollgrad import batch_env, gradient_checks, native_envs, param_utils, policies, wrappers
 from rollgrad.native_envs import _classic_control as classic_control
+from rollgrad.trajectory_collector import Collector
 from rollgrad.trajectory_collector import _buckets as buckets
 from tests.batch_env.backends.contract import assert_same_episodes, collect
+from tests.trajectory_collector import fragments
 from tests.trajectory_collector.gradient_parity_test import gradient_of
+from tests.wrappers import helpers
 
 # Wide enough to reach each wall, speed limit, wrap-around and terminal state.
 STATE_RANGES = {
@@ -104,6 +107,45 @@ class NativeEnvsTest(parameterized.TestCase):
         self.assertGreater(compiled.lengths.max(), 256)
         assert_same_episodes(compiled, stepped)
 
+    def test_wrappers_are_compiled_too_and_learn_the_same(self):
+        def around(backend):
+            env = batch_env.make_batch_env("CartPole-v1", 3, backend=backend)
+            inner = wrappers.Normalize(wrappers.ScaleReward(env, 0.5), clip_observations=2.0)
+            return wrappers.FrameStack(inner, 2)
+
+        compiled, stepped = around("tensorflow"), around("serial")
+        policy = policies.make_policy(compiled, recurrent="gru", recurrent_size=3)
+        ours, theirs = (Collector(env, policy, seed=0, max_steps=12) for env in (compiled, stepped))
+        found = []
+        for n_steps in (12, 9, 16):  # The first ends with an episode.
+            found.append(ours.segments(n_steps))
+            resumed, ours = ours.get_state(), Collector(compiled, policy, seed=0, max_steps=12)
+            ours.set_state(resumed)
+        self.assertEqual({each.actor for each in found}, {"xla"})
+        expected = [theirs.segments(n_steps).batch for n_steps in (12, 9, 16)]
+        fragments.assert_same_segments([each.batch for each in found], expected, atol=1e-4)
+        assert_same_episodes(ours.act(5), theirs.act(5), atol=1e-4)
+        fragments.assert_close(compiled.env.get_state(), stepped.env.get_state(), atol=1e-5)
+
+    def test_a_subclass_with_a_stage_of_its_own_is_not_compiled_as_its_parent(self):
+        class Halved(wrappers.ScaleReward):
+            def stage_factory(self):
+                return helpers.Halving
+
+        env = Halved(make("CartPole-v1"), 2.0)
+        self.assertEqual(collect(env, policies.make_policy(env), 1, max_steps=2).actor, "numpy")
+
+    def test_compiled_segments_carry_the_environments_noise_on(self):
+        env = make(RandomWalk, 2, env_kwargs={"chance_to_move": 0.1})
+        policy = policies.make_policy(env, layer_arguments={"kernel_initializer": "zeros"})
+        collector, batches = Collector(env, policy, seed=1), []
+        for is_resumed in (False, True, False):
+            if is_resumed:
+                collector.set_state(collector.get_state())
+            batches.append(collector.segments(300).batch)
+        whole = Collector(env, policy, seed=1, actor="numpy").act
+        self.assertGreater(fragments.assert_join_into(batches, whole, 2), 4)
+
     def test_set_attr_reaches_compiled_dynamics(self):
         env = make(RandomWalk)
         policy = policies.make_policy(env)
@@ -116,6 +158,8 @@ class NativeEnvsTest(parameterized.TestCase):
         policy = policies.make_policy(env)
         with self.assertRaisesRegex(ValueError, "Environment 0 .*reward.* step 1"):
             collect(env, policy, 3, max_steps=2)
+        with self.assertRaisesRegex(ValueError, "Environment 0 .*reward.* step 1"):
+            Collector(env, policy).segments(256)
         env.set_attr("pay", 1.0)
         policy.output_layer.bias.assign([0, np.nan])
         with self.assertRaisesRegex(ValueError, "logits came out as NaN"):
