@@ -7,8 +7,9 @@ import tensorflow as tf
 
 from rollgrad._core.records import EpisodeBatch
 from rollgrad.learners._critic import Critic, Estimates
-from rollgrad.learners._minibatch_update import MinibatchUpdate, Sample
+from rollgrad.learners._minibatch_update import MinibatchUpdate
 from rollgrad.learners._minibatches import minibatches
+from rollgrad.learners._sample_loss import Sample
 from rollgrad.learners.descent import Descent
 
 

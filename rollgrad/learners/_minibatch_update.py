@@ -3,20 +3,20 @@
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import graphs, trees
 from rollgrad._core.records import EpisodeBatch
-from rollgrad.learners import _critic, added_losses, descent
+from rollgrad.learners import _critic, added_losses
 from rollgrad.learners._minibatches import Minibatch
+from rollgrad.learners._sample_loss import Call, Data, Sample, SampleLoss, named
 from rollgrad.learners.descent import Descent
 from rollgrad.policies.features import Features
-from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad.policies.view import PolicyView
 from rollgrad.trajectory_collector import scoring
-from rollgrad.trajectory_collector.lanes import Spans
 
 # One graph of all the updates takes a copy of the observations.
 _MOST_BYTES_COPIED = 2**26
@@ -24,66 +24,6 @@ _MOST_BYTES_COPIED = 2**26
 _CHUNKS_IN_A_MINIBATCH = 8
 # With fewer steps in an update, XLA saves too little to be worth compiling.
 _FEWEST_FOR_XLA = 16
-_MANY_TRACES = 4
-
-
-class Sample:
-    """A minibatch, as its loss gets it. All but `features` and `actions` have shape `[rows]`.
-
-    What the update was given by name is there under that name too.
-
-    Attributes:
-        log_probs: At the present weights, if the descent has a policy.
-        entropies: Likewise.
-        stds: Likewise: `[rows, size]`, of the action's Normal parts, if it has any. A constant.
-        values: At the present weights, if the descent has a critic.
-        old_log_probs: At the time of acting.
-        actions: The policy's raw samples.
-    """
-
-    log_probs: tf.Tensor
-    entropies: tf.Tensor
-    stds: tf.Tensor
-    values: tf.Tensor
-    old_log_probs: tf.Tensor
-    actions: Any
-
-    def __init__(self, featurize: Callable[[], tf.Tensor], /, **fields: Any) -> None:
-        vars(self).update(fields, _featurize=featurize)
-
-    @functools.cached_property
-    def features(self) -> tf.Tensor:
-        """What `get_dist` takes."""
-        return self._featurize()
-
-    def __getattr__(self, name: str) -> Any:
-        known = ", ".join(each for each in vars(self) if not each.startswith("_"))
-        raise AttributeError(f"The sample has no {name}. It has features, {known}.")
-
-
-class _Data(NamedTuple):
-    """Attributes:
-    inputs: The observations, or what `Features.inputs` makes of them.
-    columns: For scoring; the actions come first.
-    by_row: The sample's constants that have a row for each step.
-    """
-
-    inputs: Any
-    columns: Any
-    by_row: dict[str, Any]
-
-
-class _Call(NamedTuple):
-    """What stays the same during an update."""
-
-    policy: Snapshot | None
-    critic: Snapshot | None
-    features: Features
-    fixed: dict[str, Any]
-
-    @property
-    def networks(self) -> list[Snapshot]:
-        return [each for each in (self.policy, self.critic) if each is not None]
 
 
 class MinibatchUpdate:
@@ -107,11 +47,10 @@ class MinibatchUpdate:
         *,
         is_pure: bool = False,
     ) -> None:
-        self._descent, self._loss, self._is_pure = descent, loss, is_pure
-        self._graphs: dict[str, tuple[Any, Any]] = {}
-        self._names: list[str] = []
-        self._reads_features, self._can_trace, self._can_use_xla = False, True, True
-        self._n_changes_in_a_row = 0
+        self._descent, self._loss = descent, SampleLoss(loss, is_pure)
+        # By kind: what it was made for, the graph, and the names of its metrics.
+        self._graphs: dict[str, tuple[Any, graphs.Graph, list[str]]] = {}
+        self._can_use_xla, self._has_said_why = True, False
 
     def __call__(self, minibatches: Sequence[Minibatch], **given: Any) -> dict[str, float]:
         """Returns the means of `loss`, `gradient_norm` and the metrics, and `n_updates`.
@@ -124,20 +63,22 @@ class MinibatchUpdate:
         """
         batch = _record_of(minibatches)
         call, data, numbers = self._arguments(batch, given)
-        first = _Data(*trees.take(tuple(data), slice(1)))
-        traced = None if self._is_pure else self._traced_loss(call, first, numbers)
-        if self._can_trace and _fit_one_graph(call, first, minibatches):
-            totals = self._in_one_graph(call, data, numbers, minibatches, traced)
+        first = Data(*trees.take(tuple(data), slice(1)))
+        traced = None if self._loss.is_pure else self._loss.traced(call, first, numbers)
+        if self._loss.why_eager is None and _fit_one_graph(call, first, minibatches):
+            totals, names = self._in_one_graph(call, data, numbers, minibatches, traced)
         else:
-            traced = traced or self._traced_loss(call, first, numbers)
+            traced = traced or self._loss.traced(call, first, numbers)
             totals = self._step_by_step(call, data, numbers, minibatches, traced)
-        *sums, n_updates, n_seen = np.array(totals, np.float64)
-        means = {name: float(total / n_seen) for name, total in zip(self._names, sums, strict=True)}
+            names = self._loss.names
+        *sums, n_updates, n_seen = np.array(totals, np.float64).tolist()
+        pairs = zip(("loss", "gradient_norm", *names), sums, strict=True)
+        means = {name: total / n_seen for name, total in pairs}
         return {**means, "n_updates": int(n_updates)}
 
     def _arguments(
         self, batch: EpisodeBatch, given: Mapping[str, Any]
-    ) -> tuple[_Call, _Data, dict[str, Any]]:
+    ) -> tuple[Call, Data, dict[str, Any]]:
         by_row, numbers, fixed = {"old_log_probs": batch.packed.log_probs}, {}, {}
         for name, value in given.items():
             if isinstance(value, bool | str | None):
@@ -156,59 +97,8 @@ class MinibatchUpdate:
         policy = None if own is None else PolicyView(own).learning_from(batch)
         values = None if critic is None else critic.at(batch)
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
-        data = _Data(batch.packed.observations, scoring.columns_of(batch.packed), by_row)
-        return _Call(policy, values, features, fixed), data, numbers
-
-    def _traced_loss(self, call: _Call, first: _Data, numbers: Any) -> graphs.Graph | None:
-        """Returns `_of_scores` as a graph, the same one for as long as it does the same."""
-        scores: dict[str, Any] = {}
-        if call.policy is not None:
-            alone = Spans(np.ones(1, np.intp))
-            scores = _named(scoring.SCORING.over(call.policy, alone, first.inputs, first.columns))
-        scores |= {} if call.critic is None else {"values": np.zeros(1, np.float32)}
-        examples = scores, first._replace(inputs=call.features.inputs(first.inputs))
-        arguments = *graphs.any_rows(examples), numbers
-        form = list(first.by_row), list(numbers), call.fixed, graphs.form_of(examples)
-        before = self._graphs.get("loss", (None, None))
-        if not self._can_trace or (self._is_pure and before[0] == (form, None)):
-            return before[1]
-        try:
-            graph = graphs.Graph(functools.partial(self._of_scores, call), arguments)
-        except Exception as error:  # One that is not of the tracing comes again, eagerly.
-            self._can_trace, self._graphs["loss"] = False, (None, None)
-            self._why_eager = " ".join(str(error).split())[:300]
-            return None
-        key = (
-            form,
-            None if self._is_pure else (graph.digest, *map(id, graph.concrete.captured_inputs)),
-        )
-        self._n_changes_in_a_row = 0 if key == before[0] else self._n_changes_in_a_row + 1
-        if self._n_changes_in_a_row == _MANY_TRACES:
-            _warn(
-                "The loss reads a Python value that changes between updates, so it is compiled "
-                "again for each, which is slow. Hold the value in a tf.Variable, and assign to it."
-            )
-        return self._kept("loss", key, lambda: graph)
-
-    def _of_scores(
-        self, call: _Call, scores: dict[str, Any], data: _Data, numbers: Any
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
-        """Returns the loss, its metrics as a vector, and whether to stop, if it can ask to."""
-
-        def featurize() -> tf.Tensor:
-            self._reads_features = True
-            return call.features.in_graph(data.inputs)
-
-        constants = {"actions": data.columns[0], **data.by_row, **numbers, **call.fixed}
-        result = self._loss(Sample(featurize, **scores, **constants))
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise TypeError("The loss of a MinibatchUpdate must return (loss, dict of metrics).")
-        loss, metrics = result[0], dict(result[1])
-        descent.check_scalar(loss)
-        stop = metrics.pop("stop", None)
-        self._names = ["loss", "gradient_norm", *metrics]
-        values = [tf.reshape(tf.cast(each, tf.float32), [1]) for each in metrics.values()]
-        return loss, tf.stop_gradient(tf.concat([tf.zeros(0), *values], 0)), stop
+        data = Data(batch.packed.observations, scoring.columns_of(batch.packed), by_row)
+        return Call(policy, values, features, fixed), data, numbers
 
     def _step(self, forward: Callable[[], Any], apply: Any) -> tuple[tf.Tensor, Any]:
         """Returns what the step adds to the totals, and whether it was the last."""
@@ -225,8 +115,8 @@ class MinibatchUpdate:
 
     def _step_by_step(
         self,
-        call: _Call,
-        data: _Data,
+        call: Call,
+        data: Data,
         numbers: Any,
         minibatches: Sequence[Minibatch],
         traced: graphs.Graph | None,
@@ -234,20 +124,20 @@ class MinibatchUpdate:
         """Takes any policy and record."""
         adding = [each for each in call.networks if added_losses.are_added(each, data.inputs)]
         spans, totals = scoring.spans_of(minibatches[0].batch), []
-        of_scores = traced or functools.partial(self._of_scores, call)
+        of_scores = traced or functools.partial(self._loss, call)
 
         def forward(minibatch: Minibatch) -> tuple[Any, ...]:
-            taken, scores = _Data(*trees.take(tuple(data), minibatch.rows)), {}
+            taken, scores = Data(*trees.take(tuple(data), minibatch.rows)), {}
             if call.policy is not None:
                 own = minibatch.spans(spans, call.policy.view.capabilities.is_recurrent)
-                scores = _named(scoring.SCORING.over(call.policy, own, taken.inputs, taken.columns))
+                scores = named(scoring.SCORING.over(call.policy, own, taken.inputs, taken.columns))
             if call.critic is not None and self._descent.critic is not None:
                 scores["values"] = self._descent.critic.values_at(call.critic, minibatch)
             added = [added_losses.mean_over(each, taken.inputs) for each in adding]
-            needed = slice(None if self._reads_features or traced is None else 1)
+            needed = slice(None if self._loss.reads_features or traced is None else 1)
             taken = taken._replace(inputs=call.features.inputs(trees.take(taken.inputs, needed)))
             tensors = trees.map_leaves(tf.constant, (tuple(taken), numbers))
-            return *of_scores(scores, _Data(*tensors[0]), tensors[1]), added_losses.total(added)
+            return *of_scores(scores, Data(*tensors[0]), tensors[1]), added_losses.total(added)
 
         for minibatch in minibatches:
             total, stop = self._step(
@@ -256,14 +146,17 @@ class MinibatchUpdate:
             totals.append(total)
             if stop:
                 break
-        if cause := vars(self).pop("_why_eager", None):
-            _warn(f"The loss cannot be traced, so it runs eagerly and slowly: {cause}")
+        if traced is None and not self._has_said_why:
+            self._has_said_why = True
+            _warn(
+                f"The loss cannot be traced, so it runs eagerly and slowly: {self._loss.why_eager}"
+            )
         return np.sum(totals, axis=0)
 
     def _in_one_graph(
         self,
-        call: _Call,
-        data: _Data,
+        call: Call,
+        data: Data,
         numbers: Any,
         minibatches: Sequence[Minibatch],
         traced: graphs.Graph | None,
@@ -279,34 +172,35 @@ class MinibatchUpdate:
         if self._can_use_xla and _suits_xla(call, batch, rows):
             arguments: tuple[Any, ...] = data, numbers, np.array(rows), None
             try:
-                return self._kept(
+                graph, names = self._kept(
                     "xla",
                     (key, batch.n_steps, arguments[2].shape),
                     lambda: graphs.Graph(descend, arguments, jit_compile=True),
-                )(*arguments)
+                )
+                return graph(*arguments), names
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
                 self._can_use_xla, cause = False, " ".join(error.message.split())[:300]
                 _warn(f"The update runs more slowly, since XLA cannot compile it: {cause}")
         places = np.concatenate(rows), np.cumsum([0, *map(len, rows)], dtype=np.int32)
         examples = graphs.any_rows(data), numbers, *graphs.any_rows(places)
-        graph = self._kept("plain", key, lambda: graphs.Graph(descend, examples))
-        return graph(data, numbers, *places)
+        graph, names = self._kept("plain", key, lambda: graphs.Graph(descend, examples))
+        return graph(data, numbers, *places), names
 
-    def _descend(self, call: _Call, data: _Data, numbers: Any, rows: Any, bounds: Any) -> tf.Tensor:
+    def _descend(self, call: Call, data: Data, numbers: Any, rows: Any, bounds: Any) -> tf.Tensor:
         """Takes `[minibatches, size]` rows; or all of them in turn, with their bounds."""
         count = rows.shape[0] if bounds is None else tf.size(bounds) - 1
 
         def forward(index: tf.Tensor) -> tuple[Any, ...]:
             chosen = rows[index] if bounds is None else rows[bounds[index] : bounds[index + 1]]
-            taken = _Data(*trees.map_leaves(lambda each: tf.gather(each, chosen), tuple(data)))
+            taken = Data(*trees.map_leaves(lambda each: tf.gather(each, chosen), tuple(data)))
             features, scores = call.features.in_graph(taken.inputs), {}
             with added_losses.collecting(*(each.view.policy for each in call.networks)) as added:
                 if call.policy is not None:
                     scored = scoring.score_step(call.policy.view, (), features, *taken.columns)
-                    scores = _named(scored[0])
+                    scores = named(scored[0])
                 if call.critic is not None:
                     scores["values"] = call.critic.view.step(features, None, ())[0]
-            return *self._of_scores(call, scores, taken, numbers), added_losses.total(added)
+            return *self._loss(call, scores, taken, numbers), added_losses.total(added)
 
         def step(index: tf.Tensor, log: tf.TensorArray, _: Any) -> tuple[Any, ...]:
             total, stop = self._step(functools.partial(forward, index), self._descent.apply)
@@ -320,10 +214,12 @@ class MinibatchUpdate:
         )[1]
         return tf.reduce_sum(log.stack(), axis=0)
 
-    def _kept(self, name: str, key: Any, make: Callable[[], graphs.Graph]) -> graphs.Graph:
+    def _kept(
+        self, name: str, key: Any, make: Callable[[], graphs.Graph]
+    ) -> tuple[graphs.Graph, list[str]]:
         if name not in self._graphs or self._graphs[name][0] != key:
-            self._graphs[name] = key, make()
-        return self._graphs[name][1]
+            self._graphs[name] = key, make(), self._loss.names
+        return self._graphs[name][1:]
 
 
 def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
@@ -333,18 +229,12 @@ def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
     return minibatches[0].batch
 
 
-def _named(scores: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
-    return {"log_probs": scores[0], "entropies": scores[1], "stds": scores[3]}
-
-
-def _fit_one_graph(call: _Call, first: _Data, minibatches: Sequence[Minibatch]) -> bool:
+def _fit_one_graph(call: Call, first: Data, minibatches: Sequence[Minibatch]) -> bool:
     batch = minibatches[0].batch
     if any(each.view.capabilities.is_recurrent or each.trace is None for each in call.networks):
         return False
-    if (
-        sum(each.nbytes for each in call.features.inputs(first.inputs)) * batch.n_steps
-        > _MOST_BYTES_COPIED
-    ):
+    row_bytes = sum(each.nbytes for each in call.features.inputs(first.inputs))
+    if row_bytes * batch.n_steps > _MOST_BYTES_COPIED:
         return False
     seen, most = batch.packed.observations, max(map(len, minibatches))
     most //= _CHUNKS_IN_A_MINIBATCH if most < batch.n_steps else 1
@@ -354,7 +244,7 @@ def _fit_one_graph(call: _Call, first: _Data, minibatches: Sequence[Minibatch]) 
     ) and (call.critic is None or most <= _critic.VALUES.rows_that_fit(call.critic, seen))
 
 
-def _suits_xla(call: _Call, batch: EpisodeBatch, rows: list[np.ndarray]) -> bool:
+def _suits_xla(call: Call, batch: EpisodeBatch, rows: list[np.ndarray]) -> bool:
     """It depends on this batch alone, so that a resumed run rounds as an undisturbed one does."""
     steps_by_slot = np.bincount(batch.slots, batch.lengths)
     has_fixed_shape = batch.has_fragments and not np.ptp(steps_by_slot)

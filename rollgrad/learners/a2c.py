@@ -57,6 +57,7 @@ class A2C:
             optimizer=self.optimizer,
             max_gradient_norm=self.max_gradient_norm,
         )
+        # A pure loss is traced once, so any number that changes must come through its sample.
         self._update = MinibatchUpdate(self._descent, _loss, is_pure=True)
         self.value_network, self.optimizer = self._critic.network, self._descent.optimizer
         self.variables = [*self._critic.variables, *self.optimizer.variables]

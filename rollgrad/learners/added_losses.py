@@ -50,7 +50,10 @@ def are_added(network: Snapshot, observations: Tree) -> bool:
 def mean_over(network: Snapshot, observations: Tree) -> tf.Tensor:
     """Returns their sum on packed rows, under any tape that is open."""
     spans = Spans(np.array([len(trees.leaves(observations)[0])]))
-    return tf.reduce_mean(_PASS.over(network, spans, observations)[0])
+    # What layers add is no part of a trace's digest, so these graphs are this trace's alone.
+    name = "added losses", None if network.trace is None else network.trace.serial
+    own = row_passes.Pass(name, _step, carries_state=False)
+    return tf.reduce_mean(own.over(network, spans, observations)[0])
 
 
 def of_weights(own: Sequence[Any]) -> list[tf.Tensor]:
@@ -75,6 +78,3 @@ def _step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Te
     with collecting(view.policy) as added:
         view.step(features, None, view.first_state(features))
     return [tf.fill(tf.shape(features)[:1], total(added))], state
-
-
-_PASS = row_passes.Pass("added losses", _step, carries_state=False)

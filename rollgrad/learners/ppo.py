@@ -83,6 +83,7 @@ class PPO:
             optimizer=self.optimizer,
             max_gradient_norm=self.max_gradient_norm,
         )
+        # A pure loss is traced once, so any number that changes must come through its sample.
         self._update = MinibatchUpdate(self._descent, self._loss, is_pure=self.extra_loss is None)
         self.value_network, self.optimizer = self._critic.network, self._descent.optimizer
         self.variables = [*self._critic.variables, *self.optimizer.variables]

@@ -24,6 +24,7 @@ from rollgrad.policies.protocols import PolicyLike
 _PROBE_ROWS = 5
 _MANY_TRACES = 4
 _MOST_HELD = 8
+_MOST_SHARED = 16
 
 
 class _Memory:
@@ -45,6 +46,9 @@ class _Memory:
 _memories: dict[int, _Memory] = {}
 # The latest policies that allow no weak reference, and so must be held for their ids to last.
 _held: collections.deque[Any] = collections.deque()
+# What was derived from the latest pure traces, for other policies that differ only in their values.
+_shared: dict[Any, dict[Hashable, Any]] = {}
+_sharing = threading.Lock()
 
 
 class PolicyView:
@@ -168,9 +172,15 @@ class PolicyView:
             )
             memory.trace = None
             return
-        if before is not None and before.digest == memory.trace.digest:
+        if self.capabilities.is_pure:
+            key = type(self.policy), self.capabilities.choice_dtype, memory.trace.digest
+            with _sharing:
+                memory.trace.cache = _shared[key] = _shared.pop(key, memory.trace.cache)
+                if len(_shared) > _MOST_SHARED:
+                    del _shared[next(iter(_shared))]
+        elif before is not None and before.digest == memory.trace.digest:
             memory.trace.cache = before.cache
-        elif before is not None and not self.capabilities.is_pure:
+        elif before is not None:
             memory.n_changes_in_a_row += 1
             if memory.n_changes_in_a_row == _MANY_TRACES:
                 self.warn_once(

@@ -11,7 +11,8 @@ from rollgrad.training.settings import Settings
 if TYPE_CHECKING:
     from rollgrad.policies.onnx_export import export_policy
     from rollgrad.policies.policy_files import load_policy, save_policy
-    from rollgrad.training.trainer import Progress, TrainingResult, train
+    from rollgrad.training.results import Progress, TrainingResult
+    from rollgrad.training.trainer import train
 
 __all__ = [
     "Options",
@@ -30,7 +31,8 @@ __all__ = [
 # The command reads this package's settings, and checks them, before it loads TensorFlow.
 __getattr__ = lazy.exports(
     __name__,
-    dict.fromkeys(("Progress", "TrainingResult", "train"), ".trainer")
+    dict.fromkeys(("Progress", "TrainingResult"), ".results")
+    | {"train": ".trainer"}
     | dict.fromkeys(("load_policy", "save_policy"), "rollgrad.policies.policy_files")
     | {"export_policy": "rollgrad.policies.onnx_export"},
 )

@@ -136,8 +136,8 @@ class Watchdog:
         if 0 < brightest < _DARK * top:
             self._warn(
                 "dark",
-                f"The {name} is an image of at most {brightest:g} so far, on a scale to {top:g}, so "
-                "the CNN can hardly see it. If it holds codes, use --normalize_pixels, or "
+                f"The {name} is an image of at most {brightest:g} so far, on a scale to {top:g}, "
+                "so the CNN can hardly see it. If it holds codes, use --normalize_pixels, or "
                 "wrappers.Normalize(env, pixels=True).",
             )
 

@@ -1,7 +1,7 @@
 """The training loop."""
 
 import contextlib
-import dataclasses
+import functools
 import pathlib
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,62 +20,24 @@ from rollgrad.evaluation import Evaluation, evaluate_policy
 from rollgrad.learners import Context, Learner, Sample, descent
 from rollgrad.policies import PolicyLike, policy_files, protocols
 from rollgrad.policies import variables as variable_utils
-from rollgrad.training import _columns, _evaluation_env, _learner_choice, _watchdog, run_folder
+from rollgrad.training import (
+    _columns,
+    _evaluation_env,
+    _learner_choice,
+    _learner_state,
+    _watchdog,
+    run_folder,
+)
 from rollgrad.training import options as options_module
 from rollgrad.training._checkpoints import LiveState
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
+from rollgrad.training.results import Progress, TrainingResult
 from rollgrad.trajectory_collector import Collector, Trajectories
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories
 
 # Added to (seed, iteration), which seeds the collection, for an iteration's other streams.
 _MINIBATCHES, _EVALUATION, _VALUE_NETWORK, _SEGMENTS = range(4)
-
-
-class _PaddedWhenRead:
-    """A field for a collection, whose padding can take far more memory than its steps."""
-
-    def __get__(self, owner: Any, kind: Any = None) -> Trajectories:
-        if owner is None:
-            raise AttributeError  # To a dataclass, this says that the field has no default.
-        if isinstance(stored := vars(owner)["trajectories"], PackedTrajectories):
-            vars(owner)["trajectories"] = stored = stored.padded()
-        return stored
-
-    def __set__(self, owner: Any, value: Trajectories | PackedTrajectories) -> None:
-        vars(owner)["trajectories"] = value
-
-
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """What a callback gets after each iteration.
-
-    Attributes:
-        iteration: Its number, from 1.
-        metrics: Its row of `metrics.csv`. A key that a callback adds becomes a column.
-        trajectories: Its collection.
-        policy: With the new weights.
-    """
-
-    iteration: int
-    metrics: dict[str, Any]
-    trajectories: _PaddedWhenRead = _PaddedWhenRead()
-    policy: PolicyLike  # type: ignore[misc]
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainingResult:
-    """What `train` returns.
-
-    Attributes:
-        policy: The policy that was passed in, now trained.
-        value_network: The learner's, if it has one; otherwise `None`.
-        metrics: A row for each iteration, those before a resumption included.
-    """
-
-    policy: PolicyLike
-    value_network: Any
-    metrics: list[dict[str, Any]]
 
 
 def train(
@@ -158,9 +120,7 @@ class Trainer:
         resumes: PathLike | None = None,
     ) -> None:
         """`objects` are those arguments of `train` that go to a learner and are no options."""
-        objects = dict.fromkeys(("loss_fn", "extra_loss", "value_network", "optimizer")) | {
-            **(objects or {})
-        }
+        objects = objects or dict.fromkeys(("loss_fn", "extra_loss", "value_network", "optimizer"))
         if learner is not None:
             _learner_choice.check_given(learner, policy, objects)
         if objects["optimizer"] is not None and {"learning_rate", "anneal"} & options.keys():
@@ -192,13 +152,17 @@ class Trainer:
             self._learner.build(self._spec, network_seed)
         self._trained = variable_utils.trainable(policy)
         self._of_policy = list(getattr(policy, "variables", self._trained))
-        self._variables()
-        if (learner, objects["optimizer"]) != (None, None) and _has_settable_rate(self._optimizer):
-            options["learning_rate"] = float(self._optimizer.learning_rate.numpy())
+        variables = functools.partial(
+            _learner_state.variables_by_owner, self._learner, self._of_policy
+        )
+        variables()  # It checks them.
+        rate = _learner_state.rate_of(self._learner)
+        if rate is not None and (learner is not None or objects["optimizer"] is not None):
+            options["learning_rate"] = float(rate.numpy())
         _watchdog.warn_of_idle_layers((policy, self._value_network))
         self._watchdog = _watchdog.Watchdog(policy, self._spec, options)
         names = {"seed": self._seed, "learner": None if learner is None else type(learner).__name__}
-        self._run = Run(LiveState(self._variables, env, self._collector), options | names)
+        self._run = Run(LiveState(variables, env, self._collector), options | names)
 
     def check_can_be_saved(self) -> None:
         if isinstance(self._policy, keras.Model):
@@ -206,14 +170,10 @@ class Trainer:
 
     def resume_from(self, folder: pathlib.Path) -> None:
         saved, rate = self._run.resume_from(folder, self._rehearse), self._options["learning_rate"]
+        variable = _learner_state.rate_of(self._learner)
         # Otherwise the checkpoint's rate stays, which a callback may have changed.
-        if (
-            saved
-            and rate is not None
-            and saved.get("learning_rate") != rate
-            and _has_settable_rate(self._optimizer)
-        ):
-            self._optimizer.learning_rate.assign(rate)
+        if saved and variable is not None and rate not in (None, saved.get("learning_rate")):
+            variable.assign(rate)
 
     def run(
         self,
@@ -270,7 +230,7 @@ class Trainer:
             raise
         losses = _columns.of_learner(metrics, collected.batch)
         judged = dict(losses)
-        if descent.skips_overflows(self._optimizer):
+        if descent.skips_overflows(getattr(self._learner, "optimizer", None)):
             judged.pop("gradient_norm", None)
         if fault := self._watchdog.fault_of_update(collected.batch, judged):
             run.diverged(fault)
@@ -310,28 +270,6 @@ class Trainer:
     def _value_network(self) -> Any:
         return getattr(self._learner, "value_network", None)
 
-    @property
-    def _optimizer(self) -> Any:
-        return getattr(self._learner, "optimizer", None)
-
-    def _variables(self) -> dict[str, Sequence[Any]]:
-        """Returns all that a checkpoint holds, by owner."""
-        declared = getattr(self._learner, "variables", None)
-        is_list = isinstance(declared, list | tuple) and all(hasattr(x, "assign") for x in declared)
-        if declared is None or not is_list:
-            raise TypeError(
-                "A learner's variables must be a list of all the variables that a checkpoint must "
-                f"hold besides the policy's, or [] if there are none; got {declared!r}."
-            )
-        owners = {"value_network": self._value_network, "optimizer": self._optimizer}
-        found = {name: list(getattr(owner, "variables", ())) for name, owner in owners.items()}
-        # A list that was taken before a Keras optimiser's first step lacks most of its variables.
-        held = getattr(self._learner, "__dict__", {}).values()
-        others = [v for x in held if isinstance(x, keras.Optimizer) for v in x.variables]
-        known = {id(each) for group in (self._of_policy, *found.values()) for each in group}
-        own = {id(each): each for each in (*declared, *others) if id(each) not in known}
-        return {"policy": self._of_policy, **found, "learner": list(own.values())}
-
     def _evaluate(self, eval_env: _evaluation_env.EvaluationEnv) -> Evaluation:
         # Training goes on as it would have without, even in environments that share a generator.
         with global_random.left_as_found():
@@ -359,10 +297,6 @@ def _check_trainable(policy: PolicyLike) -> None:
         raise ValueError(
             "A deterministic policy has no policy gradient. Call policy.set_deterministic(False)."
         )
-
-
-def _has_settable_rate(optimizer: Any) -> bool:
-    return isinstance(getattr(optimizer, "learning_rate", None), keras.Variable)
 
 
 def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:

@@ -267,6 +267,18 @@ class PartsTest(parameterized.TestCase):
         self.assertGreater(explained[0], 0.9)
         self.assertLess(explained[1], 0.5)
 
+    @parameterized.parameters(
+        (lambda s: tf.reduce_mean(s.log_probs), "must return .loss, dict"),
+        (lambda s: (s.log_probs, {}), "must be a scalar"),
+        (lambda s: (tf.reduce_mean(s.log_probs), {"all": s.log_probs}), "'all' is not a number"),
+        (lambda s: (tf.reduce_mean(s.advantages), {}), "has no advantages. It has features"),
+    )
+    def test_an_unusable_loss_is_explained_and_changes_nothing(self, loss, cause):
+        policy, batch = bandit()
+        with self.assertRaisesRegex((TypeError, ValueError, AttributeError), cause):
+            learners.MinibatchUpdate(learners.Descent(policy), loss)(learners.minibatches(batch))
+        self.assertFalse(policy.output_layer.bias.numpy().any())
+
     def test_estimates_are_those_of_rl_utils_with_cuts_bootstrapped(self):
         env = wandering(3, (2, 9))
         policy = policies.make_policy(env)

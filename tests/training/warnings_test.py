@@ -99,3 +99,20 @@ class WarningsTest(parameterized.TestCase):
         flags += [f"--env={env}", "--iterations=3", f"--out={self.create_tempdir().full_path}"]
         (status, _), said = warnings_of(lambda: command("train", *flags))
         self.assertEqual((status, said), (0, []))
+
+
+class DarkImageTest(parameterized.TestCase):
+    @parameterized.parameters((5, False, 1), (5, True, 0), (200, False, 0))
+    def test_an_image_of_small_codes_is_pointed_out_unless_it_is_normalised(
+        self, size, pixels, count
+    ):
+        env_kwargs = {"observation_space": envs.IMAGE_SPACE, "size": size}
+        raw = batch_env.make_batch_env(envs.Cue, 2, env_kwargs=env_kwargs)
+        env = wrappers.Normalize(raw, pixels=pixels)
+        _, said = warnings_of(lambda: train(env, n_trajectories=8, iterations=1))
+        self.assertEqual(["at most 5 so far" in each for each in said], [True] * count)
+        self.assertAlmostEqual(
+            np.abs(env.normalize_observations(np.full((8, 8, 3), size))).max(),
+            1 if pixels else size,
+            delta=0.3,
+        )

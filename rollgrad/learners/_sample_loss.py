@@ -1,0 +1,164 @@
+"""A loss of one minibatch: what it gets, and its trace."""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rollgrad._core import graphs
+from rollgrad.learners import descent
+from rollgrad.policies.features import Features
+from rollgrad.policies.view import Snapshot
+from rollgrad.trajectory_collector import scoring
+from rollgrad.trajectory_collector.lanes import Spans
+
+_MANY_TRACES = 4
+
+
+class Sample:
+    """A minibatch, as its loss gets it. All but `features` and `actions` have shape `[rows]`.
+
+    What the update was given by name is there under that name too.
+
+    Attributes:
+        log_probs: At the present weights, if the descent has a policy.
+        entropies: Likewise.
+        stds: Likewise: `[rows, size]`, of the action's Normal parts, if it has any. A constant.
+        values: At the present weights, if the descent has a critic.
+        old_log_probs: At the time of acting.
+        actions: The policy's raw samples.
+    """
+
+    log_probs: tf.Tensor
+    entropies: tf.Tensor
+    stds: tf.Tensor
+    values: tf.Tensor
+    old_log_probs: tf.Tensor
+    actions: Any
+
+    def __init__(self, featurize: Callable[[], tf.Tensor], /, **fields: Any) -> None:
+        vars(self).update(fields, _featurize=featurize)
+
+    @functools.cached_property
+    def features(self) -> tf.Tensor:
+        """What `get_dist` takes."""
+        return self._featurize()
+
+    def __getattr__(self, name: str) -> Any:
+        known = ", ".join(each for each in vars(self) if not each.startswith("_"))
+        raise AttributeError(f"The sample has no {name}. It has features, {known}.")
+
+
+class Data(NamedTuple):
+    """Attributes:
+    inputs: The observations, or what `Features.inputs` makes of them.
+    columns: For scoring; the actions come first.
+    by_row: The sample's constants that have a row for each step.
+    """
+
+    inputs: Any
+    columns: Any
+    by_row: dict[str, Any]
+
+
+class Call(NamedTuple):
+    """What stays the same during an update."""
+
+    policy: Snapshot | None
+    critic: Snapshot | None
+    features: Features
+    fixed: dict[str, Any]
+
+    @property
+    def networks(self) -> list[Snapshot]:
+        return [each for each in (self.policy, self.critic) if each is not None]
+
+
+class SampleLoss:
+    """Attributes:
+    is_pure: It reads no Python value that may change.
+    names: Of the metrics that it gave when it was last called or traced.
+    reads_features: Whether it has ever asked for them.
+    why_eager: Why it cannot be traced, once that is known.
+    """
+
+    def __init__(self, loss: Callable[[Sample], Any], is_pure: bool) -> None:
+        self._loss, self.is_pure, self.reads_features = loss, is_pure, False
+        self.names: list[str] = []
+        self.why_eager: str | None = None
+        self._latest: tuple[Any, graphs.Graph | None] = None, None
+        self._n_changes_in_a_row = 0
+
+    def __call__(
+        self, call: Call, scores: dict[str, Any], data: Data, numbers: Any
+    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
+        """Returns the loss, its metrics as a vector, and whether to stop, if it can ask to."""
+
+        def featurize() -> tf.Tensor:
+            self.reads_features = True
+            return call.features.in_graph(data.inputs)
+
+        constants = {"actions": data.columns[0], **data.by_row, **numbers, **call.fixed}
+        result = self._loss(Sample(featurize, **scores, **constants))
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise TypeError("The loss of a MinibatchUpdate must return (loss, dict of metrics).")
+        loss, metrics = result[0], dict(result[1])
+        descent.check_scalar(loss)
+        stop, self.names = metrics.pop("stop", None), list(metrics)
+        values = [_as_metric(*each) for each in metrics.items()]
+        stop = None if stop is None else _as_metric("stop", stop)[0] != 0
+        return loss, tf.stop_gradient(tf.concat([tf.zeros(0), *values], 0)), stop
+
+    def traced(self, call: Call, first: Data, numbers: Any) -> graphs.Graph | None:
+        """Returns it as a graph, the same one for as long as it does the same.
+
+        `first` is one row of the data.
+        """
+        if self.why_eager is not None:
+            return None
+        scores: dict[str, Any] = {}
+        if call.policy is not None:
+            alone = Spans(np.ones(1, np.intp))
+            scores = named(scoring.SCORING.over(call.policy, alone, first.inputs, first.columns))
+        scores |= {} if call.critic is None else {"values": np.zeros(1, np.float32)}
+        examples = scores, first._replace(inputs=call.features.inputs(first.inputs))
+        key: list[Any] = [list(first.by_row), list(numbers), call.fixed, graphs.form_of(examples)]
+        if self.is_pure and key == self._latest[0]:
+            return self._latest[1]
+        try:
+            graph = graphs.Graph(
+                functools.partial(self, call), (*graphs.any_rows(examples), numbers)
+            )
+        except Exception as error:  # One that is not of the tracing comes again, eagerly.
+            self.why_eager = " ".join(str(error).split())[:300]
+            return None
+        if not self.is_pure:
+            key += [graph.digest, self.names, *map(id, graph.concrete.captured_inputs)]
+        self._n_changes_in_a_row = 0 if key == self._latest[0] else self._n_changes_in_a_row + 1
+        if self._n_changes_in_a_row:
+            self._latest = key, graph
+        if self._n_changes_in_a_row == _MANY_TRACES:
+            warnings.warn(
+                "The loss reads a Python value that changes between updates, so it is compiled "
+                "again for each, which is slow. Hold the value in a tf.Variable, and assign to it.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self._latest[1]
+
+
+def named(scores: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
+    """Takes the fields of `scoring.Scores`, and returns those of a sample."""
+    return {"log_probs": scores[0], "entropies": scores[1], "stds": scores[3]}
+
+
+def _as_metric(name: str, value: Any) -> tf.Tensor:
+    tensor = tf.convert_to_tensor("" if value is None else value)
+    if tensor.dtype == tf.string or tensor.shape.num_elements() != 1:
+        raise TypeError(
+            f"The loss's metric {name!r} is not a number, but {value!r}. Give its mean."
+        )
+    return tf.reshape(tf.cast(tensor, tf.float32), [1])
