@@ -1,4 +1,4 @@
-"""A policy of one's own, whose Beta distribution keeps Pendulum's torque within its bounds.
+r"""A policy of one's own, whose Beta distribution keeps Pendulum's torque within its bounds.
 
     rollgrad train --env=Pendulum-v1 --policy=examples.beta_policy:BetaPolicy --algorithm=ppo \
         --segment_steps=128 --total_steps=200000 --discount=0.95 --learning_rate=0.002 \

@@ -182,6 +182,7 @@ class Policy(keras.Model):
             "format_version": FORMAT_VERSION,
             "feature_shape": self._feature_shape,
             "deterministic": self._deterministic,
+            "frozen": [i for i, own in enumerate(self._trainable_variables) if not own.trainable],
             "quantized": [
                 [index, layer.quantization_mode]
                 for index, layer in enumerate(self._flatten_layers(include_self=False))
@@ -194,6 +195,8 @@ class Policy(keras.Model):
         if config["feature_shape"] is not None:
             spaces.check_size(config["feature_shape"])
             self.build_for(config["feature_shape"])
+        for index, own in enumerate(self._trainable_variables):
+            own.trainable = own.trainable and index not in config.get("frozen", ())
         layers = self._flatten_layers(include_self=False)
         for index, mode in config.get("quantized", ()):
             if not layers[index].quantization_mode:

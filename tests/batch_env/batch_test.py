@@ -64,6 +64,7 @@ class ConstructionTest(parameterized.TestCase):
         (lambda: BatchEnv([]), "at least one"),
         (lambda: BatchEnv([envs.Counter, envs.AnySpaces]), "equal spaces"),
         (lambda: BatchEnv([envs.AnySpaces(spaces.Text(3))]), "not supported"),
+        (lambda: BatchEnv([envs.AnySpaces(spaces.Dict(a=spaces.Text(3)))]), "FilterObservation"),
         (lambda: batch_env.make_batch_env("CartPol-v1"), "(?s)Unknown.*CartPole"),
         (lambda: batch_env.make_batch_env("CartPole-v1", 0), "n_envs"),
         (lambda: batch_env.make_batch_env("CartPole-v1", backend="gpu"), "'process'"),

@@ -3,9 +3,12 @@ import io
 import pathlib
 
 import optuna
+import pytest
 from absl.testing import absltest
 
-from examples import memory_task, optuna_search
+from examples import beta_policy, memory_task, optuna_search
+from tests.cli.run_commands_test import command
+from tests.training import runs
 
 
 class TrainingExamplesTest(absltest.TestCase):
@@ -19,6 +22,14 @@ class TrainingExamplesTest(absltest.TestCase):
         self.assertGreater(recurrent, 95)
         self.assertBetween(plain, 44, 56)  # Chance, within 4 standard errors.
         self.assertTrue((out / "memory.png").exists())
+
+    @pytest.mark.slow
+    def test_the_beta_policy_trains_by_the_command_in_its_docstring(self):
+        words = beta_policy.__doc__.partition("rollgrad ")[2].replace("\\", " ").split()
+        out = pathlib.Path(self.create_tempdir())
+        smaller = "--total_steps=16", "--segment_steps=1", "--max_steps=1", f"--out={out}"
+        self.assertEqual(command(*words, *smaller)[0], 0)
+        self.assertEqual(runs.metrics_of(out)[0]["n_episodes"], "16")
 
     def test_the_search_prunes_a_trial_that_lags(self):
         study = optuna_search.search("CartPole-v1", n_trials=1, iterations=4)

@@ -103,3 +103,16 @@ class PolicyFilesTest(parameterized.TestCase):
         policy.save(self.path)
         with self.assertRaisesRegex(ValueError, "policy.keras holds NaN in .*bias"):
             training.load_policy(self.path)
+
+
+class FixedStdTest(parameterized.TestCase):
+    @parameterized.parameters(("box", False), ("box", True), ("nested", False))
+    def test_a_fixed_std_is_not_trained_in_a_copy_or_after_loading_either(self, name, squash):
+        env = envs.AnySpaces(action_space=envs.SPACES[name])
+        policy = policies.make_policy(env, fixed_std=True, squash=squash)
+        path = self.create_tempdir().full_path + "/policy.keras"
+        policy.save(path)
+        for each in (policy, policy.copy(), keras.saving.load_model(path)):
+            self.assertEqual([v.name for v in each.trainable_variables], ["kernel", "bias"])
+        with self.assertRaisesRegex(ValueError, "needs continuous actions"):
+            policies.make_policy(envs.AnySpaces(), fixed_std=True)
