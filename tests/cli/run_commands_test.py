@@ -96,7 +96,12 @@ class CommandsTest(parameterized.TestCase):
         self.assertEqual(status, 2)
         self.assertIn("has --discount=0.99, so it cannot be resumed", printed)
         self.succeed("train", f"--out={self.out}", "--resume", "--iterations=3")
-        self.assertEqual(runs.metrics_of(self.out)[:2], runs.metrics_of(OLD_RUN))
+        later = dict.fromkeys(
+            ("clip_fraction", "n_updates", "explained_variance", "learning_rate"), ""
+        )
+        self.assertEqual(
+            runs.metrics_of(self.out)[:2], [x | later for x in runs.metrics_of(OLD_RUN)]
+        )
         self.assertLen(Checkpoint.read(self.out / "checkpoint.npz").evaluations, 3)
 
     def test_a_cut_checkpoint_is_named_and_nothing_is_lost(self):
@@ -159,5 +164,5 @@ class CommandsTest(parameterized.TestCase):
         """
         done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
         self.assertEqual(done.returncode, 0, done.stderr)
-        self.assertIn("--baseline: <leave_one_out|mean|none>", done.stdout)
+        self.assertIn("--baseline: <leave_one_out|mean|none|value>", done.stdout)
         self.assertIn("already holds a run", done.stderr)

@@ -1,15 +1,12 @@
 """Other weights, changes to a policy between collections, and Keras's settings."""
 
 import contextlib
-import os
-import subprocess
-import sys
 import types
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
-import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -244,9 +241,7 @@ class KerasSettingsTest(parameterized.TestCase):
         loaded = training.load_policy(f"{out}/policy.keras")
         np.testing.assert_allclose(score(loaded, before).log_probs, after, rtol=1e-5)
 
-    @pytest.mark.extras
     def test_another_backend_is_refused_by_name(self):
-        script = "import rollgrad; rollgrad.policies.CategoricalPolicy(2)"
-        variables = os.environ | {"KERAS_BACKEND": "torch"}
-        done = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True)
-        self.assertIn(b"Keras runs on torch", done.stderr)
+        self.enter_context(mock.patch.object(keras.config, "backend", lambda: "torch"))
+        with self.assertRaisesRegex(RuntimeError, "Keras runs on torch"):
+            policies.CategoricalPolicy(2)

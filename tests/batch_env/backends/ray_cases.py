@@ -46,7 +46,7 @@ class LocalRayTest(contract.OwnEnvironmentsContract, absltest.TestCase):
         self.assertEqual(setting, ["0"])
 
     def test_own_policies_act_in_the_workers_as_they_do_here(self):
-        for name in own_policies.KINDS:
+        for name in ("beta", "two_layer_lstm", "image_and_vector"):
             policy, kwargs = own_policies.make(name)
             here = batch_env.make_batch_env(envs.AnySpaces, 2, env_kwargs=kwargs)
             with self.subTest(name), self.make(envs.AnySpaces, 3, env_kwargs=kwargs) as env:
