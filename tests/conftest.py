@@ -14,6 +14,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
+# Each full garbage collection would walk the millions of objects that the imports make.
+gc.set_threshold(50_000)
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -37,6 +40,4 @@ def pytest_configure():
 
 
 def pytest_collection_finish():
-    # Each full garbage collection would walk the millions of objects that the imports made.
     gc.freeze()
-    gc.set_threshold(50_000)

@@ -12,7 +12,7 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._rollout import blas, dispatch, stages
 from rollgrad._rollout.actors import Actor
 from rollgrad._rollout.schedule import Plan
-from rollgrad._rollout.streams import Segment, Standing, Stream
+from rollgrad._rollout.streams import Counts, Segment, Standing, Stream
 from rollgrad.batch_env import BatchEnv
 
 # An episode that is older, or whose batch's actions since its start take more, is not replayed.
@@ -70,7 +70,7 @@ class Segments:
         self._kept: dict[str, Any] = {}  # For a stream that runs here, whatever the backend.
 
     def saved(self) -> Standing:
-        return {**self.standing, "actions": self._joined_actions()} if self.standing else {}
+        return {**self.standing, "actions": _joined(self._actions)} if self.standing else {}
 
     def run(
         self,
@@ -91,7 +91,7 @@ class Segments:
         answers: list[Any] = []
         while not answers or not all(isinstance(each, Segment) for each in answers):
             is_needed = bool(answers) or before is None
-            call = job((self.standing, self._joined_actions()) if is_needed else None)
+            call = job((self.standing, _joined(self._actions)) if is_needed else None)
             with blas.one_thread():
                 new = backend.run(call) if in_workers else [call(backend, self._kept)]
             answers = [answers[i] if each == _DONE else each for i, each in enumerate(new)]
@@ -107,19 +107,21 @@ class Segments:
         causes = {cause for lost in losses for cause in lost}
         return batch, {cause: sum(lost.get(cause, 0) for lost in losses) for cause in causes}
 
-    def _joined_actions(self) -> tuple[np.ndarray, ...]:
-        return tuple(np.concatenate(each, axis=1) for each in zip(*self._actions, strict=True))
-
     @staticmethod
     def _needed(blocks: list[Any], standing: Standing) -> list[Any]:
         """Returns the latest actions, as far back as an episode that can be replayed began."""
-        elapsed, tick_bytes = standing["counts"][3], sum(leaf[:, 0].nbytes for leaf in blocks[-1])
+        elapsed = Counts(*standing["counts"]).elapsed
+        tick_bytes = sum(leaf[:, 0].nbytes for leaf in blocks[-1])
         most = min(MOST_STEPS_REPLAYED, MOST_BYTES_REPLAYED // max(tick_bytes, 1))
         n_ticks = elapsed[elapsed <= most].max(initial=0)
         # Joined now and then, so that many short calls leave no long list.
         if len(blocks) > 64:
-            blocks = [tuple(np.concatenate(each, axis=1) for each in zip(*blocks, strict=True))]
+            blocks = [_joined(blocks)]
         spare = sum(block[0].shape[1] for block in blocks) - n_ticks
         while len(blocks) > 1 and blocks[0][0].shape[1] <= spare:
             spare -= blocks.pop(0)[0].shape[1]
         return [tuple(leaf[:, max(spare, 0) :] for leaf in blocks[0]), *blocks[1:]]
+
+
+def _joined(blocks: list[Any]) -> tuple[np.ndarray, ...]:
+    return tuple(np.concatenate(each, axis=1) for each in zip(*blocks, strict=True))

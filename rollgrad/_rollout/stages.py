@@ -39,12 +39,10 @@ class Stages:
 
     def __init__(self, group: Any, layers: Layers, *, last: bool = False) -> None:
         """Stages that are to `last` can be renewed."""
-        self._bottom: Stepper = group
-        if layers.mask_source is not None:
-            self._bottom = mask_sources.IntoInfos(group, layers.mask_source)
+        source = layers.mask_source
+        inner: Stepper = group if source is None else mask_sources.IntoInfos(group, source)
         self.stages: list[Any] = []
         self._as_made: list[dict[str, bytes | None]] = []
-        inner = self._bottom
         for make_stage, space in layers.factories:
             stage = protocol.showing(make_stage(inner), space)
             self.stages.append(stage)

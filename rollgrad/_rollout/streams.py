@@ -27,6 +27,16 @@ DISTURBED = "something else has reset or stepped their environments. Give that a
 UNREPEATABLE = "they did not repeat when their seeds and actions were replayed"
 
 
+class Counts(NamedTuple):
+    """A standing's `"counts"`: those of `Slots`, and the ticks since each slot's latest reset."""
+
+    episodes: np.ndarray
+    ages: np.ndarray
+    busy: np.ndarray
+    elapsed: np.ndarray
+    resets_give_masks: np.ndarray
+
+
 class Segment(NamedTuple):
     """Attributes:
     batch: The fragments.
@@ -68,12 +78,13 @@ class Stream:
         layout, state = self._diary.layout, self._slots
         own = slice(layout.first_slot, layout.first_slot + layout.n_slots)
         standing = trees.copy(trees.take(standing, own))
-        state.episodes, state.ages, state.busy, elapsed, gives_masks = standing["counts"]
+        counts = Counts(*standing["counts"])
+        state.episodes, state.ages, state.busy = counts.episodes, counts.ages, counts.busy
         state.observations = trees.with_leaves(state.observations, standing["observations"])
         state.masks = next(iter(standing.get("masks", ())), None)
-        state.resets_give_masks, state.has_stepped = bool(gives_masks[0]), True
+        state.resets_give_masks, state.has_stepped = bool(counts.resets_give_masks[0]), True
         self._paused, self._has_replayed = Paused(standing.get("memory", ())), True
-        self._replay(plan, elapsed, trees.take(tuple(actions), own), standing)
+        self._replay(plan, counts.elapsed, trees.take(tuple(actions), own), standing)
 
     def run(self, actor: Actor, plan: Plan, n_steps: int) -> Segment:
         state = self._slots
@@ -106,8 +117,9 @@ class Stream:
     def _standing(self) -> Standing:
         state = self._slots
         gives_masks = np.full(len(state.busy), bool(state.resets_give_masks))
+        counts = Counts(state.episodes, state.ages, state.busy, self._diary.elapsed, gives_masks)
         parts = {
-            "counts": (state.episodes, state.ages, state.busy, self._diary.elapsed, gives_masks),
+            "counts": tuple(counts),
             "observations": state.observations,
             "raw_observations": self._raw.observations,
             "masks": state.masks,

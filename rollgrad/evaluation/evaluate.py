@@ -121,7 +121,7 @@ def evaluate_policy(
     if callback is not None:
         for episode in range(len(batch)):
             callback(batch[episode])
-    evaluation = summarize(batch, confidence)
+    evaluation = _summarize(batch, confidence)
     if reward_threshold is not None and not evaluation.mean >= reward_threshold:
         error = BelowThresholdError(f"The threshold is {reward_threshold}, but got {evaluation}.")
         error.evaluation = evaluation
@@ -129,7 +129,7 @@ def evaluate_policy(
     return evaluation
 
 
-def summarize(batch: EpisodeBatch, confidence: float = 0.95) -> Evaluation:
+def _summarize(batch: EpisodeBatch, confidence: float = 0.95) -> Evaluation:
     returns = batch.episode_returns
     mean, stderr = float(returns.mean()), standard_error(returns, batch.worlds)
     freedom = len(np.unique(batch.worlds)) - 1

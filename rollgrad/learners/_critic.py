@@ -11,12 +11,15 @@ from rollgrad._core import checks, packing, records, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad.env_spec import EnvSpec
-from rollgrad.learners import padding, value_networks
+from rollgrad.learners import value_networks
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.policies import Capabilities, PolicyLike, variables
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes
 from rollgrad.trajectory_collector.lanes import Spans
+
+# One pass over a copy of the steps and the final observations is quicker than two.
+_MOST_BYTES_JOINED = 2**22
 
 
 def _value_step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
@@ -114,34 +117,32 @@ class Critic:
             batch.packed.rewards + checks.check_fraction("discount", discount) * following - values
         )
         factor = discount * checks.check_fraction("gae_lambda", gae_lambda)
-        advantages = padding.discounted_sums(errors, factor, batch.lengths)
+        advantages = packing.discounted_sums(errors, factor, batch.lengths)
         return Estimates(values, advantages, advantages + values)
 
     def values_and_final_values(self, batch: EpisodeBatch) -> tuple[np.ndarray, np.ndarray]:
         """Returns constants: one for each packed step, and one for each final observation."""
-        network, seen = self.at(batch), (batch.packed.observations, batch.final_observations)
+        network, seen = (
+            snapshot_of(self, batch),
+            (batch.packed.observations, batch.final_observations),
+        )
         with tf.init_scope():
-            rows = trees.concatenate(seen)
+            own, states = VALUES, [(), ()]
             if self.capabilities.is_recurrent:
-                states = trees.concatenate(self._states_with_finals(network, batch))
-                values = _STEP_ALONE.over(network, _loose(rows), rows, states)[0].numpy()
-            else:
-                values = VALUES.over(network, _loose(rows), rows)[0].numpy()
+                own, states = _STEP_ALONE, self._states_with_finals(network, batch)
+            parts = list(zip(seen, states, strict=True))
+            if sum(leaf.nbytes for leaf in trees.leaves(seen)) <= _MOST_BYTES_JOINED:
+                parts = [trees.concatenate(parts)]
+            found = [own.over(network, Spans.loose(rows), rows, state)[0] for rows, state in parts]
+        values = np.concatenate(found)
         return values[: batch.n_steps], values[batch.n_steps :]
 
     def values(self, minibatch: Minibatch) -> tf.Tensor:
         """Returns one for each row, under any tape that is open."""
-        return self.values_at(self.at(minibatch.batch), minibatch)
-
-    def at(self, batch: EpisodeBatch) -> Snapshot:
-        """Returns the network as it is now, for `values_at`, which then need not check it."""
-        return Snapshot(PolicyView(self._as_policy, "value network"), batch.spec, None, batch)
-
-    def values_at(self, network: Snapshot, minibatch: Minibatch) -> tf.Tensor:
-        """Is `values`, with what `at` gave."""
         batch = minibatch.batch
         spans = minibatch.spans(self._spans_of(batch), self.capabilities.is_recurrent)
-        return VALUES.over(network, spans, trees.take(batch.packed.observations, minibatch.rows))[0]
+        observations = trees.take(batch.packed.observations, minibatch.rows)
+        return VALUES.over(snapshot_of(self, batch), spans, observations)[0]
 
     def _spans_of(self, batch: EpisodeBatch) -> Spans:
         if batch not in self._spans:
@@ -175,6 +176,12 @@ class Critic:
             by_slot[batch.slots[batch.cut]] = leaf[batch.cut]
             variable.assign(by_slot)
         return [trees.take(states, ~is_final), finals]
+
+
+def snapshot_of(critic: Critic, batch: EpisodeBatch) -> Snapshot:
+    """Returns its network as it is now. It is no method, since a snapshot is not public."""
+    view = PolicyView(critic._as_policy, "value network")  # noqa: SLF001
+    return Snapshot(view, batch.spec, None, batch)
 
 
 class _AsPolicy:
@@ -224,7 +231,3 @@ def _from_given_state(view: PolicyView, _: Any, features: tf.Tensor, *leaves: An
 
 
 _STEP_ALONE = row_passes.Pass("values from states", _from_given_state, carries_state=False)
-
-
-def _loose(observations: Tree) -> Spans:
-    return Spans(np.array([len(trees.leaves(observations)[0])]))

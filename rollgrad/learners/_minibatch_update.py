@@ -95,7 +95,7 @@ class MinibatchUpdate:
                 )
         own, critic = self._descent.policy, self._descent.critic
         policy = None if own is None else PolicyView(own).learning_from(batch)
-        values = None if critic is None else critic.at(batch)
+        values = None if critic is None else _critic.snapshot_of(critic, batch)
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
         data = Data(batch.packed.observations, scoring.columns_of(batch.packed), by_row)
         return Call(policy, values, features, fixed), data, numbers
@@ -131,8 +131,8 @@ class MinibatchUpdate:
             if call.policy is not None:
                 own = minibatch.spans(spans, call.policy.view.capabilities.is_recurrent)
                 scores = named(scoring.SCORING.over(call.policy, own, taken.inputs, taken.columns))
-            if call.critic is not None and self._descent.critic is not None:
-                scores["values"] = self._descent.critic.values_at(call.critic, minibatch)
+            if self._descent.critic is not None:
+                scores["values"] = self._descent.critic.values(minibatch)
             added = [added_losses.mean_over(each, taken.inputs) for each in adding]
             needed = slice(None if self._loss.reads_features or traced is None else 1)
             taken = taken._replace(inputs=call.features.inputs(trees.take(taken.inputs, needed)))

@@ -51,7 +51,7 @@ class Minibatch:
             raise ValueError(
                 "A recurrent network cannot score loose steps. Pass it to learners.minibatches."
             )
-        return Spans(np.array([len(self)]))
+        return Spans.loose(self.rows)
 
 
 def minibatches(

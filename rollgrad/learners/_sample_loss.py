@@ -121,7 +121,7 @@ class SampleLoss:
             return None
         scores: dict[str, Any] = {}
         if call.policy is not None:
-            alone = Spans(np.ones(1, np.intp))
+            alone = Spans.loose(first.inputs)
             scores = named(scoring.SCORING.over(call.policy, alone, first.inputs, first.columns))
         scores |= {} if call.critic is None else {"values": np.zeros(1, np.float32)}
         examples = scores, first._replace(inputs=call.features.inputs(first.inputs))

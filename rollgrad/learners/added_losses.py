@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import trees
@@ -49,11 +48,7 @@ def are_added(network: Snapshot, observations: Tree) -> bool:
 
 def mean_over(network: Snapshot, observations: Tree) -> tf.Tensor:
     """Returns their sum on packed rows, under any tape that is open."""
-    spans = Spans(np.array([len(trees.leaves(observations)[0])]))
-    # What layers add is no part of a trace's digest, so these graphs are this trace's alone.
-    name = "added losses", None if network.trace is None else network.trace.serial
-    own = row_passes.Pass(name, _step, carries_state=False)
-    return tf.reduce_mean(own.over(network, spans, observations)[0])
+    return tf.reduce_mean(_ADDED.over(network, Spans.loose(observations), observations)[0])
 
 
 def of_weights(own: Sequence[Any]) -> list[tf.Tensor]:
@@ -78,3 +73,7 @@ def _step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Te
     with collecting(view.policy) as added:
         view.step(features, None, view.first_state(features))
     return [tf.fill(tf.shape(features)[:1], total(added))], state
+
+
+# What layers add is no part of a trace's digest.
+_ADDED = row_passes.Pass("added losses", _step, carries_state=False, follows_digest=False)

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import objectives, rl_utils
+from rollgrad._core import packing
 from rollgrad.learners import padding
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
@@ -51,7 +52,7 @@ class _ReinforceLoss:
 
     def _in_stretches(self, result: PackedTrajectories) -> tf.Tensor:
         batch = result.batch
-        returns = padding.discounted_sums(batch.packed.rewards, self._discount, batch.lengths)
+        returns = packing.discounted_sums(batch.packed.rewards, self._discount, batch.lengths)
 
         def share(rows: np.ndarray, live: np.ndarray, episodes: np.ndarray) -> tf.Tensor:
             log_probs, entropies = (

@@ -27,17 +27,6 @@ def is_small(lengths: np.ndarray) -> bool:
     return int(lengths.max()) * len(lengths) <= max(_FEW_PLACES, 4 * int(lengths.sum()))
 
 
-def discounted_sums(terms: np.ndarray, factor: float, lengths: np.ndarray) -> np.ndarray:
-    """Solves `y[t] = terms[t] + factor * y[t + 1]` within each episode of packed rows."""
-    sums, weights, reach = terms.astype(np.float32), np.full(len(terms), factor, np.float32), 1
-    weights[np.cumsum(lengths) - 1] = 0
-    while reach < lengths.max():  # Each pass doubles the steps that are summed.
-        sums[:-reach] += weights[:-reach] * sums[reach:]
-        weights[:-reach] *= weights[reach:]
-        reach *= 2
-    return sums
-
-
 def by_time(lengths: np.ndarray) -> list[Block]:
     """Returns stretches of time, each with all the episodes that reach it."""
     starts = [0, *(2**power for power in range(int(lengths.max() - 1).bit_length()))]

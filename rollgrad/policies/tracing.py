@@ -1,6 +1,5 @@
 """A policy as a pure function of its variables' values, and the check that it still is that."""
 
-import itertools
 import re
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -17,7 +16,6 @@ from rollgrad.policies.distributions import tfd
 _WRITES = re.compile(r"Assign\w*VariableOp|ResourceScatter\w+|RngReadAndSkip")
 # How far two runs of one network may differ, as a share of its largest output.
 _ROUNDING = {tf.float32: 1e-4, tf.float16: 2e-2, tf.bfloat16: 1e-1}
-_serials = itertools.count()
 
 
 class UntraceableError(Exception):
@@ -34,13 +32,13 @@ class Trace:
     Attributes:
         sources: The Keras variables, bare variables and eager tensors that the step reads.
         cache: For whatever else is derived from this trace, or from another with its digest.
-        serial: A number that no other trace has.
+        own_cache: For what the digest does not decide.
         rounding: What share of a value its least precise dtype may lose in a network.
     """
 
     def __init__(self, view: Any, features: tf.Tensor) -> None:
         self.cache: dict[Hashable, Any] = {}
-        self.serial = next(_serials)
+        self.own_cache: dict[Hashable, Any] = {}
         self._features, self._state = features, view.initial_state(len(features))
         self.sources: list[Any] = []
         self._reader = graphs.Reader()

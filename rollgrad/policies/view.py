@@ -264,9 +264,12 @@ class Snapshot:
                 replacements |= {id(variables.as_tf(each)): value for each, value in self._pairs}
         return self.traced.values(replacements)
 
-    def derive(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """Returns what `make` gives, once for this trace and key. It may not hold the policy."""
-        cache = self.traced.cache
+    def derive(self, key: Hashable, make: Callable[[], Any], *, shares: bool = True) -> Any:
+        """Returns what `make` gives, once for this trace and key. It may not hold the policy.
+
+        Unless `shares` is false, a trace with the same digest may get it too.
+        """
+        cache = self.traced.cache if shares else self.traced.own_cache
         if key not in cache:
             cache[key] = make()
         return cache[key]

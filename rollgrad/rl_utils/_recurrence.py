@@ -6,6 +6,7 @@ Each pass doubles the number of steps that are summed, so there are `log2(T)` pa
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._core import packing
 from rollgrad.rl_utils import time_major
 
 
@@ -17,11 +18,7 @@ def solve(terms: tf.Tensor, factor: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
 
 def solve_constant(terms: np.ndarray, factor: np.ndarray, live: np.ndarray) -> np.ndarray:
     """The same in NumPy, which for a small batch is much quicker. It overwrites `terms`."""
-    weights, reach = factor * (live[:-1] & live[1:]), 1
-    while len(weights):
-        terms[:-reach] += weights * terms[reach:]
-        weights, reach = weights[:-reach] * weights[reach:], 2 * reach
-    return terms
+    return packing.sum_backwards(terms, factor * (live[:-1] & live[1:]))
 
 
 def _solve(terms: tf.Tensor, factor: tf.Tensor, live: tf.Tensor) -> tf.Tensor:

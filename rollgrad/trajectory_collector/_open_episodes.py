@@ -128,7 +128,8 @@ class OpenEpisodes:
             standing[name] = tuple(np.array(leaves[str(index)]) for index in range(len(leaves)))
         if any(leaf.shape[:1] != opened._returns.shape for leaf in trees.leaves(standing)):
             raise ValueError("its arrays differ in their number of slots")
-        if standing and len(standing["counts"]) != (2 if "lanes" in standing else 5):
+        n_counts = 2 if "lanes" in standing else len(streams.Counts._fields)
+        if standing and len(standing["counts"]) != n_counts:
             raise ValueError("some of its counts are missing")
         if "lanes" in standing:
             opened._compiled = standing

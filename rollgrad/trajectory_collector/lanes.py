@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import packing, trees
+from rollgrad._core.trees import Tree
 from rollgrad._rollout import actors
 
 
@@ -22,6 +23,11 @@ class Spans(NamedTuple):
     lengths: np.ndarray
     is_carried: np.ndarray | None = None
     states: tuple[np.ndarray, ...] = ()
+
+    @staticmethod
+    def loose(rows: Tree) -> "Spans":
+        """For rows that need no state from each other."""
+        return Spans(np.array([len(trees.leaves(rows)[0])]))
 
     def select(self, chosen: Any) -> "Spans":
         lengths, is_carried, states = trees.take(tuple(self), chosen)

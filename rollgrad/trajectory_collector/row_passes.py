@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Hashable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,14 @@ class Pass:
     step: Takes each row's state, features and columns.
     optional: The outputs that a loss often ignores.
     carries_state: Otherwise each row stands alone, and the state is `()` for any policy.
+    follows_digest: Traces with one digest give one step, and so may share its graphs.
     """
 
-    name: Hashable
+    name: str
     step: StepFunction
     optional: tuple[int, ...] = ()
     carries_state: bool = True
+    follows_digest: bool = True
 
     def over(
         self, policy: Snapshot, spans: Spans, observations: Tree, columns: Tree = ()
@@ -51,8 +53,10 @@ class Pass:
         if _scans.is_worth_compiling(policy, spans.lengths, most):
             states = _scans.compiled_states(policy, rows, spans, most)
             return self._by_row(policy, rows, n_rows, states)
-        window = policy.derive(
-            (self.name, rows.key, "scan"),
+        window = self._derive(
+            policy,
+            rows,
+            "scan",
             lambda: _scans.window_of(*self._step_graphs(policy, rows), self.optional, policy, rows),
         )
         return _scans.in_windows(window, policy, rows, spans, most)
@@ -70,8 +74,10 @@ class Pass:
             step = functools.partial(from_inputs, self.step, rows.features)
             return policy.eagerly(step)((), trees.map_leaves(tf.constant, rows[:]))[0]
         (graph, lean), values = self._step_graphs(policy, rows), policy.values()
-        call = policy.derive(
-            (self.name, rows.key, "chunk"),
+        call = self._derive(
+            policy,
+            rows,
+            "chunk",
             lambda: Recomputing(graph, len(values) + len(states), self.optional, lambda: lean),
         )
         chunks, parts = even_slices(n_rows, min(_MOST_ROWS, self._rows_that_fit(policy, rows))), []
@@ -103,12 +109,15 @@ class Pass:
             whole = trace(())
             return whole, trace(self.optional) if self.optional else whole
 
-        return policy.derive((self.name, rows.key, "step"), both)
+        return self._derive(policy, rows, "step", both)
 
     def _rows_that_fit(self, policy: Snapshot, rows: Rows) -> int:
         graph = self._step_graphs(policy, rows)[0]
-        row_bytes = policy.derive((self.name, rows.key, "bytes"), lambda: _bytes_of_a_row(graph))
+        row_bytes = self._derive(policy, rows, "bytes", lambda: _bytes_of_a_row(graph))
         return max(1, _CHUNK_BYTES // row_bytes)
+
+    def _derive(self, policy: Snapshot, rows: Rows, kind: str, make: Callable[[], Any]) -> Any:
+        return policy.derive((self.name, rows.key, kind), make, shares=self.follows_digest)
 
 
 STATES = Pass("states", _scans.state_before)
