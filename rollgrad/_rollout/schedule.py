@@ -12,6 +12,8 @@ from rollgrad.batch_env.backends.protocol import Layout
 # An episode's reset seed, and the generator of its action noise.
 Start = tuple[int, np.random.Generator]
 
+_MOST_STARTS_AHEAD, _MOST_TURNS_AHEAD = 1024, 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -57,3 +59,18 @@ class Plan:
         episodes = np.arange(self.n_started(layout))
         slots = episodes % self.n_slots - layout.first_slot
         return episodes[(slots >= 0) & (slots < layout.n_slots)]
+
+
+class Upcoming:
+    """A stream's next starts. Making any has a high fixed cost, so it makes later ones too."""
+
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        self._plan, self._made = plan, dict[int, Start]()
+        depth = min(max(_MOST_STARTS_AHEAD // layout.n_slots, 1), _MOST_TURNS_AHEAD)
+        self._turns = plan.n_slots * np.arange(depth)
+
+    def take(self, episodes: np.ndarray) -> Iterator[Start]:
+        if missing := [each for each in episodes.tolist() if each not in self._made]:
+            ahead = np.add.outer(missing, self._turns).ravel()
+            self._made.update(zip(ahead.tolist(), self._plan.starts_of(ahead), strict=True))
+        return map(self._made.pop, episodes.tolist())

@@ -15,7 +15,7 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad._rollout.actors import Actor, Paused
 from rollgrad._rollout.loop import Rollout, Slots
-from rollgrad._rollout.schedule import Plan
+from rollgrad._rollout.schedule import Plan, Upcoming
 from rollgrad._rollout.stages import Layers, Stages
 from rollgrad.batch_env.backends import attributes
 from rollgrad.batch_env.backends.protocol import Infos, Outcome
@@ -63,6 +63,7 @@ class Stream:
         layout = self._diary.layout
         self._slots = Slots.of(layout)
         self._slots.episodes[:] = layout.first_slot + np.arange(layout.n_slots) - plan.n_slots
+        self._upcoming = Upcoming(plan, layout)
         self._paused, self._marks = Paused(), list[Any]()
         self._lost: dict[str, int] = {}
         self._has_replayed = False
@@ -100,7 +101,7 @@ class Stream:
         def refill() -> None:
             slots = rollout.free_slots()
             episodes = state.episodes[slots] + plan.n_slots
-            rollout.start(slots, episodes, plan.starts_of(episodes))
+            rollout.start(slots, episodes, self._upcoming.take(episodes))
 
         refill()
         if self._has_replayed or self._lost:
