@@ -1,8 +1,10 @@
 """What every backend promises. A test class for each mixes this in."""
 
+import functools
 import warnings
 
 import gymnasium as gym
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -16,6 +18,13 @@ collect = trajectory_collector.repeat_collect_trajectories
 
 def cartpole_policy(**options):
     return policies.make_policy(gym.make("CartPole-v1"), **options)
+
+
+@functools.cache
+def recurrent_policy():
+    """Shared by the backends, so that it is traced and converted once."""
+    keras.utils.set_random_seed(0)
+    return cartpole_policy(recurrent="gru", recurrent_size=3)
 
 
 def assert_same_episodes(found, expected, atol=1e-5):
@@ -96,8 +105,6 @@ class BackendContract:
         self.assertFalse(np.isin(first[0].observations[0], first[1].observations[0]).any())
 
     def test_seed_decides_the_episodes(self):
-        if not self.takes_seeds:
-            self.skipTest("This backend is seeded once, when it is made.")
         env, policy = self.make("CartPole-v1", 4), cartpole_policy(hidden_sizes=(4,))
         with warnings.catch_warnings(action="error", category=UserWarning):
             one, two, again = (collect(env, policy, 9, seed=seed).batch for seed in (1, 2, 1))
@@ -122,9 +129,8 @@ class BackendContract:
             serial = stream(batch_env.make_batch_env("CartPole-v1", 3), 1)
             fragments.assert_same_segments(batches, serial, atol=1e-3)
 
-    def test_gradient_equals_per_step_taping_for_a_network_in_the_parent(self):
-        policy = cartpole_policy(recurrent="gru", recurrent_size=3)
-        gradients = []
+    def test_gradient_equals_per_step_taping_for_a_recurrent_policy(self):
+        policy, gradients = recurrent_policy(), []
         for actor in ("auto", "taped"):
             env = self.make("CartPole-v1", 3, seed=0)
             with tf.GradientTape() as tape:

@@ -33,7 +33,8 @@ class EnvPoolTest(contract.BackendContract, absltest.TestCase):
     options = {"backend": "envpool"}
     takes_seeds = False
 
-    def test_seed_that_cannot_be_honoured_warns(self):
+    def test_seed_decides_the_episodes(self):
+        """Here it cannot, and a warning says so."""
         with self.assertWarnsRegex(UserWarning, "seeded once"):
             self.make("CartPole-v1", 2).reset(seed=0)
         with self.assertWarnsRegex(UserWarning, "seeded once"):
