@@ -19,6 +19,7 @@ class CartPole(NativeEnv):
     """CartPole-v1: the cart and pole of Barto, Sutton and Anderson (1983)."""
 
     max_episode_steps = 500
+    reset_noise_size = 4
 
     def __init__(self) -> None:
         self.gravity = 9.8
@@ -33,6 +34,9 @@ class CartPole(NativeEnv):
 
     def reset(self, generator: np.random.Generator) -> Any:
         return generator.uniform(-0.05, 0.05, 4)
+
+    def reset_from_noise(self, noise: tf.Tensor) -> tf.Tensor:
+        return 0.1 * noise - 0.05
 
     def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> Step:
         _, speed, angle, spin = tf.unstack(states, axis=1)
@@ -55,6 +59,7 @@ class Pendulum(NativeEnv):
     """Pendulum-v1: swing a rod upright with a weak motor."""
 
     max_episode_steps = 200
+    reset_noise_size = 2
 
     def __init__(self, g: float = 10.0) -> None:
         self.g, self.m, self.l = g, 1.0, 1.0
@@ -64,6 +69,9 @@ class Pendulum(NativeEnv):
 
     def reset(self, generator: np.random.Generator) -> Any:
         return generator.uniform(-np.pi, np.pi), generator.uniform(-1, 1)
+
+    def reset_from_noise(self, noise: tf.Tensor) -> tf.Tensor:
+        return (2 * noise - 1) * [math.pi, 1.0]
 
     def observe(self, states: tf.Tensor) -> tf.Tensor:
         angle, spin = tf.unstack(states, axis=1)
@@ -82,6 +90,7 @@ class _Valley(NativeEnv):
     """The car in a valley of Moore (1990)."""
 
     goal_position: float
+    reset_noise_size = 1
 
     def __init__(self, goal_velocity: float = 0.0) -> None:
         self.goal_velocity = goal_velocity
@@ -90,6 +99,9 @@ class _Valley(NativeEnv):
 
     def reset(self, generator: np.random.Generator) -> Any:
         return generator.uniform(-0.6, -0.4), 0.0
+
+    def reset_from_noise(self, noise: tf.Tensor) -> tf.Tensor:
+        return tf.concat([0.2 * noise - 0.6, tf.zeros_like(noise)], axis=1)
 
     def _drive(self, states: tf.Tensor, thrust: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         left, top_reverse = self.observation_space.low
@@ -134,6 +146,7 @@ class Acrobot(NativeEnv):
     """Acrobot-v1: two links of unit mass, length and inertia, as in Sutton and Barto's book."""
 
     max_episode_steps = 500
+    reset_noise_size = 4
 
     def __init__(self) -> None:
         self.dt, self.gravity = 0.2, 9.8
@@ -142,6 +155,9 @@ class Acrobot(NativeEnv):
 
     def reset(self, generator: np.random.Generator) -> Any:
         return generator.uniform(-0.1, 0.1, 4)
+
+    def reset_from_noise(self, noise: tf.Tensor) -> tf.Tensor:
+        return 0.2 * noise - 0.1
 
     def observe(self, states: tf.Tensor) -> tf.Tensor:
         upper, lower, *spins = tf.unstack(states, axis=1)

@@ -12,21 +12,34 @@ class NativeEnv:
     It holds no state and draws no random numbers in TensorFlow: all chance comes from each
     episode's own generator, so that a seed means what it does on the other backends.
 
+    Define `step`, and `reset_from_noise` or `reset`. Only the former works inside `tf.function`.
+    Where a subclass defines one alone, the other is not inherited.
+
     Attributes:
         observation_space: A Box or a Discrete.
         action_space: A Box or a Discrete.
         max_episode_steps: Where an episode is truncated, or `None`.
         noise_size: How many random numbers `step` gets for each episode.
+        reset_noise_size: How many `reset_from_noise` gets.
     """
 
     observation_space: Any
     action_space: Any
     max_episode_steps: int | None = None
     noise_size: int = 0
+    reset_noise_size: int = 0
     render_mode: str | None = None
 
     def reset(self, generator: np.random.Generator) -> Any:
         """Returns one episode's first state: a vector of numbers, drawn with NumPy."""
+        raise NotImplementedError
+
+    def reset_from_noise(self, noise: tf.Tensor) -> tf.Tensor:
+        """Returns float32 `[B, state size]` first states.
+
+        Args:
+            noise: float32, `[B, reset_noise_size]`, uniform in 0..1.
+        """
         raise NotImplementedError
 
     def observe(self, states: tf.Tensor) -> tf.Tensor:

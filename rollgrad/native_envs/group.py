@@ -1,6 +1,8 @@
 """The `"tensorflow"` backend: a batch of states, and one `NativeEnv` that steps them."""
 
 import functools
+import warnings
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +41,7 @@ class NativeGroup(protocol.LocalBackend):
 
     Attributes:
         graphs: Compiled functions that have the environment's attributes frozen into them.
+        users_graphs: The same for a user's `tf.function`s, which cannot be traced again from here.
     """
 
     def __init__(self, env: NativeEnv, n_slots: int) -> None:
@@ -49,6 +52,7 @@ class NativeGroup(protocol.LocalBackend):
         self._ages = np.zeros(n_slots, np.int64)
         self._graphs: dict[Hashable, Any] = {}
         self._compiled_with: list[Any] = []
+        self.users_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
     @property
     def graphs(self) -> dict[Hashable, Any]:
@@ -83,8 +87,15 @@ class NativeGroup(protocol.LocalBackend):
         return Outcome(observations, rewards, rewards, terminated, truncated, [{} for _ in slots])
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
-        if attributes.name_set_by(function) and len(set(slots)) < self.layout.n_slots:
+        name = attributes.name_set_by(function)
+        if name and len(set(slots)) < self.layout.n_slots:
             raise ValueError("The slots of this backend share one environment: leave indices out.")
+        if name and self.users_graphs:
+            warnings.warn(
+                f"A tf.function that collects from this batch keeps the old {name}. Make a new "
+                "one, or hold the value in a tf.Variable and assign to that.",
+                stacklevel=2,
+            )
         return [function(self.env)] * len(slots)
 
     def environment(self, slot: int) -> NativeEnv:
@@ -101,12 +112,32 @@ class NativeGroup(protocol.LocalBackend):
 
 
 def first_states(env: NativeEnv, generators: Sequence[np.random.Generator]) -> np.ndarray:
+    if "reset" not in _ways_to_reset(env):
+        noise = [generator.random(env.reset_noise_size) for generator in generators]
+        return np.array(reset_from_noise(env, tf.constant(np.array(noise, np.float32))))
     states = np.array([env.reset(generator) for generator in generators], np.float32)
     if states.ndim != 2:
         raise ValueError(
             f"{type(env).__name__}.reset must return a vector, got {states.shape[1:]}."
         )
     return states
+
+
+def reset_from_noise(env: NativeEnv, noise: tf.Tensor) -> tf.Tensor:
+    """Calls `env.reset_from_noise`, and checks what it gives."""
+    if "reset_from_noise" not in _ways_to_reset(env):
+        raise ValueError(
+            f"{type(env).__name__} has no way to reset from tensors. Add reset_from_noise(self, "
+            "noise), which turns [B, reset_noise_size] uniform numbers into [B, state size] first "
+            "states, and set reset_noise_size."
+        )
+    states = _checked(env, "first states", env.reset_from_noise(noise), (None,), tf.float32)
+    if states.shape[0] not in (None, noise.shape[0]):
+        raise ValueError(
+            f"{type(env).__name__} gave first states of shape {states.shape}; it must give a row "
+            f"for each of the noise's {noise.shape[0]}."
+        )
+    return tf.ensure_shape(states, (noise.shape[0], None))
 
 
 def observe(env: NativeEnv, states: tf.Tensor) -> tf.Tensor:
@@ -125,6 +156,13 @@ def step(
         _checked(env, "rewards", rewards, (), tf.float32),
         _checked(env, "terminated flags", terminated, (), tf.bool),
     ]
+
+
+def _ways_to_reset(env: NativeEnv) -> set[str]:
+    """Only the latest class to define one counts: an inherited one would give the old states."""
+    owners = [each for each in (env, *type(env).__mro__) if each is not NativeEnv]
+    ways = (vars(owner).keys() & {"reset", "reset_from_noise"} for owner in owners)
+    return next(filter(None, ways), set())
 
 
 def _observe(env: NativeEnv, states: tf.Tensor) -> list[tf.Tensor]:

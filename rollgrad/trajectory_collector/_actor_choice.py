@@ -17,10 +17,9 @@ from rollgrad._rollout import dispatch, families, heads
 from rollgrad._rollout.actors import HeadActor
 from rollgrad._rollout.schedule import Plan
 from rollgrad.batch_env import BatchEnv
-from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies.reading import UnknownFamilyError
 from rollgrad.policies.view import Snapshot
-from rollgrad.trajectory_collector import _engines, _xla_actor
+from rollgrad.trajectory_collector import _engines, _native_world, _xla_actor
 from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
 from rollgrad.trajectory_collector._sampling_actor import SamplingActor
 from rollgrad.trajectory_collector._taping import TapedActor
@@ -115,16 +114,8 @@ def _in_numpy(policy: Snapshot) -> Any:
 def _can_compile(
     env: BatchEnv, policy: Snapshot, conversions: Conversions, plan: Plan, deterministic: bool
 ) -> bool:
-    if (
-        not isinstance(env.batch_core.backend, NativeGroup)
-        or not all(each.graph_stage() for each in env.batch_wrappers)
-        or not isinstance(env.observation_space, gym_spaces.Box | gym_spaces.Discrete)
-        or not isinstance(env.action_space, gym_spaces.Box | gym_spaces.Discrete)
-        or not conversions.follow_from_spaces
-        or plan.keep_infos
-        or plan.info_keywords
-        or policy.trace is None
-    ):
+    keeps_infos = bool(plan.keep_infos or plan.info_keywords)
+    if _native_world.obstacle(env, conversions, keeps_infos) or policy.trace is None:
         return False
     try:
         step = _engines.traced_step(policy, deterministic)

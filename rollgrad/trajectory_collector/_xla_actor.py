@@ -20,7 +20,8 @@ from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs import group as native
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _buckets, _engines
-from rollgrad.trajectory_collector._xla_loop import Inputs, Lanes, Loop
+from rollgrad.trajectory_collector._native_world import Lanes, World
+from rollgrad.trajectory_collector._xla_loop import Inputs, Loop
 
 # The most steps of one compiled call. It returns early when every lane has ended.
 _CHUNK = 256
@@ -76,16 +77,14 @@ class Rollout:
         self._group = cast(native.NativeGroup, env.batch_core.backend)
         self._env, self._step = self._group.env, _engines.traced_step(policy, deterministic)
         self._limit = min(plan.max_steps, self._env.max_episode_steps or plan.max_steps)
-        self._stages: list[Any] = [each.graph_stage() for each in env.batch_wrappers[::-1]]
-        one_lane = Lanes(
-            native.first_states(self._env, [np.random.default_rng(0)]),
-            spaces.zeros(env.observation_space, 1),
-            tuple(each.numpy() for each in _engines.first_state(policy)),
-            tuple(each.first_state for each in self._stages),
-            (np.zeros(1),) * len(self._stages),
+        self._world = World.of(env)
+        states = native.first_states(self._env, [np.random.default_rng(0)])
+        memory = tuple(np.repeat(each, n_lanes, axis=0) for each in _engines.first_state(policy))
+        first = self._world.first_lanes(memory, n_lanes)._replace(
+            states=np.repeat(states, n_lanes, axis=0),
+            observations=spaces.zeros(env.observation_space, n_lanes),
         )
-        first = Lanes(*trees.map_leaves(lambda leaf: np.repeat(leaf, n_lanes, axis=0), one_lane))
-        self._fixed = policy.values(), tuple(each.values for each in self._stages), first
+        self._fixed = policy.values(), self._world.values, first
         self._lanes = Lanes(*trees.copy(first))
         self.episodes, self._ages, self._first_steps = np.zeros((3, n_lanes), np.int64)
         self.busy, self._is_new = np.zeros((2, n_lanes), bool)
@@ -178,9 +177,8 @@ class Rollout:
     def hand_in(self, learn: bool) -> None:
         """Gives the wrappers their reports, after `record`."""
         (rows,) = self._rows
-        samples = zip(trees.concatenate([*self._seen, rows["seen"]]), rows["totals"], strict=True)
-        for wrapper, stage in zip(self._batch.batch_wrappers[::-1], self._stages, strict=True):
-            wrapper.absorb([stage.report(*next(samples)) if stage.reports else None], learn=learn)
+        seen = trees.concatenate([*self._seen, rows["seen"]])
+        self._world.hand_in(self._batch, seen, rows["totals"], learn=learn)
 
     def _draw(self, lanes: np.ndarray, episodes: np.ndarray) -> np.ndarray:
         """Gives the lanes these episodes' sources, and returns their first states."""
@@ -213,7 +211,7 @@ class Rollout:
         key = inputs.action_noise.shape, graphs.form_of(inputs.values)
         if key not in by_form:
             features = self._policy.view.features_of(self._policy.spec)
-            loop = Loop(self._env, features, self._step, self._stages)
+            loop = Loop(self._world, features, self._step)
             by_form[key] = graphs.Graph(loop, (inputs,), jit_compile=True)
         return by_form[key]
 
