@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import tensorflow as tf
 from tensorflow.python.eager import record
@@ -14,6 +14,8 @@ from rollgrad._core import forks
 _INCIDENTAL = ("_gradient_op_type", "_output_shapes", "_class")
 # By then, reading variables one by one has taken as long as tracing a graph of it does.
 _OFTEN = 24
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Graph:
@@ -139,6 +141,11 @@ def with_gradient(
         return outputs, lambda *upstream: backward(values, upstream)
 
     return call(*inputs)
+
+
+def unconverted(function: Function) -> Function:
+    """Keeps a caller's AutoGraph, which is slow and noisy, out of a function and all it calls."""
+    return tf.autograph.experimental.do_not_convert(function)
 
 
 def any_rows(examples: Any) -> Any:

@@ -129,7 +129,7 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree
     seeds = [seed] * n_parts if seed is None else tfp.random.split_seed(seed, n_parts)
     actions, unsquashed = zip(
         *(
-            _choose_part(*each, deterministic)
+            choose_part(*each, deterministic)
             for each in zip(trees.leaves(parts), seeds, strict=True)
         ),
         strict=True,
@@ -139,13 +139,14 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree
     return trees.map_leaves(tf.stop_gradient, both if is_squashed else (both[0], None))
 
 
-def _choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
+def choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
+    """Is `choose` for one of the parts that `split` gives, without the stop to the gradient."""
     bent = squashing.peel(part)
     if bent is not None and bent.kind is not None:
         has_own_mode = not squashing.is_plain(part, object, MODES)
         if deterministic and (has_own_mode or _is_mixture_of_betas(bent.inner)):
             return (action := _mode(part)), tf.zeros_like(action)  # Scoring inverts it.
-        before = _choose_part(bent.inner, seed, deterministic)[0]
+        before = choose_part(bent.inner, seed, deterministic)[0]
         return bent.forward(before), before
     action = _mode(part) if deterministic else part.sample(seed=seed)
     n_choices = _n_choices(part)

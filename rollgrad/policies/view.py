@@ -96,7 +96,7 @@ class PolicyView:
         dist, after = _call(self.policy.get_dist_and_state, features, state)
         return distributions.with_action_masks(dist, masks), _in_form_of(state, after)
 
-    @tf.autograph.experimental.do_not_convert
+    @graphs.unconverted
     def prepare(self, spec: EnvSpec) -> None:
         """Builds the policy and checks that it fits the spec, once for each kind of spec."""
         memory = self._memory()
@@ -125,7 +125,7 @@ class PolicyView:
     def note_check_for(self, batch: EpisodeBatch) -> None:
         self._memory().checked_for = weakref.ref(batch)
 
-    @tf.autograph.experimental.do_not_convert
+    @graphs.unconverted
     def current_trace(self, spec: EnvSpec, batch: EpisodeBatch | None) -> tracing.Trace | None:
         """Returns a trace that agrees with the policy; `None` if there can be none."""
         memory = self._memory()

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rollgrad._core import checks, records
+from rollgrad._core import checks, graphs, records
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
@@ -18,6 +18,8 @@ from rollgrad.policies import PolicyLike
 from rollgrad.policies.view import PolicyView
 from rollgrad.trajectory_collector import _collector, _from_dataset, scoring, trajectories
 from rollgrad.trajectory_collector._collector import Collector
+from rollgrad.trajectory_collector._compiled import collection
+from rollgrad.trajectory_collector._compiled.record import TensorBatch
 from rollgrad.trajectory_collector._drift import DriftError
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
@@ -26,6 +28,7 @@ __all__ = [
     "DriftError",
     "EpisodeBatch",
     "PackedTrajectories",
+    "TensorBatch",
     "Trajectories",
     "collect_trajectories",
     "pad_and_stack_tensors",
@@ -34,6 +37,7 @@ __all__ = [
 ]
 
 
+@graphs.unconverted
 def collect_trajectories(
     env: BatchEnv,
     policy: PolicyLike,
@@ -51,6 +55,7 @@ def collect_trajectories(
     )
 
 
+@graphs.unconverted
 def repeat_collect_trajectories(
     env: BatchEnv,
     policy: PolicyLike,
@@ -84,9 +89,10 @@ def repeat_collect_trajectories(
     return collector.episodes(checks.check_count("n_trajectories", n_trajectories), weights=weights)
 
 
+@graphs.unconverted
 def score_trajectories(
     policy: PolicyLike,
-    batch: EpisodeBatch | Trajectories | Dataset,
+    batch: EpisodeBatch | TensorBatch | Trajectories | Dataset,
     *,
     weights: Sequence[Any] | None = None,
     env_spec: EnvSpec | None = None,
@@ -107,8 +113,10 @@ def score_trajectories(
         batch = _from_dataset.record_of(batch, _collector.fitting_spec(batch, env_spec))
     elif env_spec is not None:
         raise ValueError("env_spec is for a dataset: a record has its own.")
-    batch = records.record_of(batch)
     view = PolicyView(policy)
+    if isinstance(of_graph := getattr(batch, "batch", batch), TensorBatch):
+        return collection.score(view.at(of_graph.spec, weights), of_graph)
+    batch = records.record_of(batch)
     if not view.capabilities.has_dist:
         raise TypeError(
             "Scoring needs a policy with get_dist(features): a callable cannot be asked for the "

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, forks, global_random, seeding
+from rollgrad._core import checks, forks, global_random, graphs, seeding
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad._rollout import streams
 from rollgrad._rollout.schedule import Plan
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
+from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies import PolicyLike, protocols
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import (
@@ -23,6 +24,7 @@ from rollgrad.trajectory_collector import (
     scoring,
     trajectories,
 )
+from rollgrad.trajectory_collector._compiled import collection, seeds
 from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
@@ -60,6 +62,7 @@ class Collector:
         spec: The `EnvSpec` in use.
     """
 
+    @graphs.unconverted
     def __init__(
         self,
         env: BatchEnv,
@@ -76,7 +79,6 @@ class Collector:
         deterministic: bool | None = None,
         learn: bool = True,
     ) -> None:
-        _check_eager()
         if not isinstance(env, BatchEnv):
             raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
         checks.check_choice("actor", actor, _actor_choice.ACTORS)
@@ -86,12 +88,15 @@ class Collector:
         self._max_steps = None if max_steps is None else checks.check_count("max_steps", max_steps)
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
         self._open: OpenEpisodes | None = None
-        self._seed, self._n_seeded = None if seed is None else seeding.as_tuple(seed), 0
+        is_symbolic = seeds.is_tensor(seed) and not tf.executing_eagerly()
+        self._seed: Any = seed if seed is None or is_symbolic else seeds.for_python(seed)
+        self._n_seeded = 0
         self._actor, self._drift_tolerance = actor, drift_tolerance
         self._keep_infos, self._use_action_masks = keep_infos, use_action_masks
         self._deterministic, self._learn = deterministic, learn
         PolicyView(policy).prepare(self.spec)
 
+    @graphs.unconverted
     def episodes(
         self,
         n_episodes: int | None = None,
@@ -101,15 +106,21 @@ class Collector:
     ) -> Trajectories:
         """Collects the first `n_episodes` episodes started, and scores them under any open tape.
 
+        On `backend="tensorflow"` it also works inside `tf.function`. The arrays are then
+        `[max_steps, N]` tensors, and the record is a `TensorBatch`.
+
         Args:
             n_episodes: Any number; one for each slot by default.
-            seed: For this call alone, in place of the collector's.
+            seed: For this call alone, in place of the collector's. Inside `tf.function` it must be
+                an integer tensor of shape `[2]`.
             weights: Tensors in the order of `policy.trainable_variables`. They act and score in
                 the variables' place, and get the gradient.
 
         Raises:
             DriftError: If the policy is random or stateful in a way that would bias the gradient.
         """
+        if not tf.executing_eagerly():
+            return self._in_graph(n_episodes, seed, weights)
         return self.packed_episodes(n_episodes, seed=seed, weights=weights).padded()
 
     def packed_episodes(
@@ -196,6 +207,41 @@ class Collector:
         _check_eager()
         return PolicyView(self.policy).at(self.spec, weights)
 
+    def _count(self, given: int | None) -> int:
+        return len(self.env) if given is None else checks.check_count("n_episodes", given)
+
+    def _takes_modes(self, policy: Snapshot) -> bool:
+        if self._deterministic is None or not policy.view.capabilities.has_dist:
+            return protocols.is_deterministic(self.policy)
+        return self._deterministic
+
+    def _in_graph(
+        self, n_episodes: int | None, seed: Any, weights: Sequence[Any] | None
+    ) -> Trajectories:
+        if not isinstance(self.env.batch_core.backend, NativeGroup):
+            _check_eager()
+        key = seeds.for_graph(self._seed if seed is None else seed)
+        if seed is None:
+            key = (
+                tf.random.fold_in(key, tf.constant(self._n_seeded, tf.int64))
+                if self._n_seeded
+                else key
+            )
+            self._n_seeded += 1
+        policy = PolicyView(self.policy).at(self.spec, weights)
+        return collection.collect(
+            self.env,
+            policy,
+            key,
+            n_episodes=self._count(n_episodes),
+            max_steps=self._max_steps or _MAX_STEPS,
+            actor=self._actor,
+            deterministic=self._takes_modes(policy),
+            learn=self._learn,
+            keeps_infos=bool(self._keep_infos or self._info_keywords),
+            drift_tolerance=self._drift_tolerance,
+        )
+
     def _open_episodes(self) -> OpenEpisodes:
         core, opened = self.env.batch_core, self._open
         if opened is not None:
@@ -214,15 +260,14 @@ class Collector:
         self, policy: Snapshot, n_episodes: int | None, seed: Seed | None, keep_observations: bool
     ) -> _actor_choice.Acted:
         core = self.env.batch_core
-        count = (
-            len(self.env) if n_episodes is None else checks.check_count("n_episodes", n_episodes)
-        )
         goes_on = seed is None and self._seed is not None
-        seed = self._seed if goes_on else seed
+        seed = self._seed if seed is None else seeds.for_python(seed)
         core.warn_if_ignored(seed)
         with core.collecting():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
-            plan = self._plan(policy, count, *start, _MAX_STEPS, keep_observations)
+            plan = self._plan(
+                policy, self._count(n_episodes), *start, _MAX_STEPS, keep_observations
+            )
             with global_random.lent_to_environments(episodes_end=True):
                 acted = self._run(policy, plan)
             if goes_on:
@@ -253,9 +298,7 @@ class Collector:
     def _run(
         self, policy: Snapshot, plan: Plan, segment: tuple[OpenEpisodes, int] | None = None
     ) -> _actor_choice.Acted:
-        able, deterministic = policy.view.capabilities, self._deterministic
-        if deterministic is None or not able.has_dist:
-            deterministic = protocols.is_deterministic(self.policy)
+        able, deterministic = policy.view.capabilities, self._takes_modes(policy)
         conversions = self.spec.numpy_conversions(precise=able.normalizes)
         acted = _actor_choice.act(
             self.env,
@@ -287,8 +330,9 @@ class Collector:
 def _check_eager() -> None:
     if not tf.executing_eagerly():
         raise RuntimeError(
-            "Episodes cannot be collected inside tf.function, which would replay the first ones "
-            "for ever. Collect eagerly, and compile only the loss and the update."
+            'Only whole, padded episodes on backend="tensorflow" can be collected inside '
+            "tf.function, which would replay any others for ever. Collect eagerly, and compile "
+            "only the loss and the update."
         )
 
 

@@ -10,12 +10,12 @@ from rollgrad.trajectory_collector.scoring import Scores
 
 _TOLERANCE = 1e-3
 # How far two float32 evaluations of one network may differ, times a sample's likely z-score.
-_ROUNDING_OF_MEAN = 2e-5
+ROUNDING_OF_MEAN = 2e-5
 # A standard deviation below this share of its mean turns that rounding into drift.
 _NARROW = 1e-4
 # The rounding of a mean, as a share of the largest; and the mean square of that in standard
 # deviations, which is how far it moves the expected score of a log-std from 0.
-_TWO_ROUNDINGS, _MOST_BIAS = 2.4e-7, 0.05
+TWO_ROUNDINGS, MOST_BIAS = 2.4e-7, 0.05
 _CURE = "If training led there, lower the learning rate; otherwise raise drift_tolerance."
 
 
@@ -27,18 +27,20 @@ class RoundingError(DriftError, WeightsError):
     """Drift that comes of weights which float32 cannot follow."""
 
 
+def tolerance_of(policy: Snapshot, given: float | None) -> float:
+    return max(_TOLERANCE, 2.5 * policy.rounding) if given is None else given
+
+
 def check(policy: Snapshot, batch: EpisodeBatch, scores: Scores, tolerance: float | None) -> None:
     """Raises if a log-probability moved by more than `tolerance * (1 + |log-probability|)`."""
     acted, rescored = batch.packed.log_probs, scores.log_probs.numpy()
-    if tolerance is None:
-        tolerance = max(_TOLERANCE, 2.5 * policy.rounding)
-    excess = np.abs(rescored - acted) - tolerance * (1 + np.abs(acted))
+    excess = np.abs(rescored - acted) - tolerance_of(policy, tolerance) * (1 + np.abs(acted))
     if (excess <= 0).all():
         return
     # A narrow Normal magnifies the rounding of its mean.
     means, stds = np.abs(scores.means.numpy()), scores.stds.numpy()
     with np.errstate(all="ignore"):
-        excess -= (_ROUNDING_OF_MEAN * (1 + means + stds) / stds).sum(axis=1)
+        excess -= (ROUNDING_OF_MEAN * (1 + means + stds) / stds).sum(axis=1)
     if (excess <= 0).all():
         return
     row = int(np.argmax(excess))
@@ -72,8 +74,8 @@ def unfit_for_gradient(scores: Scores) -> RoundingError | None:
     if stds.min() > _NARROW * means.max():
         return None
     with np.errstate(all="ignore"):
-        biases = np.square(_TWO_ROUNDINGS * means.max(axis=0) / stds).mean(axis=0)
-    if not (biases > _MOST_BIAS).any():
+        biases = np.square(TWO_ROUNDINGS * means.max(axis=0) / stds).mean(axis=0)
+    if not (biases > MOST_BIAS).any():
         return None
     worst = np.nanargmax(biases)
     return RoundingError(

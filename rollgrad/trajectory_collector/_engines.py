@@ -39,7 +39,7 @@ def traced_step(policy: Snapshot, deterministic: bool) -> Step:
         readings = []
 
         def step(view: PolicyView, features: tf.Tensor, state: Any) -> tuple[list[Any], Any]:
-            with _layer_norms.fusable(view.policy):
+            with _layer_norms.in_form(_layer_norms.for_onnx, view.policy):
                 dist, state = view.step(features, None, state)
             readings.append(found := read(view, dist, space, deterministic))
             return found.parameters, state

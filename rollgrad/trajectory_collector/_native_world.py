@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import trees
+from rollgrad._core import graph_spaces, trees
 from rollgrad._core.conversions import Conversions
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
@@ -69,7 +69,7 @@ class World:
         self, values: Sequence[Tree], lanes: Lanes, raw_actions: tf.Tensor, noise: tf.Tensor
     ) -> tuple[Lanes, dict[str, Tree]]:
         """Returns the lanes with their memory as it was, and what the step gave, by name."""
-        actions = _converted(self.env.action_space, raw_actions)
+        actions = graph_spaces.as_action(self.env.action_space, raw_actions)
         states, raw_rewards, terminated = native.step(self.env, lanes.states, actions, noise)
         observations, stages, seen = self._observe(values, states, lanes.stages)
         rewards, totals = tf.cast(raw_rewards, tf.float64), []
@@ -126,12 +126,3 @@ def where(flags: tf.Tensor, new: Lanes, old: Lanes) -> Lanes:
         return tf.where(rows, tf.ensure_shape(tf.cast(yes, no.dtype), no.shape), no)
 
     return Lanes(*trees.map_leaves(choose, new, old))
-
-
-def _converted(space: Any, raw: tf.Tensor) -> tf.Tensor:
-    raw = tf.reshape(raw, (-1, *space.shape))
-    if isinstance(space, gym_spaces.Discrete):
-        return tf.cast(raw, space.dtype) + int(space.start)
-    low, high = (bound.astype(np.float32) for bound in (space.low, space.high))
-    actions = tf.clip_by_value(tf.cast(raw, tf.float32), low, high)
-    return tf.cast(actions if space.dtype.kind == "f" else tf.round(actions), space.dtype)

@@ -67,7 +67,7 @@ class PackedTrajectories(NamedTuple):
 
 
 def assemble(
-    batch: EpisodeBatch,
+    batch: Any,
     log_probs: tf.Tensor,
     entropies: tf.Tensor,
     *,

@@ -17,11 +17,13 @@ class GraphStage:
         values: A nest of arrays, which its functions get as tensors.
         first_state: What `observe` carries through an episode: a nest of one row of zeros.
         reports: Whether `report` needs what the stage has seen.
+        is_frozen: Whether the wrapper would now ignore that report.
     """
 
     values: Tree = ()
     first_state: Tree = ()
     reports = False
+    is_frozen = False
 
     def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
         """Returns the observations of a reset or a step as it gives them, and the next state."""

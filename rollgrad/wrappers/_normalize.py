@@ -148,7 +148,7 @@ class Normalize(BatchWrapper):
         self._statistics = self._statistics.from_arrays(state)
 
     def graph_stage(self) -> GraphStage:
-        return _normalizing.InGraph(self._statistics)
+        return _normalizing.InGraph(self._statistics, self._frozen)
 
     def _see_by_hand(
         self, slots: np.ndarray, observations: Tree, rewards: Any, moments: Tree

@@ -89,8 +89,8 @@ class InGraph(GraphStage):
 
     reports = True
 
-    def __init__(self, statistics: Statistics) -> None:
-        self._statistics = statistics
+    def __init__(self, statistics: Statistics, is_frozen: bool) -> None:
+        self._statistics, self.is_frozen = statistics, is_frozen
         self.values = trees.with_text_keys(
             trees.map_leaves(
                 lambda each: np.array([each.mean, statistics.scale(each)]), statistics.moments

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
+from scipy import stats
 
 from rollgrad import batch_env, gradient_checks, native_envs, param_utils, policies, wrappers
 from rollgrad.native_envs import _classic_control as classic_control
@@ -78,6 +79,26 @@ class NativeEnvsTest(parameterized.TestCase):
         ):
             np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5)
         self.assertEqual(np.any(rest[1]), env_id != "Pendulum-v1")
+
+    @parameterized.parameters(*STATE_RANGES)
+    def test_first_states_from_tensors_have_gymnasiums_distribution(self, env_id):
+        ours, theirs = classic_control.BY_ID[env_id](), gym.make(env_id).unwrapped
+        noise = tf.random.stateless_uniform((2000, ours.reset_noise_size), [0, 1])
+        found, expected = ours.reset_from_noise(noise).numpy(), []
+        for seed in range(2000):
+            theirs.reset(seed=seed)
+            expected.append(theirs.state)
+        self.assertGreater(stats.ks_2samp(found, np.float32(expected)).pvalue.min(), 1e-3)
+        np.testing.assert_allclose(found.std(axis=0), np.std(expected, axis=0), rtol=0.05)
+        correlations = np.atleast_2d(np.corrcoef(found[:, found.std(axis=0) > 0].T))
+        np.testing.assert_allclose(correlations, np.eye(len(correlations)), atol=0.08)
+
+    def test_a_way_to_reset_is_not_inherited_beside_a_new_one(self):
+        class Upright(native_envs.Pendulum):
+            def reset_from_noise(self, noise):
+                return 0 * noise
+
+        np.testing.assert_array_equal(make(Upright, 2).reset(seed=0), [[1, 0, 0]] * 2)
 
     @parameterized.parameters(
         ("CartPole-v1", {"hidden_sizes": (8,)}),
@@ -198,8 +219,8 @@ class NativeTable(native_envs.NativeEnv):
         self.mdp, self.max_episode_steps = mdp, mdp.horizon
         self.observation_space, self.action_space = mdp.observation_space, mdp.action_space
 
-    def reset(self, generator):
-        return [0]
+    def reset_from_noise(self, noise):
+        return tf.zeros((noise.shape[0], 1))
 
     def observe(self, states):
         return states[:, 0]
