@@ -75,6 +75,16 @@ py_library(
 )
 
 py_library(
+    name = "scoring",
+    srcs = glob(["rollgrad/_scoring/**/*.py"]),
+    deps = [
+        ":env_spec",
+        ":graphs",
+        ":rollout",
+    ],
+)
+
+py_library(
     name = "datasets",
     srcs = glob(["rollgrad/datasets/**/*.py"]),
     deps = [":batch_env"],
@@ -111,9 +121,7 @@ py_library(
     name = "policies",
     srcs = glob(["rollgrad/policies/**/*.py"]),
     deps = [
-        ":env_spec",
-        ":graphs",
-        ":rollout",
+        ":scoring",
         ":wrappers",
     ],
 )

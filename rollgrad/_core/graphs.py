@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import itertools
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -58,7 +60,14 @@ class Graph:
             # A user's code branches on a tensor. AutoGraph is too slow and noisy to use unasked.
             self.concrete = trace(autograph=True)
         self._result_form = result_forms[-1]
-        self._captured = self.concrete.captured_inputs
+        self._captured, self._jit_compile = self.concrete.captured_inputs, jit_compile
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy takes and gives flat lists, and has no gradient. It may capture nothing."""
+        graph = self.concrete.graph
+        names = [[each.name for each in tensors] for tensors in (graph.inputs, graph.outputs)]
+        definition = graph.as_graph_def().SerializeToString()
+        return _imported, (definition, *names, self.specs, self._jit_compile)
 
     def __call__(self, *arguments: Any) -> Any:
         return self.nest(self.flat(present(arguments)))
@@ -164,6 +173,28 @@ def form_of(arguments: Any) -> tuple[Any, ...]:
 
 def present(nest: Any) -> list[Any]:
     return [leaf for leaf in tf.nest.flatten(nest) if leaf is not None]
+
+
+def _imported(
+    serialized: bytes, inputs: list[str], outputs: list[str], specs: list[Any], jit_compile: bool
+) -> Graph:
+    definition = tf.compat.v1.GraphDef.FromString(serialized)
+    functions, suffix = definition.library.function, uuid.uuid4().hex
+    # TensorFlow would take a function of this process for one of the same name.
+    names = {each.signature.name: f"{each.signature.name}_{suffix}" for each in functions}
+    for node in itertools.chain(definition.node, *(each.node_def for each in functions)):
+        node.op = names.get(node.op, node.op)
+        for value in node.attr.values():
+            for called in [value.func] if value.HasField("func") else value.list.func:
+                called.name = names[called.name]
+    for each in functions:
+        each.signature.name = names[each.signature.name]
+
+    def run(tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        given = dict(zip(inputs, tensors, strict=True))
+        return tf.graph_util.import_graph_def(definition, given, outputs) if outputs else []
+
+    return Graph(run, (specs,), jit_compile=jit_compile)
 
 
 def _form(nest: Any) -> Any:

@@ -1,5 +1,6 @@
 """A graph on the tape as one operation, which keeps its inputs and nothing that it computed."""
 
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -45,6 +46,12 @@ class Recomputing:
         self._real = [i for i, each in enumerate(graph.concrete.outputs) if each.dtype.is_floating]
         self._products: dict[bool, _Product] = {}
         self._transposed: tuple[Recomputing, list[int]] | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A graph's own gradients do not survive pickling, so the products are derived first."""
+        for is_lean in {False, bool(self._optional)}:
+            Recomputing._product(self, is_lean)
+        return {**vars(self), "_without_optional": None, "_transposed": None}
 
     def __call__(self, inputs: Sequence[Any], data: Data, n_passed: int = 0) -> list[tf.Tensor]:
         """Returns the outputs, and after them the first `n_passed` inputs.
@@ -135,17 +142,14 @@ class Compiled(Recomputing):
         n_inputs: As for `Recomputing`.
         function: What `graph` does, on flat lists. It is traced at once. It may call no other
             graph: XLA would take that one's inputs for constants, and compile again for each.
-        on_failure: Is told why XLA cannot compile it.
     """
 
-    def __init__(
-        self, graph: graphs.Graph, n_inputs: int, function: Flat, on_failure: Callable[[str], None]
-    ) -> None:
+    def __init__(self, graph: graphs.Graph, n_inputs: int, function: Flat) -> None:
         super().__init__(graph, n_inputs)
         with tf.init_scope():
             self._compiled = graphs.Graph(function, (graph.specs,), jit_compile=True)
         self._compiled_product = self._trace_product(function, jit_compile=True)
-        self._on_failure, self._has_failed = on_failure, False
+        self._has_failed = False
 
     def _forward(self, inputs: Sequence[Any]) -> list[tf.Tensor]:
         return self._try(self._compiled, inputs) or super()._forward(inputs)
@@ -165,7 +169,12 @@ class Compiled(Recomputing):
             return None if self._has_failed else graph.flat(inputs)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             self._has_failed = True
-            self._on_failure(" ".join(error.message.split())[:300])
+            cause = " ".join(error.message.split())[:300]
+            warnings.warn(
+                f"The recurrent policy is scored more slowly, since XLA cannot compile it: {cause}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
             return None
 
 

@@ -10,13 +10,13 @@ import tensorflow as tf
 from rollgrad._core import checks, packing, records, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
+from rollgrad._scoring.lanes import Spans
 from rollgrad.env_spec import EnvSpec
 from rollgrad.learners import value_networks
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.policies import Capabilities, PolicyLike, variables
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes
-from rollgrad.trajectory_collector.lanes import Spans
 
 # One pass over a copy of the steps and the final observations is quicker than two.
 _MOST_BYTES_JOINED = 2**22

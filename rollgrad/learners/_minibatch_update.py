@@ -10,11 +10,13 @@ import tensorflow as tf
 
 from rollgrad._core import graphs, trees
 from rollgrad._core.records import EpisodeBatch
+from rollgrad._scoring.features import Features
+from rollgrad._scoring.lanes import Spans
+from rollgrad._scoring.rows import columns_of
 from rollgrad.learners import _critic, added_losses
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.learners._sample_loss import Call, Data, Sample, SampleLoss, named
 from rollgrad.learners.descent import Descent
-from rollgrad.policies.features import Features
 from rollgrad.policies.view import PolicyView
 from rollgrad.trajectory_collector import scoring
 
@@ -97,7 +99,7 @@ class MinibatchUpdate:
         policy = None if own is None else PolicyView(own).learning_from(batch)
         values = None if critic is None else _critic.snapshot_of(critic, batch)
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
-        data = Data(batch.packed.observations, scoring.columns_of(batch.packed), by_row)
+        data = Data(batch.packed.observations, columns_of(batch.packed), by_row)
         return Call(policy, values, features, fixed), data, numbers
 
     def _step(self, forward: Callable[[], Any], apply: Any) -> tuple[tf.Tensor, Any]:
@@ -123,7 +125,7 @@ class MinibatchUpdate:
     ) -> Any:
         """Takes any policy and record."""
         adding = [each for each in call.networks if added_losses.are_added(each, data.inputs)]
-        spans, totals = scoring.spans_of(minibatches[0].batch), []
+        spans, totals = Spans.of(minibatches[0].batch), []
         of_scores = traced or functools.partial(self._loss, call)
 
         def forward(minibatch: Minibatch) -> tuple[Any, ...]:

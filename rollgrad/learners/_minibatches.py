@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from rollgrad._core import checks, packing, records, trees
 from rollgrad._core.records import EpisodeBatch
+from rollgrad._scoring.lanes import Spans
 from rollgrad.policies import PolicyLike, protocols
 from rollgrad.policies.view import PolicyView
 from rollgrad.trajectory_collector import scoring
-from rollgrad.trajectory_collector.lanes import Spans
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -40,7 +40,7 @@ class Minibatch:
         """Returns a log-probability and an entropy for each row, under any tape that is open."""
         snapshot = PolicyView(policy).learning_from(self.batch, weights)
         steps = records.Steps(**trees.take(vars(self.batch.packed), self.rows))
-        spans = self.spans(scoring.spans_of(self.batch), snapshot.view.capabilities.is_recurrent)
+        spans = self.spans(Spans.of(self.batch), snapshot.view.capabilities.is_recurrent)
         return scoring.score(snapshot, steps, spans)[:2]
 
     def spans(self, of_batch: Spans, is_recurrent: bool) -> Spans:

@@ -9,11 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import graphs
+from rollgrad._scoring.features import Features
+from rollgrad._scoring.lanes import Spans
 from rollgrad.learners import descent
-from rollgrad.policies.features import Features
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import scoring
-from rollgrad.trajectory_collector.lanes import Spans
 
 _MANY_TRACES = 4
 

@@ -11,10 +11,10 @@ import tensorflow as tf
 from rollgrad._core import trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
+from rollgrad._scoring.lanes import Spans
 from rollgrad.policies import PolicyLike, substitution, variables
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes
-from rollgrad.trajectory_collector.lanes import Spans
 
 # Before 3.14 an activity regulariser is a sum over the rows, so it would grow with the batch.
 _KERAS_SUMS_ACTIVITY = tuple(map(int, keras.version().split(".")[:2])) < (3, 14)

@@ -11,6 +11,8 @@ import tensorflow_probability as tfp
 from rollgrad._core import records, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
+from rollgrad._scoring.lanes import Spans
+from rollgrad._scoring.rows import columns_of
 from rollgrad.policies import PolicyLike, distributions, variables
 from rollgrad.policies.distributions import tfd
 from rollgrad.policies.view import PolicyView, Snapshot
@@ -62,7 +64,7 @@ class TrustRegion:
     def _first_derivative(self) -> tuple[tf.GradientTape, list[Any], list[Any]]:
         batch, own = self._batch, [variables.as_tf(v) for v in variables.trainable(self._policy)]
         policy, steps = self._snapshot(self._policy), batch.packed
-        arguments = scoring.spans_of(batch), steps.observations, scoring.columns_of(steps)
+        arguments = Spans.of(batch), steps.observations, columns_of(steps)
         with tf.GradientTape(persistent=True) as outer:
             with tf.GradientTape() as inner:
                 divergence = tf.reduce_mean(_FROM_ITSELF.over(policy, *arguments)[0])
@@ -81,7 +83,7 @@ class TrustRegion:
     def _chunks(self, policy: PolicyLike) -> Iterator[tuple[Any, Tree, Tree]]:
         batch = self._batch
         size = max(1, _MOST_NUMBERS // batch.spec.total_obs_dim)
-        actions, _, unsquashed = scoring.columns_of(batch.packed)
+        actions, _, unsquashed = columns_of(batch.packed)
         for index, dist in enumerate(scoring.distributions_of(self._snapshot(policy), batch, size)):
             yield dist, *trees.take((actions, unsquashed), slice(index * size, (index + 1) * size))
 

@@ -15,10 +15,10 @@ import tensorflow as tf
 
 from rollgrad._core import forks, graphs, spaces
 from rollgrad._core.records import EpisodeBatch
+from rollgrad._scoring.features import Features
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import distributions, fingerprints, protocols, tracing, variables
 from rollgrad.policies.base import Policy, check_keras_backend
-from rollgrad.policies.features import Features
 from rollgrad.policies.protocols import PolicyLike
 
 _PROBE_ROWS = 5

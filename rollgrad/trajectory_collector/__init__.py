@@ -11,6 +11,7 @@ import tensorflow as tf
 from rollgrad._core import checks, graphs, records
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
+from rollgrad._scoring.lanes import Spans
 from rollgrad.batch_env import BatchEnv
 from rollgrad.datasets import Dataset
 from rollgrad.env_spec import EnvSpec
@@ -122,7 +123,7 @@ def score_trajectories(
             "Scoring needs a policy with get_dist(features): a callable cannot be asked for the "
             "probability of an action that it took before."
         )
-    scores = scoring.score(view.at(batch.spec, weights), batch.packed, scoring.spans_of(batch))
+    scores = scoring.score(view.at(batch.spec, weights), batch.packed, Spans.of(batch))
     log_probs = scores.log_probs if batch.deterministic else trajectories.guarded(scores)
     return PackedTrajectories(batch, log_probs, scores.entropies, None, None).padded()
 

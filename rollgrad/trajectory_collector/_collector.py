@@ -12,6 +12,7 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad._rollout import streams
 from rollgrad._rollout.schedule import Plan
+from rollgrad._scoring.lanes import Spans
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.native_envs.group import NativeGroup
@@ -318,7 +319,7 @@ class Collector:
     def _scored(self, policy: Snapshot, acted: _actor_choice.Acted) -> PackedTrajectories:
         batch, actor, engine, taped = acted
         if taped is None:
-            scores = scoring.score(policy, batch.packed, scoring.spans_of(batch))
+            scores = scoring.score(policy, batch.packed, Spans.of(batch))
             _drift.check(policy, batch, scores, self._drift_tolerance)
             policy.view.note_check_for(batch)
             taped = trajectories.guarded(scores, of_modes=batch.deterministic), scores.entropies

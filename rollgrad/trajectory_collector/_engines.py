@@ -12,7 +12,7 @@ from rollgrad._rollout import families, heads, onnx_engine
 from rollgrad._rollout.actors import SlotStates
 from rollgrad.policies import distributions, reading, tracing
 from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import _layer_norms
+from rollgrad.trajectory_collector import _layer_norms, _scans
 
 # The latest conversions by their graphs' digests, so that a policy's copies share one.
 _models: collections.OrderedDict[bytes, onnx_engine.Model | str] = collections.OrderedDict()
@@ -79,8 +79,7 @@ def first_state(policy: Snapshot) -> list[tf.Tensor]:
     """Returns the leaves of the state at an episode's start, of one row."""
     if not policy.view.capabilities.is_recurrent:
         return []
-    one_row = np.zeros(1, bool)
-    return tf.nest.flatten(policy.function("first state", PolicyView.first_state, one_row)(one_row))
+    return _scans.first_state(policy)(policy.values(), lambda: [np.zeros(1, bool)])
 
 
 def fastest(policy: Snapshot, step: Step) -> tuple[Any, str]:

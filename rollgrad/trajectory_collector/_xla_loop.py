@@ -8,7 +8,7 @@ from tensorflow.experimental import numpy as tnp
 
 from rollgrad._core import trees
 from rollgrad._core.trees import Tree
-from rollgrad.policies.features import Features
+from rollgrad._scoring.features import Features
 from rollgrad.trajectory_collector import _engines
 from rollgrad.trajectory_collector._native_world import Lanes, World, where
 

@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import graphs, trees
 from rollgrad._core.recomputing import Recomputing
 from rollgrad._core.trees import Tree
+from rollgrad._scoring import routes
+from rollgrad._scoring.lanes import Spans
+from rollgrad._scoring.rows import Rows
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _scans
-from rollgrad.trajectory_collector._rows import Rows, StepFunction, even_slices, from_inputs, joined
-from rollgrad.trajectory_collector.lanes import Spans
+from rollgrad.trajectory_collector._scans import StepFunction, from_inputs
 
 # What the intermediate values of one chunk may take, and the rows past which caches lose.
 _CHUNK_BYTES = 2**25
@@ -43,54 +44,39 @@ class Pass:
     ) -> list[tf.Tensor]:
         """Returns each output for all the packed rows, under any tape that is open."""
         rows = Rows(policy.view.features_of(policy.spec), observations, columns)
-        n_rows = int(spans.lengths.sum())
-        _keep_freed_memory()
-        if not (policy.view.capabilities.is_recurrent and self.carries_state):
-            return self._by_row(policy, rows, n_rows, [])
-        if policy.trace is None:
+        if policy.trace is not None:
+            return self.route(policy, rows, routes.is_long(spans))(policy.values(), rows, spans)
+        if policy.view.capabilities.is_recurrent and self.carries_state:
             return _scans.eagerly(self.step, policy, rows, spans)
-        most = self._rows_that_fit(policy, rows)
-        if _scans.is_worth_compiling(policy, spans.lengths, most):
-            states = _scans.compiled_states(policy, rows, spans, most)
-            return self._by_row(policy, rows, n_rows, states)
-        window = self._derive(
-            policy,
-            rows,
-            "scan",
-            lambda: _scans.window_of(*self._step_graphs(policy, rows), self.optional, policy, rows),
+        step = functools.partial(from_inputs, self.step, rows.features)
+        return policy.eagerly(step)((), trees.map_leaves(tf.constant, rows[:]))[0]
+
+    def route(self, policy: Snapshot, rows: Rows, is_long: bool) -> routes.Route:
+        """Returns the way for a traced policy over any rows of this form."""
+        (graph, lean), most = self._step_graphs(policy, rows), self._rows_that_fit(policy, rows)
+        is_recurrent = policy.view.capabilities.is_recurrent and self.carries_state
+        if is_recurrent and not (is_long and _scans.can_be_compiled(policy, most)):
+            window = self._derive(
+                policy,
+                rows,
+                "scan",
+                lambda: _scans.window_of(graph, lean, self.optional, policy, rows),
+            )
+            return routes.InWindows(_scans.first_state(policy), window, most)
+        n_inputs = len(graph.specs) - len(graphs.present(rows.example))
+        chunk = self._derive(
+            policy, rows, "chunk", lambda: Recomputing(graph, n_inputs, self.optional, lambda: lean)
         )
-        return _scans.in_windows(window, policy, rows, spans, most)
+        by_row = routes.ByRow(chunk, min(_MOST_ROWS, most))
+        if not is_recurrent:
+            return by_row
+        states = _scans.first_state(policy), _scans.compiled_states(policy, rows)
+        return routes.StatesFirst(routes.InWindows(*states, most), by_row)
 
     def rows_that_fit(self, policy: Snapshot, observations: Tree, columns: Tree = ()) -> int:
         """Returns how many rows like these a traced policy may take at once."""
         features = policy.view.features_of(policy.spec)
         return self._rows_that_fit(policy, Rows(features, observations, columns))
-
-    def _by_row(
-        self, policy: Snapshot, rows: Rows, n_rows: int, states: list[tf.Tensor]
-    ) -> list[tf.Tensor]:
-        """Takes the leaves of each row's state, if there is one."""
-        if policy.trace is None:
-            step = functools.partial(from_inputs, self.step, rows.features)
-            return policy.eagerly(step)((), trees.map_leaves(tf.constant, rows[:]))[0]
-        (graph, lean), values = self._step_graphs(policy, rows), policy.values()
-        call = self._derive(
-            policy,
-            rows,
-            "chunk",
-            lambda: Recomputing(graph, len(values) + len(states), self.optional, lambda: lean),
-        )
-        chunks, parts = even_slices(n_rows, min(_MOST_ROWS, self._rows_that_fit(policy, rows))), []
-        sizes = [min(chunk.stop, n_rows) - chunk.start for chunk in chunks]
-        pieces = [[each] if len(chunks) == 1 else tf.split(each, sizes) for each in states]
-        for index, chunk in enumerate(chunks):
-            n_passed = len(values) if index + 1 < len(chunks) else 0
-            inputs = [*values, *(each[index] for each in pieces)]
-            outputs = call(inputs, functools.partial(rows.flat, chunk), n_passed)
-            end = len(outputs) - n_passed
-            parts.append(outputs[: end - len(states)])
-            values = outputs[end:]
-        return list(map(joined, zip(*parts, strict=True)))
 
     def _step_graphs(self, policy: Snapshot, rows: Rows) -> tuple[graphs.Graph, graphs.Graph]:
         """Returns the step; and the same with no gradient through its optional outputs."""
@@ -121,15 +107,6 @@ class Pass:
 
 
 STATES = Pass("states", _scans.state_before)
-
-
-@functools.cache
-def _keep_freed_memory() -> None:
-    """Once glibc has seen a block this large freed, it keeps a chunk's memory for the next chunk.
-
-    Otherwise a third of the time goes into page faults. No page of the block is ever touched.
-    """
-    np.empty(31 * 2**20, np.uint8)
 
 
 def _bytes_of_a_row(graph: graphs.Graph) -> int:

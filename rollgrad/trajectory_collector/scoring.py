@@ -9,10 +9,11 @@ import tensorflow as tf
 from rollgrad._core import forks, trees
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._core.trees import Tree
+from rollgrad._scoring.lanes import Spans
+from rollgrad._scoring.rows import columns_of
 from rollgrad.policies import distributions
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes
-from rollgrad.trajectory_collector.lanes import Spans
 
 
 class Scores(NamedTuple):
@@ -31,11 +32,6 @@ class Scores(NamedTuple):
     stds: tf.Tensor
 
 
-def columns_of(steps: Steps) -> tuple[Tree, ...]:
-    """Returns what `score_step` takes after the features."""
-    return trees.with_text_keys((steps.actions, steps.action_masks, steps.unsquashed_actions))
-
-
 def score_step(
     view: PolicyView, state: Any, features: tf.Tensor, actions: Tree, masks: Any, unsquashed: Tree
 ) -> tuple[list[tf.Tensor], Any]:
@@ -49,11 +45,6 @@ def score_step(
 SCORING = row_passes.Pass("score", score_step, optional=(1,))
 
 
-def spans_of(batch: EpisodeBatch) -> Spans:
-    is_carried = batch.first_steps > 0
-    return Spans(batch.lengths, is_carried if is_carried.any() else None, batch.first_states)
-
-
 def score(policy: Snapshot, steps: Steps, spans: Spans) -> Scores:
     """Scores packed steps, under any tape that is open."""
     forks.TENSORFLOW.check()
@@ -64,7 +55,7 @@ def distributions_of(policy: Snapshot, batch: EpisodeBatch, most_rows: int) -> I
     """Yields a distribution for each run of `most_rows` steps of the record."""
     view, steps, leaves = policy.view, batch.packed, []
     if view.capabilities.is_recurrent:
-        leaves = row_passes.STATES.over(policy, spans_of(batch), steps.observations)
+        leaves = row_passes.STATES.over(policy, Spans.of(batch), steps.observations)
     for start in range(0, batch.n_steps, most_rows):
         rows = slice(start, start + most_rows)
         state = tf.nest.pack_sequence_as(view.initial_state(1), [leaf[rows] for leaf in leaves])

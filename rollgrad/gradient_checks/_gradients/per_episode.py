@@ -8,6 +8,7 @@ import tensorflow as tf
 from rollgrad import trajectory_collector
 from rollgrad._core import trees
 from rollgrad._core.records import EpisodeBatch, Steps
+from rollgrad._scoring.lanes import Spans
 from rollgrad.gradient_checks._gradients import flatten, sampling
 from rollgrad.policies import PolicyLike, variables
 from rollgrad.policies.view import PolicyView
@@ -33,7 +34,7 @@ def per_episode_gradients(
     batch, own = scored.batch, variables.trainable(policy)
     sampling.check_storable(len(batch), _size(policy))
     weights = batch.pack(_sensitivities(policy, scored, loss_fn))
-    snapshot, spans = PolicyView(policy).at(batch.spec), scoring.spans_of(batch)
+    snapshot, spans = PolicyView(policy).at(batch.spec), Spans.of(batch)
     gradients = np.empty((len(batch), _size(policy)), np.float32)
     for episode, (first, length) in enumerate(zip(batch.first_rows, batch.lengths, strict=True)):
         steps, upstream = trees.take((vars(batch.packed), weights), slice(first, first + length))

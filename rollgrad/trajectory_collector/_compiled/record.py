@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._scoring.features import Features
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies.features import Features
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -1,18 +1,15 @@
 """A record's rows as a step's graph takes them, a chunk at a time."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from rollgrad._core import graphs, trees
+from rollgrad._core.records import Steps
 from rollgrad._core.trees import Tree
-from rollgrad.policies.features import Features
-from rollgrad.policies.view import PolicyView
-
-# (view, state, features, *columns) -> (a list of outputs with a row each, the next state)
-StepFunction = Callable[..., tuple[list[tf.Tensor], Any]]
+from rollgrad._scoring.features import Features
 
 
 class Rows:
@@ -36,11 +33,9 @@ class Rows:
         return graphs.present(self[index])
 
 
-def from_inputs(
-    step: StepFunction, features: Features, view: PolicyView, state: Any, row: Any
-) -> tuple[list[tf.Tensor], Any]:
-    inputs, columns = row
-    return step(view, state, features.in_graph(inputs), *columns)
+def columns_of(steps: Steps) -> tuple[Tree, ...]:
+    """Returns what scoring takes of a step, besides its observation."""
+    return trees.with_text_keys((steps.actions, steps.action_masks, steps.unsquashed_actions))
 
 
 def joined(parts: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import packing, trees
+from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad._rollout import actors
 
@@ -23,6 +24,11 @@ class Spans(NamedTuple):
     lengths: np.ndarray
     is_carried: np.ndarray | None = None
     states: tuple[np.ndarray, ...] = ()
+
+    @staticmethod
+    def of(batch: EpisodeBatch) -> "Spans":
+        is_carried = batch.first_steps > 0
+        return Spans(batch.lengths, is_carried if is_carried.any() else None, batch.first_states)
 
     @staticmethod
     def loose(rows: Tree) -> "Spans":
