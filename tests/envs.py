@@ -317,3 +317,29 @@ class InDict(gym.ObservationWrapper):
     def observation(self, observation):
         parts = {"image": observation, "vector": self.np_random.random(2, np.float32)}
         return {key: parts[key] for key in self.observation_space}
+
+
+class Pictures(gym.Env):
+    """Shows random images for a random number of steps, and pays for an action that fits one."""
+
+    observation_space, action_space = IMAGE_SPACE, spaces.Discrete(3)
+    most_steps, gives_masks, ignores_seeds = 6, False, False
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=int.from_bytes(os.urandom(4)) if self.ignores_seeds else seed)
+        self.steps_left = self.np_random.integers(1, self.most_steps + 1)
+        return self.show()
+
+    def step(self, action):
+        self.steps_left -= 1
+        reward = float(self.image[0, 0, action]) / 255
+        image, info = self.show()
+        return image, reward, bool(self.steps_left == 0), False, info
+
+    def show(self):
+        self.image = self.np_random.integers(0, 256, IMAGE_SPACE.shape, np.uint8)
+        info = {"action_mask": np.arange(3) != self.image[1, 1, 1] % 3}
+        return self.image, info if self.gives_masks else {}
+
+    def evaluate(self, function):
+        return function()

@@ -4,11 +4,12 @@ import functools
 import hashlib
 import itertools
 import uuid
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python.eager import record
+from tensorflow.python.eager import context, record
 
 from rollgrad._core import forks
 
@@ -34,6 +35,7 @@ class Graph:
     Attributes:
         concrete: TensorFlow's function, from a flat list of tensors to another.
         specs: Of those inputs.
+        outputs: Its symbolic outputs. Differentiating it adds others to those of `concrete`.
     """
 
     def __init__(
@@ -59,13 +61,14 @@ class Graph:
         except tf.errors.OperatorNotAllowedInGraphError:
             # A user's code branches on a tensor. AutoGraph is too slow and noisy to use unasked.
             self.concrete = trace(autograph=True)
+        self.outputs = list(self.concrete.outputs)
         self._result_form = result_forms[-1]
         self._captured, self._jit_compile = self.concrete.captured_inputs, jit_compile
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The copy takes and gives flat lists, and has no gradient. It may capture nothing."""
         graph = self.concrete.graph
-        names = [[each.name for each in tensors] for tensors in (graph.inputs, graph.outputs)]
+        names = [[each.name for each in tensors] for tensors in (graph.inputs, self.outputs)]
         definition = graph.as_graph_def().SerializeToString()
         return _imported, (definition, *names, self.specs, self._jit_compile)
 
@@ -93,7 +96,7 @@ class Graph:
         """It is equal for two traces of the same computation, whatever their layers are named."""
         graph = self.concrete.graph
         numbers = {operation.name: i for i, operation in enumerate(graph.get_operations())}
-        digest = hashlib.sha256(str([numbers[each.op.name] for each in graph.outputs]).encode())
+        digest = hashlib.sha256(str([numbers[each.op.name] for each in self.outputs]).encode())
         for node in self._nodes():
             sources = (name.lstrip("^").partition(":") for name in node.input)
             digest.update(f"{node.op}{[(numbers.get(n, n), i) for n, _, i in sources]}".encode())
@@ -194,7 +197,11 @@ def _imported(
         given = dict(zip(inputs, tensors, strict=True))
         return tf.graph_util.import_graph_def(definition, given, outputs) if outputs else []
 
-    return Graph(run, (specs,), jit_compile=jit_compile)
+    graph = Graph(run, (specs,), jit_compile=jit_compile)
+    for each in functions:  # Private calls of TensorFlow's: its import leaves these out.
+        context.context().add_function_def(each)
+        weakref.finalize(graph, context.remove_function, each.signature.name).atexit = False
+    return graph
 
 
 def _form(nest: Any) -> Any:

@@ -7,6 +7,7 @@ from rollgrad._core import checks
 
 BASELINES = ("leave_one_out", "mean", "none", "value")
 OPTIMIZERS = ("adam", "sgd", "rmsprop")
+SCORINGS = ("parent", "workers")
 SCHEDULED = ("clip", "entropy_weight")
 
 _FRACTIONS = ("discount", "gae_lambda")
@@ -40,6 +41,8 @@ def check(name: str, value: Any) -> Any:
         return float(value)
     if name == "baseline":
         checks.check_choice(name, value, BASELINES)
+    elif name == "scoring":
+        checks.check_choice(name, value, SCORINGS)
     elif name == "optimizer" and not hasattr(value, "apply_gradients"):
         checks.check_choice("optimizer, if it is no Keras optimiser,", value, OPTIMIZERS)
     elif name in ("loss_fn", "extra_loss") and not callable(value):

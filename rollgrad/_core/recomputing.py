@@ -43,7 +43,7 @@ class Recomputing:
     ) -> None:
         self._graph, self._n_inputs = graph, n_inputs
         self._optional, self._without_optional = optional, without_optional
-        self._real = [i for i, each in enumerate(graph.concrete.outputs) if each.dtype.is_floating]
+        self._real = [i for i, each in enumerate(graph.outputs) if each.dtype.is_floating]
         self._products: dict[bool, _Product] = {}
         self._transposed: tuple[Recomputing, list[int]] | None = None
 
@@ -128,7 +128,7 @@ class Recomputing:
             reached[:] = [i for i, each in zip(real, found, strict=True) if each is not None]
             return [tf.convert_to_tensor(each) for each in found if each is not None]
 
-        specs, outputs, n_inputs = self._graph.specs, self._graph.concrete.outputs, self._n_inputs
+        specs, outputs, n_inputs = self._graph.specs, self._graph.outputs, self._n_inputs
         examples = specs[:n_inputs], [outputs[i] for i in self._real], specs[n_inputs:]
         with tf.init_scope():
             return _Product(graphs.Graph(product, examples, jit_compile=jit_compile), reached)

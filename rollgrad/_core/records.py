@@ -207,7 +207,7 @@ class EpisodeBatch:
         chosen, rows = packing.select(self.lengths, indices)
         return dataclasses.replace(
             self,
-            packed=Steps(**trees.take(vars(self.packed), rows)),
+            packed=Steps(**trees.take(fields_of(self.packed), rows)),
             infos=None if self.infos is None else tuple(self.infos[i] for i in chosen),
             **trees.take(_per_episode(self), chosen),
         )
@@ -229,12 +229,17 @@ class EpisodeBatch:
             n_worlds = fields["worlds"].max() + 1
         has_infos = all(batch.infos is not None for batch in batches)
         return EpisodeBatch(
-            packed=Steps(**trees.concatenate([vars(batch.packed) for batch in batches])),
+            packed=Steps(**trees.concatenate([fields_of(batch.packed) for batch in batches])),
             infos=tuple(i for batch in batches for i in batch.infos or ()) if has_infos else None,
             spec=batches[0].spec,
             deterministic=any(batch.deterministic for batch in batches),
             **trees.concatenate(per_episode),
         )
+
+
+def fields_of(record: Steps | EpisodeBatch) -> dict[str, Any]:
+    """Is `vars`, with the fields that are fetched on demand and without the cached views."""
+    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
 
 
 def record_of(collected: Any) -> EpisodeBatch:
@@ -254,5 +259,5 @@ def _per_episode(batch: EpisodeBatch) -> dict[str, Any]:
 
 
 def _form(batch: EpisodeBatch) -> tuple[tuple[str, tuple[int, ...]], ...]:
-    fields = vars(batch.packed) | {"final_infos": batch.final_infos}
+    fields = fields_of(batch.packed) | {"final_infos": batch.final_infos}
     return tuple((name, leaf.shape[1:]) for name, leaf in trees.named_leaves(fields))

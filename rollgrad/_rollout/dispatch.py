@@ -1,7 +1,8 @@
 """Runs the rollout loop on a batch's groups and joins what they return."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,16 @@ from rollgrad._rollout.actors import Actor
 from rollgrad._rollout.schedule import Plan
 from rollgrad.batch_env import BatchEnv
 
+Job = Callable[[Any], Any]
+# Stands in for `backend.run`. It also takes what makes the job again, for a new worker.
+Runner = Callable[[Job, Callable[[], Job]], list[Any]]
+
+
+class Share(NamedTuple):
+    episodes: np.ndarray
+    batch: EpisodeBatch | None
+    reports: list[Any]
+
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
@@ -18,14 +29,14 @@ class _Job:
     actor: Actor
     plan: Plan
 
-    def __call__(self, group: Any) -> tuple[np.ndarray, EpisodeBatch | None, list[Any]]:
+    def __call__(self, group: Any) -> Share:
         around = stages.Stages(group, self.layers)
         batch = loop.run_episodes(around.top, self.actor, self.plan)
-        return self.plan.episodes_of(group.layout), batch, around.report()
+        return Share(self.plan.episodes_of(group.layout), batch, around.report())
 
 
 def roll_out(
-    env: BatchEnv, actor: Actor, plan: Plan, *, in_workers: bool, learn: bool
+    env: BatchEnv, actor: Actor, plan: Plan, *, runner: Runner | None, learn: bool
 ) -> EpisodeBatch:
     """Returns the plan's episodes in order.
 
@@ -33,14 +44,13 @@ def roll_out(
         env: The batch.
         actor: Chooses the actions.
         plan: What to run.
-        in_workers: Send the actor to the environments, if the wrappers can go too. Otherwise
-            it stays here, and each step goes to them.
+        runner: Sends the actor to the environments. Without one it stays here, and each step goes
+            to them.
         learn: Whether wrappers may update their statistics afterwards.
     """
     job = _Job(stages.Layers.of(env, plan.use_action_masks), actor, plan)
-    backend = env.batch_core.backend
     with blas.one_thread():
-        results = backend.run(job) if in_workers and can_travel(env) else [job(backend)]
+        results = runner(job, lambda: job) if runner else [job(env.batch_core.backend)]
     episodes, batches, reports = zip(*results, strict=True)
     del results
     stages.hand_in(env, reports, learn=learn)
@@ -50,8 +60,9 @@ def roll_out(
     del batches  # So that no third copy of the observations is made.
     numbers = np.concatenate(episodes)
     joined = dataclasses.replace(joined, worlds=numbers // env.batch_layout.world_size)
-    return joined[np.argsort(numbers)[: plan.n_episodes]]
+    is_in_order = np.array_equal(numbers, np.arange(plan.n_episodes))
+    return joined if is_in_order else joined[np.argsort(numbers)[: plan.n_episodes]]
 
 
-def can_travel(env: BatchEnv) -> bool:
-    return all(each.runs_in_workers for each in env.batch_wrappers)
+def plain_runner(env: BatchEnv) -> Runner:
+    return lambda job, _: env.batch_core.backend.run(job)

@@ -79,7 +79,7 @@ class Segments:
         plan: Plan,
         n_steps: int,
         *,
-        in_workers: bool,
+        runner: dispatch.Runner | None,
         learn: bool,
     ) -> tuple[EpisodeBatch, dict[str, int]]:
         """Also returns, for each cause, how many open episodes were started afresh."""
@@ -87,13 +87,20 @@ class Segments:
         # If this call fails, nobody knows how far the streams got.
         before, self._name = self._name, None
         job = functools.partial(_Job, layers, actor, plan, n_steps, before, after)
-        backend, in_workers = env.batch_core.backend, in_workers and dispatch.can_travel(env)
+        standing, blocks = self.standing, self._actions
+
+        def from_scratch() -> _Job:
+            return job((standing, _joined(blocks)))
+
         answers: list[Any] = []
         while not answers or not all(isinstance(each, Segment) for each in answers):
-            is_needed = bool(answers) or before is None
-            call = job((self.standing, _joined(self._actions)) if is_needed else None)
+            call = from_scratch() if answers or before is None else job(None)
             with blas.one_thread():
-                new = backend.run(call) if in_workers else [call(backend, self._kept)]
+                new = (
+                    runner(call, from_scratch)
+                    if runner
+                    else [call(env.batch_core.backend, self._kept)]
+                )
             answers = [answers[i] if each == _DONE else each for i, each in enumerate(new)]
         batches, standings, actions, reports, losses = zip(*answers, strict=True)
         stages.hand_in(env, reports, learn=learn)
@@ -101,9 +108,9 @@ class Segments:
         if len(batches) > 1:
             worlds = np.concatenate([each.worlds for each in batches])
             batch = dataclasses.replace(EpisodeBatch.concatenate(batches), worlds=worlds)
-        standing = trees.concatenate(standings)
-        needed = self._needed([*self._actions, trees.concatenate(actions)], standing)
-        self.standing, self._actions, self._name = standing, needed, after
+        latest = trees.concatenate(standings)
+        needed = self._needed([*blocks, trees.concatenate(actions)], latest)
+        self.standing, self._actions, self._name = latest, needed, after
         causes = {cause for lost in losses for cause in lost}
         return batch, {cause: sum(lost.get(cause, 0) for lost in losses) for cause in causes}
 
@@ -121,6 +128,11 @@ class Segments:
         while len(blocks) > 1 and blocks[0][0].shape[1] <= spare:
             spare -= blocks.pop(0)[0].shape[1]
         return [tuple(leaf[:, max(spare, 0) :] for leaf in blocks[0]), *blocks[1:]]
+
+
+def forget_stream(group: Any) -> None:
+    """Before anything else moves a group's environments. The next segment replays its episodes."""
+    group.kept.pop(_KEY, None)
 
 
 def _joined(blocks: list[Any]) -> tuple[np.ndarray, ...]:

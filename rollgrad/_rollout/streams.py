@@ -110,7 +110,10 @@ class Stream:
         while rollout.n_ticks < n_steps:
             rollout.step_until_an_end(n_steps - rollout.n_ticks)
             refill()
-        batch, self._paused = rollout.record(by_slot=True), actor.pause()
+        batch = rollout.record(by_slot=True)
+        own = batch.slots - self._diary.layout.first_slot
+        batch = dataclasses.replace(batch, first_states=trees.take(tuple(self._paused.memory), own))
+        self._paused = actor.pause()
         lost, self._lost, self._has_replayed = self._lost, {}, False
         self._marks = self._read_marks()
         return Segment(batch, self._standing(), self._diary.actions(), self._stages.report(), lost)

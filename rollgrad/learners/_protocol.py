@@ -39,6 +39,7 @@ class Learner(Protocol):
     - `optimizer` and `value_network` are saved too, and the latter is returned.
     - `steps_per_iteration` is the size of a collection, unless the caller names one.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
+    - `needs_observations` rules `scoring="workers"` out. Without it, only `needs_tape` allows that.
     """
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rollgrad._core import graphs, hyperparameters
+from rollgrad._core import graphs, hyperparameters, remote_records
 from rollgrad._core.records import EpisodeBatch
 from rollgrad.learners import added_losses
 from rollgrad.learners._critic import Critic
@@ -80,11 +80,13 @@ class Descent:
         """Takes one step down a loss of the batch. Returns its `loss` and `gradient_norm`."""
         check_scalar(loss)
         if self.policy is not None and self._layers_add_losses:
-            policy, seen = PolicyView(self.policy).at(batch.spec), batch.packed.observations
-            self._layers_add_losses = added_losses.are_added(policy, seen)
+            policy = PolicyView(self.policy).at(batch.spec)
+            some = remote_records.at_hand(batch.packed, "observations", 1)
+            self._layers_add_losses = added_losses.are_added(policy, some)
             if self._layers_add_losses:
                 with tape:
-                    loss += tf.cast(added_losses.mean_over(policy, seen), loss.dtype)
+                    added = added_losses.mean_over(policy, batch.packed.observations)
+                    loss += tf.cast(added, loss.dtype)
         loss, gradients = self.gradients(tape, loss)
         return {"loss": float(loss), "gradient_norm": float(self.apply_compiled(gradients))}
 

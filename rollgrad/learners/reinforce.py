@@ -65,6 +65,11 @@ class Reinforce:
                 raise ValueError(f"{name} {cause}.")
         self.variables: list[Any] = []
 
+    @property
+    def needs_observations(self) -> bool:
+        """Whether it reads them, as a value network does."""
+        return self.baseline == "value"
+
     def build(self, spec: EnvSpec, seed: int | None = None) -> None:
         """Makes the optimiser's variables and any value network, unless they are there."""
         if self.variables:

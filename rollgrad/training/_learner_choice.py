@@ -6,11 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgrad import learners
-from rollgrad._core import hyperparameters
+from rollgrad._core import hyperparameters, spaces
 from rollgrad._core.files import PathLike
 from rollgrad.env_spec import EnvSpec
-from rollgrad.learners import value_networks
+from rollgrad.learners import added_losses, value_networks
 from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, variables
+from rollgrad.policies.view import PolicyView
 from rollgrad.training import run_folder
 from rollgrad.training._checkpoints import Checkpoint
 
@@ -33,6 +34,22 @@ def check_given(learner: Any, policy: PolicyLike, others: Mapping[str, Any]) -> 
         raise ValueError(f"{given[0]} does not apply to learner=, which has its own settings.")
     if getattr(learner, "policy", policy) is not policy:
         raise ValueError("The learner was made for another policy than the one that would act.")
+
+
+def check_needs_no_observations(learner: Any, policy: PolicyLike, spec: EnvSpec) -> None:
+    """Fetching them in each iteration would be slower than scoring in the parent."""
+    example = spaces.example(spec.observation_space, 1)
+    if getattr(learner, "needs_observations", not getattr(learner, "needs_tape", False)):
+        cause = f"{type(learner).__name__} needs them in the parent, to score them or for values"
+    elif added_losses.are_added(PolicyView(policy).at(spec), example):
+        cause = "the policy's layers add losses, which need them in the parent"
+    else:
+        return
+    raise ValueError(
+        f'scoring="workers" keeps the observations in the workers, but {cause}. Use '
+        'scoring="parent"; or REINFORCE without a value network, a loss_fn, or a learner with '
+        "needs_tape."
+    )
 
 
 def make(

@@ -10,13 +10,15 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import conversions, spaces, trees
+from rollgrad._core import conversions, remote_records, spaces, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike, SmallCNN, distributions, variables
 from rollgrad.policies.view import PolicyView
 
 _N_PROBES = 32
+# Of the steps that stay in workers, it looks at this many.
+_N_SAMPLES = 512
 # A standard deviation above this that float32 loses has not collapsed: the actions are just large.
 _COLLAPSED = 1e-3
 # How far float32 may round a network's outputs, as a share of the largest.
@@ -76,9 +78,12 @@ class Watchdog:
         if batch.n_steps >= _ENOUGH_STEPS:
             while self._unseen_images:
                 self._check_brightness(*self._unseen_images.popitem(), batch)
-            actions = dict(trees.named_leaves(batch.packed.actions, "action"))
+            taken = (
+                remote_records.at_hand(batch.packed, "actions", _N_SAMPLES) if self._boxes else ()
+            )
+            actions = dict(trees.named_leaves(taken, "action"))
             for name, box in self._boxes.items():
-                self._check_clipping(name, box, actions[name].reshape(batch.n_steps, -1))
+                self._check_clipping(name, box, actions[name].reshape(len(actions[name]), -1))
 
     def fault_of_update(self, batch: EpisodeBatch, losses: Mapping[str, float]) -> str | None:
         """Says why the new weights cannot be used, or raises if the episodes are to blame."""
@@ -87,14 +92,16 @@ class Watchdog:
         else:
             fault = ", ".join(f"{name} is {value:.3g}" for name, value in losses.items())
         if fault is not None and not self._view.capabilities.normalizes:
-            conversions.check_not_to_blame("An observation", batch.packed.observations)
+            seen = remote_records.at_hand(batch.packed, "observations", _N_SAMPLES)
+            conversions.check_not_to_blame("An observation", seen)
             conversions.check_not_to_blame("A reward", batch.packed.rewards)
         return fault
 
     def _fault_of_policy(self, batch: EpisodeBatch) -> str | None:
         """Lets it act on some of the observations that it has just seen."""
-        rows = np.linspace(0, batch.n_steps - 1, _N_PROBES).astype(int)
-        features = self._view.features(self._spec, trees.take(batch.packed.observations, rows))
+        seen = remote_records.at_hand(batch.packed, "observations", _N_PROBES)
+        rows = np.linspace(0, len(trees.leaves(seen)[0]) - 1, _N_PROBES).astype(int)
+        features = self._view.features(self._spec, trees.take(seen, rows))
         probe = self._view.learning_from(batch).function("watchdog", _probe, features)
         log_probs, means, stds = map(np.asarray, probe(features))
         for mean, std in zip(means.T, stds.T, strict=True):
@@ -132,7 +139,8 @@ class Watchdog:
         )
 
     def _check_brightness(self, name: str, top: float, batch: EpisodeBatch) -> None:
-        brightest = dict(trees.named_leaves(batch.packed.observations, "observation"))[name].max()
+        seen = remote_records.at_hand(batch.packed, "observations", _N_SAMPLES)
+        brightest = dict(trees.named_leaves(seen, "observation"))[name].max()
         if 0 < brightest < _DARK * top:
             self._warn(
                 "dark",

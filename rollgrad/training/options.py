@@ -42,10 +42,10 @@ DEFAULTS: dict[str, dict[str, Any]] = {
 _SIZES = ("n_trajectories", "steps_per_iteration", "segment_steps")
 _STEPS_PER_ITERATION = {"ppo": 2048, "trpo": 2048}
 
-# These may change on resuming: how long a run lasts, what it writes, and how boldly it steps.
+# These may change on resuming: how long a run lasts, its files, its steps' size, and who scores.
 FREE_ON_RESUME = frozenset(
     {"iterations", "total_steps", "stop_at_return", "checkpoint_every", "tensorboard"}
-    | {"learning_rate", "max_gradient_norm"}
+    | {"learning_rate", "max_gradient_norm", "scoring"}
 )
 
 
@@ -89,6 +89,12 @@ class Options:
         "episodes on in the next iteration.",
     )
     max_steps: int = option(10_000, "Where an episode is truncated.")
+    scoring: str | None = option(
+        None,
+        "parent (the default); or workers, which keeps the observations in the workers of the "
+        "process or ray backend. That takes a learner with no value network.",
+        choices=hyperparameters.SCORINGS,
+    )
     optimizer: str | None = option(
         None, "adam, sgd or rmsprop.", choices=hyperparameters.OPTIMIZERS
     )

@@ -150,6 +150,8 @@ class Trainer:
         )
         if hasattr(self._learner, "build"):
             self._learner.build(self._spec, network_seed)
+        if options["scoring"] == "workers":
+            _learner_choice.check_needs_no_observations(self._learner, policy, self._spec)
         self._trained = variable_utils.trainable(policy)
         self._of_policy = list(getattr(policy, "variables", self._trained))
         variables = functools.partial(
@@ -246,6 +248,7 @@ class Trainer:
             max_steps=options["max_steps"],
             info_keywords=options["info_keywords"],
             learn=learn,
+            scoring=options["scoring"] or "parent",
         )
 
     def _collect(self, collector: Collector) -> Context:

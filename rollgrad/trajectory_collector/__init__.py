@@ -11,6 +11,7 @@ import tensorflow as tf
 from rollgrad._core import checks, graphs, records
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
+from rollgrad._scoring import drift
 from rollgrad._scoring.lanes import Spans
 from rollgrad.batch_env import BatchEnv
 from rollgrad.datasets import Dataset
@@ -70,6 +71,7 @@ def repeat_collect_trajectories(
     use_action_masks: bool = True,
     drift_tolerance: float | None = None,
     weights: Sequence[Any] | None = None,
+    scoring: str = "parent",
 ) -> Trajectories:
     """Collects the first `n_trajectories` episodes started, each from a reset to its end.
 
@@ -86,6 +88,7 @@ def repeat_collect_trajectories(
         keep_infos=keep_infos,
         use_action_masks=use_action_masks,
         drift_tolerance=drift_tolerance,
+        scoring=scoring,
     )
     return collector.episodes(checks.check_count("n_trajectories", n_trajectories), weights=weights)
 
@@ -124,7 +127,9 @@ def score_trajectories(
             "probability of an action that it took before."
         )
     scores = scoring.score(view.at(batch.spec, weights), batch.packed, Spans.of(batch))
-    log_probs = scores.log_probs if batch.deterministic else trajectories.guarded(scores)
+    is_watched = tf.executing_eagerly() and not batch.deterministic
+    narrowness = drift.find_narrowness(scores) if is_watched else None
+    log_probs = trajectories.guarded(scores.log_probs, narrowness)
     return PackedTrajectories(batch, log_probs, scores.entropies, None, None).padded()
 
 

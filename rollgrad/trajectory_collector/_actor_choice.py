@@ -55,8 +55,12 @@ def act(
     deterministic: bool,
     learn: bool,
     segment: tuple[OpenEpisodes, int] | None = None,
+    runner: dispatch.Runner | None = None,
 ) -> Acted:
-    """Runs the plan's episodes; or, given a `segment`, so many steps of each slot."""
+    """Runs the plan's episodes; or, given a `segment`, so many steps of each slot.
+
+    With a `runner`, which is for scoring in the workers, the policy must act there.
+    """
     able = policy.view.capabilities
     # Copying the weights is wasted on the compiled actor, so it waits until it is asked for.
     in_numpy = functools.cache(lambda: _in_numpy(policy))
@@ -77,7 +81,7 @@ def act(
     # init_scope hides what TensorFlow does from the caller's tape.
     with contextlib.nullcontext() if name == "taped" else tf.init_scope():
         if name == "xla":
-            options = {"deterministic": deterministic, "learn": learn}
+            options: dict[str, Any] = {"deterministic": deterministic, "learn": learn}
             batch = (
                 _xla_actor.roll_out(env, policy, plan, **options)
                 if segment is None
@@ -94,14 +98,29 @@ def act(
             chosen, engine = _from_policy(
                 policy, conversions, shared, deterministic, name == "taped"
             )
-        in_workers = engine != "tensorflow" and not conversions.need_tensorflow
-        options = {"in_workers": in_workers, "learn": learn}
+        if (obstacle := _obstacle_to_workers(env, conversions, engine)) is None:
+            runner = runner or dispatch.plain_runner(env)
+        elif runner is not None:
+            raise ValueError(
+                f'scoring="workers" needs the policy to act in the workers, but {obstacle}. Change '
+                'that, or use scoring="parent".'
+            )
+        options = {"runner": runner, "learn": learn}
         batch = (
             dispatch.roll_out(env, chosen, plan, **options)
             if segment is None
             else segment[0].run(env, chosen, plan, segment[1], **options)
         )
     return Acted(batch, name, engine, chosen.packed_scores(batch) if name == "taped" else None)
+
+
+def _obstacle_to_workers(env: BatchEnv, conversions: Conversions, engine: str) -> str | None:
+    if engine == "tensorflow":
+        return "it acts on TensorFlow: it is taped, or a warning has said why"
+    if conversions.need_tensorflow:
+        return "the EnvSpec has conversions of its own"
+    staying = [type(each).__name__ for each in env.batch_wrappers if not each.runs_in_workers]
+    return f"{staying[0]} does not run there" if staying else None
 
 
 def _in_numpy(policy: Snapshot) -> Any:

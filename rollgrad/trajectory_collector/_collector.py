@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, forks, global_random, graphs, seeding
+from rollgrad._core import checks, forks, global_random, graphs, hyperparameters, seeding
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad._rollout import streams
 from rollgrad._rollout.schedule import Plan
+from rollgrad._scoring import drift
 from rollgrad._scoring.lanes import Spans
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
@@ -27,6 +28,7 @@ from rollgrad.trajectory_collector import (
 )
 from rollgrad.trajectory_collector._compiled import collection, seeds
 from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
+from rollgrad.trajectory_collector._spread import Spread, check_backend
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
 _MAX_STEPS, _NEVER = 1500, 2**62
@@ -56,6 +58,9 @@ class Collector:
         deterministic: Take the most likely action; by default as the policy is set. A callable
             has no such switch.
         learn: Whether the batch's wrappers take in the episodes: update their statistics, and log.
+        scoring: `"parent"`; or `"workers"`, on the process and Ray backends. The observations
+            then stay in the workers, which score them and work out their shares of a gradient.
+            The record fetches what is read of it. There is no second derivative.
 
     Attributes:
         env: The batch.
@@ -79,10 +84,14 @@ class Collector:
         drift_tolerance: float | None = None,
         deterministic: bool | None = None,
         learn: bool = True,
+        scoring: str = "parent",
     ) -> None:
         if not isinstance(env, BatchEnv):
             raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
         checks.check_choice("actor", actor, _actor_choice.ACTORS)
+        self._is_spread = hyperparameters.check("scoring", scoring) == "workers"
+        if self._is_spread:
+            check_backend(env)
         if drift_tolerance is not None:
             checks.check_positive("drift_tolerance", drift_tolerance)
         self.env, self.policy, self.spec = env, policy, fitting_spec(env, env_spec)
@@ -134,7 +143,8 @@ class Collector:
         """Is `episodes` without the padding, which one long episode among many makes costly."""
         forks.TENSORFLOW.check()
         policy = self._snapshot(weights)
-        return self._scored(policy, self._act(policy, n_episodes, seed, keep_observations=True))
+        spread = self._spread(policy)
+        return self._scored(policy, self._act(policy, n_episodes, seed, True, spread), spread)
 
     def segments(self, n_steps: int, *, weights: Sequence[Any] | None = None) -> Trajectories:
         """Takes `n_steps` steps in every slot, and scores them. The next call carries on.
@@ -159,15 +169,16 @@ class Collector:
         checks.check_count("steps_per_iteration", n_steps * len(self.env))
         forks.TENSORFLOW.check()
         policy, core = self._snapshot(weights), self.env.batch_core
+        spread = self._spread(policy)
         with core.lock:
             opened = self._open_episodes()
             with core.collecting(opened), global_random.lent_to_environments():
                 opened.begin_call()
                 plan = self._plan(policy, opened.n_slots, opened.seed, opened.first_episode, None)
-                acted = self._run(policy, plan, (opened, n_steps))
+                acted = self._run(policy, plan, spread, (opened, n_steps))
             if self._seed is not None:
                 self._n_seeded = opened.n_used
-        return self._scored(policy, acted)
+        return self._scored(policy, acted, spread)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Returns what `set_state` needs to go on with the open episodes of the segments."""
@@ -207,6 +218,9 @@ class Collector:
         """The policy may have changed in any way since the last call."""
         _check_eager()
         return PolicyView(self.policy).at(self.spec, weights)
+
+    def _spread(self, policy: Snapshot) -> Spread | None:
+        return Spread(self.env, policy, self._drift_tolerance) if self._is_spread else None
 
     def _count(self, given: int | None) -> int:
         return len(self.env) if given is None else checks.check_count("n_episodes", given)
@@ -258,7 +272,12 @@ class Collector:
         return self._open
 
     def _act(
-        self, policy: Snapshot, n_episodes: int | None, seed: Seed | None, keep_observations: bool
+        self,
+        policy: Snapshot,
+        n_episodes: int | None,
+        seed: Seed | None,
+        keep_observations: bool,
+        spread: Spread | None = None,
     ) -> _actor_choice.Acted:
         core = self.env.batch_core
         goes_on = seed is None and self._seed is not None
@@ -270,7 +289,7 @@ class Collector:
                 policy, self._count(n_episodes), *start, _MAX_STEPS, keep_observations
             )
             with global_random.lent_to_environments(episodes_end=True):
-                acted = self._run(policy, plan)
+                acted = self._run(policy, plan, spread)
             if goes_on:
                 self._n_seeded += plan.n_started(self.env.batch_layout)
         return acted
@@ -297,7 +316,11 @@ class Collector:
         )
 
     def _run(
-        self, policy: Snapshot, plan: Plan, segment: tuple[OpenEpisodes, int] | None = None
+        self,
+        policy: Snapshot,
+        plan: Plan,
+        spread: Spread | None,
+        segment: tuple[OpenEpisodes, int] | None = None,
     ) -> _actor_choice.Acted:
         able, deterministic = policy.view.capabilities, self._takes_modes(policy)
         conversions = self.spec.numpy_conversions(precise=able.normalizes)
@@ -310,22 +333,35 @@ class Collector:
             deterministic=deterministic,
             learn=self._learn,
             segment=segment,
+            runner=spread.run if spread else None,
         )
         steps = acted.batch.packed
         steps = dataclasses.replace(steps, rewards=conversions.convert_rewards(steps.rewards))
         changes: dict[str, Any] = {"spec": self.spec, "deterministic": deterministic}
         return acted._replace(batch=dataclasses.replace(acted.batch, packed=steps, **changes))
 
-    def _scored(self, policy: Snapshot, acted: _actor_choice.Acted) -> PackedTrajectories:
+    def _scored(
+        self, policy: Snapshot, acted: _actor_choice.Acted, spread: Spread | None
+    ) -> PackedTrajectories:
         batch, actor, engine, taped = acted
-        if taped is None:
+        scores: Any = taped
+        narrowness = None
+        if spread is not None:
+            batch, scores, narrowness = spread.finish(policy, batch)
+        elif taped is None:
             scores = scoring.score(policy, batch.packed, Spans.of(batch))
-            _drift.check(policy, batch, scores, self._drift_tolerance)
+            tolerance = _drift.tolerance_of(policy, self._drift_tolerance)
+            if found := drift.find(batch, scores, tolerance):
+                _drift.refuse(policy, found)
+            narrowness = drift.find_narrowness(scores)
+        if taped is None:
             policy.view.note_check_for(batch)
-            taped = trajectories.guarded(scores, of_modes=batch.deterministic), scores.entropies
-        elif batch.deterministic:
-            taped = trajectories.warning_of_modes(taped[0]), taped[1]
-        return PackedTrajectories(batch, *taped, actor, engine)
+        log_probs = (
+            trajectories.warning_of_modes(scores[0])
+            if batch.deterministic
+            else trajectories.guarded(scores[0], narrowness)
+        )
+        return PackedTrajectories(batch, log_probs, scores[1], actor, engine)
 
 
 def _check_eager() -> None:

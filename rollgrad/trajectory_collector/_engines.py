@@ -196,7 +196,7 @@ def _convert(graph: graphs.Graph, n_values: int) -> onnx_engine.Model | str:
 
     weights = {f"weight_{index}": index for index in range(n_values)}
     inputs = tuple(f"argument_{index}" for index in range(len(graph.specs) - n_values))
-    results = graph.concrete.outputs
+    results = graph.outputs
     outputs = tuple(f"result_{index}" for index in range(len(results)))
     try:
         model = onnx_models.convert(graph, [*weights, *inputs], outputs)

@@ -13,6 +13,7 @@ from rollgrad._core.errors import NonFiniteError
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._rollout import segments, streams
 from rollgrad._rollout.actors import Actor
+from rollgrad._rollout.dispatch import Runner
 from rollgrad._rollout.schedule import Plan
 from rollgrad._rollout.streams import Standing
 from rollgrad.batch_env import BatchEnv
@@ -63,13 +64,11 @@ class OpenEpisodes:
         plan: Plan,
         n_steps: int,
         *,
-        in_workers: bool,
+        runner: Runner | None,
         learn: bool,
     ) -> EpisodeBatch:
         plan, before = self._leave(plan, bool(self._compiled)), self._in_groups.standing
-        batch, lost = self._in_groups.run(
-            env, actor, plan, n_steps, in_workers=in_workers, learn=learn
-        )
+        batch, lost = self._in_groups.run(env, actor, plan, n_steps, runner=runner, learn=learn)
         self._generator_state = self.generator.bit_generator.state
         batch = self._joined(batch, before)
         for cause, count in lost.items():

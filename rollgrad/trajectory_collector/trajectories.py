@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from rollgrad._core import graphs
 from rollgrad._core.records import Constant, EpisodeBatch
+from rollgrad._scoring import drift
 from rollgrad.trajectory_collector import _drift, scoring
 
 
@@ -79,18 +80,11 @@ def assemble(
     return result
 
 
-def guarded(scores: scoring.Scores, *, of_modes: bool = False) -> tf.Tensor:
+def guarded(log_probs: tf.Tensor, narrowness: drift.Narrowness | None) -> tf.Tensor:
     """Returns the log-probabilities, which object if they are differentiated and should not be."""
-    if of_modes:
-        return warning_of_modes(scores.log_probs)
-    error = _drift.unfit_for_gradient(scores) if tf.executing_eagerly() else None
-    if error is None:
-        return scores.log_probs
-
-    def refuse() -> None:
-        raise error
-
-    return _when_differentiated(scores.log_probs, refuse)
+    if narrowness is None:
+        return log_probs
+    return _when_differentiated(log_probs, lambda: _drift.refuse_gradient(narrowness))
 
 
 def warning_of_modes(log_probs: tf.Tensor) -> tf.Tensor:

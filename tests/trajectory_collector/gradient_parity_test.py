@@ -59,6 +59,16 @@ class GradientParityTest(parameterized.TestCase):
         self.assertGreater(np.linalg.norm(expected), 1e-2)
         self.assertLess(np.linalg.norm(found - expected), 1e-4 * np.linalg.norm(expected))
 
+    def test_a_recurrent_policys_episodes_may_grow_long_after_a_gradient(self):
+        env = batch_env.make_batch_env("MountainCar-v0", 7)
+        policy = custom_policies.RunningSum()
+        gradient_of(env, policy, max_steps=3)
+        found, expected = (
+            param_utils.get_flat_params(gradient_of(env, policy, max_steps=40, actor=actor)[1])
+            for actor in ("auto", "taped")
+        )
+        self.assertLess(np.linalg.norm(found - expected), 1e-4 * np.linalg.norm(expected))
+
     @parameterized.named_parameters(
         ("linear", BOX, DISCRETE, built_in(softmax_temperature=0.5), "numpy"),
         ("fixed_std", BOX, BOX, lambda _: policies.NormalPolicyFixedStd(2, 0.5), "numpy"),

@@ -25,7 +25,7 @@ class ConcatenatedBackend(routing.RoutedBackend):
         ]
 
     def environment(self, slot: int) -> Any:
-        index = int(self._starts.searchsorted(slot, side="right")) - 1
+        index = int(self.groups_of(slot))
         return self._parts[index].environment(slot - int(self._starts[index]))
 
     def close(self) -> None:

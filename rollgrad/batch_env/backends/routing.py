@@ -75,6 +75,9 @@ class RoutedBackend:
         by_slot = dict(zip(ordered.tolist(), answers, strict=True))
         return [by_slot[slot] for slot in slots]
 
+    def groups_of(self, slots: Any) -> Any:
+        return self._starts.searchsorted(slots, side="right") - 1
+
     def _split(self, slots: np.ndarray) -> list[tuple[int, slice, np.ndarray]]:
         """Returns, for each group concerned: its index, its rows, and its own names for them."""
         edges = slots.searchsorted(self._starts).tolist()
@@ -96,3 +99,8 @@ def step_group(group: Group, slots: np.ndarray, actions: Tree) -> tuple[Any, ...
 
 def apply_in_group(group: Group, slots: list[int], function: Callable[[Any], Any]) -> list[Any]:
     return group.apply(slots, function)
+
+
+def visit_group(group: Group, function: Callable[[Any], Result]) -> Result:
+    """For a function that leaves the environments alone."""
+    return function(group)

@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import trajectory_collector
-from rollgrad._core import trees
+from rollgrad._core import records, trees
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._scoring.lanes import Spans
 from rollgrad.gradient_checks._gradients import flatten, sampling
@@ -37,7 +37,9 @@ def per_episode_gradients(
     snapshot, spans = PolicyView(policy).at(batch.spec), Spans.of(batch)
     gradients = np.empty((len(batch), _size(policy)), np.float32)
     for episode, (first, length) in enumerate(zip(batch.first_rows, batch.lengths, strict=True)):
-        steps, upstream = trees.take((vars(batch.packed), weights), slice(first, first + length))
+        steps, upstream = trees.take(
+            (records.fields_of(batch.packed), weights), slice(first, first + length)
+        )
         with tf.GradientTape() as tape:
             scores = scoring.score(snapshot, Steps(**steps), spans.select([episode]))
         found = tape.gradient(scores[:2], own, trees.map_leaves(tf.constant, upstream))

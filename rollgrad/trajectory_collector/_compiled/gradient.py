@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from rollgrad._core import graphs
+from rollgrad._scoring import drift
 from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import _drift, _layer_norms, scoring
+from rollgrad.trajectory_collector import _layer_norms, scoring
 from rollgrad.trajectory_collector._compiled import context
 from rollgrad.trajectory_collector._compiled.record import TensorBatch, masked, merged
 
@@ -155,8 +156,8 @@ class Scorer:
             ),
         )
         totals = added(totals, _gradients(first, own, of_state))
-        biases = tf.square(_drift.TWO_ROUNDINGS * largest) * narrowness
-        is_biased = biases > _drift.MOST_BIAS * tf.cast(self.batch.n_steps, tf.float32)
+        biases = tf.square(drift.TWO_ROUNDINGS * largest) * narrowness
+        is_biased = biases > drift.MOST_BIAS * tf.cast(self.batch.n_steps, tf.float32)
         return [each if index in reached else None for index, each in enumerate(totals)], {
             "The policy scores its actions otherwise than it did when it took them, so the "
             f"gradient would be biased. {_CURE}": agrees,
@@ -165,11 +166,11 @@ class Scorer:
         }
 
     def _noting(self, signs: Any, scores: scoring.Scores, expected: Any, live: Any) -> Any:
-        """Gathers what `_drift` looks at: agreement, the largest means, and the sum of 1/std**2."""
+        """Gathers what `drift` looks at: agreement, the largest means, and the sum of 1/std**2."""
         agrees, largest, narrowness = signs
         means, stds = tf.abs(scores.means), scores.stds
         allowed = self.tolerance * (1 + tf.abs(expected))
-        allowed += tf.reduce_sum(_drift.ROUNDING_OF_MEAN * (1 + means + stds) / stds, axis=1)
+        allowed += tf.reduce_sum(drift.ROUNDING_OF_MEAN * (1 + means + stds) / stds, axis=1)
         agrees &= tf.reduce_all((tf.abs(scores.log_probs - expected) <= allowed) | ~live)
         if means.shape[1]:
             largest = tf.maximum(largest, tf.reduce_max(means, axis=0))

@@ -69,7 +69,7 @@ class Rollout:
             counts = lengths + tf.cast(~ended, tf.int32), ended | row["terminated"]
             return time + 1, where(~ended, after, lanes), *counts, logs
 
-        example = step.nest(step.concrete.outputs)[1]
+        example = step.nest(step.outputs)[1]
         logs = [
             tf.TensorArray(x.dtype, self.n_ticks, element_shape=(size, *x.shape[1:]))
             for x in graphs.present(example)

@@ -1,9 +1,11 @@
 """The tests that start Ray. `ray_test.py` runs them under `scripts/loopback-only`."""
 
 import os
+import pickle
 import signal
 import threading
 import time
+from unittest import mock
 
 import ray
 from absl.testing import absltest
@@ -11,9 +13,11 @@ from ray.cluster_utils import Cluster
 
 from benchmarks import loopback
 from rollgrad import batch_env, policies
+from rollgrad.batch_env.backends.workers.ray_transport import RayChannel, RayTransport
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.batch_env.backends import contract
+from tests.trajectory_collector import spread
 
 
 def setUpModule():
@@ -68,16 +72,44 @@ class LocalRayTest(contract.OwnEnvironmentsContract, absltest.TestCase):
 
 
 class ClusterTest(absltest.TestCase):
-    def test_node_removed_in_mid_collection_changes_no_episode(self):
+    def make_on_two_nodes(self, env):
+        """Returns a batch with an environment for each worker, and the node that may be removed."""
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
-        self.addCleanup(cluster.shutdown)
-        node = cluster.add_node(num_cpus=1)
-        cluster.wait_for_nodes()
-        env = batch_env.make_batch_env(
-            envs.Faulty, 4, backend="ray", n_workers=4, address=cluster.address, max_restarts=4
-        )
-        self.addCleanup(env.close)
+        self.cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
+        self.addCleanup(self.cluster.shutdown)
+        node = self.cluster.add_node(num_cpus=1)
+        self.cluster.wait_for_nodes()
+        options = {"n_workers": 4, "address": self.cluster.address, "max_restarts": 4}
+        return self.enter_context(batch_env.make_batch_env(env, 4, backend="ray", **options)), node
+
+    def test_gradients_add_up_in_a_tree_and_outlast_a_node(self):
+        env, node = self.make_on_two_nodes(envs.Pictures)
+        homes = env.env_method("evaluate", lambda: ray.get_runtime_context().get_node_id())
+        self.assertLen(set(homes), 2)
+        policy, answers = spread.policy_of("cnn"), []
+        gradient, expected = spread.taped(env, policy, "workers")[1], spread.in_parent(policy)[1]()
+
+        def receive(channel, original=RayChannel.receive):
+            answers.append(original(channel))
+            return answers[-1]
+
+        with mock.patch.object(RayChannel, "receive", receive):
+            spread.assert_same_gradient(gradient(), expected)
+        self.assertEqual([pickle.loads(each).arrays for each in answers], [()] * 4)
+
+        def add_up(transport, *arguments, original=RayTransport.add_up):
+            if node.all_processes:  # Each has its share by now, so the sum must fail and recover.
+                self.cluster.remove_node(node)
+            return original(transport, *arguments)
+
+        with (
+            mock.patch.object(RayTransport, "add_up", add_up),
+            self.assertWarnsRegex(RuntimeWarning, "was lost"),
+        ):
+            spread.assert_same_gradient(gradient(), expected)
+
+    def test_node_removed_in_mid_collection_changes_no_episode(self):
+        env, node = self.make_on_two_nodes(envs.Faulty)
         homes = env.env_method("evaluate", lambda: ray.get_runtime_context().get_node_id())
         self.assertLen(set(homes), 2)
         marker = os.path.join(self.create_tempdir(), "stuck")
@@ -87,7 +119,7 @@ class ClusterTest(absltest.TestCase):
         def remove_node():
             while not os.path.exists(marker):
                 time.sleep(0.05)
-            cluster.remove_node(node)
+            self.cluster.remove_node(node)
 
         remover = threading.Thread(target=remove_node, daemon=True)
         remover.start()

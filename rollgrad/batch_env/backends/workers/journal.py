@@ -25,6 +25,8 @@ class Journal:
 
     def record(self, call: routing.Call, answer: Any) -> None:
         function = call[0]
+        if function is routing.visit_group:
+            return
         if function is routing.apply_in_group:
             if name := attributes.name_set_by(call[2]):
                 key = name, tuple(call[1])
@@ -50,7 +52,7 @@ class Journal:
         needed = np.isfinite(self._last_reset)
         if next_call[0] is routing.reset_group:
             needed[next_call[1]] = False
-        elif next_call[0] not in (routing.step_group, routing.apply_in_group):
+        elif next_call[0] not in (routing.step_group, routing.apply_in_group, routing.visit_group):
             needed[:] = False
         calls = [*self._settings.values(), *self._episode_calls(needed)]
         return _replay, calls, np.flatnonzero(needed), self._observations

@@ -17,7 +17,7 @@ from rollgrad.batch_env.backends import attributes, routing
 from rollgrad.batch_env.backends.protocol import Result, Stepper
 from rollgrad.batch_env.backends.workers import service
 from rollgrad.batch_env.backends.workers.journal import Journal
-from rollgrad.batch_env.backends.workers.transport import Transport
+from rollgrad.batch_env.backends.workers.transport import Addend, Transport
 from rollgrad.batch_env.backends.workers.worker import State, Worker, arrivals, encode, exchange
 
 # For an interpreter or an actor to come up and import what the factories need.
@@ -66,10 +66,30 @@ class WorkerPool(routing.RoutedBackend):
             for worker, layout in zip(self._workers, layouts, strict=True)
         }
 
-    def run(self, function: Callable[[Stepper], Result]) -> list[Result]:
+    def run(
+        self, function: Callable[[Stepper], Result], only: Sequence[int] | None = None
+    ) -> list[Result]:
         request = self._transport.share(encode((function,)))
-        workers = self._workers
+        workers = self._workers if only is None else [self._workers[index] for index in only]
         return self._call(dict.fromkeys(workers, (function,)), dict.fromkeys(workers, request))
+
+    def visit(
+        self, functions: Mapping[int, Callable[[Any], Any]], *, may_import: bool = False
+    ) -> dict[int, Any]:
+        """Calls each function, which leaves the environments alone, on its worker's group."""
+        calls = {self._workers[i]: (routing.visit_group, each) for i, each in functions.items()}
+        requests = {worker: encode(call) for worker, call in calls.items()}
+        answers = self._call(calls, requests, _BOOT_SECONDS * may_import)
+        return dict(zip(functions, answers, strict=True))
+
+    def add_up(self, addends: Mapping[int, Addend]) -> Addend:
+        """Takes what the latest `visit`s gave. It may raise `WorkerLost`: then visit again."""
+        indices = sorted(addends)
+        channels = [self._workers[index].channel for index in indices]
+        return self._transport.add_up(channels, [addends[i] for i in indices], self._timeout)
+
+    def name_of(self, index: int) -> str:
+        return self._workers[index].name
 
     def environment(self, slot: int) -> Any:
         return attributes.RemoteMember(functools.partial(self.apply, [slot]))
@@ -78,18 +98,24 @@ class WorkerPool(routing.RoutedBackend):
         by_worker = {self._workers[index]: call for index, call in calls.items()}
         return self._call(by_worker, {worker: encode(call) for worker, call in by_worker.items()})
 
-    def _call(self, calls: dict[Worker, routing.Call], requests: dict[Worker, Any]) -> list[Any]:
+    def _call(
+        self,
+        calls: dict[Worker, routing.Call],
+        requests: dict[Worker, Any],
+        more_seconds: float = 0,
+    ) -> list[Any]:
         if not self.close.alive:
             raise ValueError("This batch is closed. Make a new one.")
         self._owner.check()
         results: dict[Worker, Any] = {}
+        seconds = self._timeout and self._timeout + more_seconds
         try:
             self._settle()
             while pending := {w: request for w, request in requests.items() if w not in results}:
                 for worker in pending:
                     if worker.state is not State.IDLE:
                         self._replace(worker, calls[worker])
-                for worker, result in exchange(self._transport, pending, self._timeout):
+                for worker, result in exchange(self._transport, pending, seconds):
                     if worker.state is State.LOST:
                         self._check_can_restart(worker)
                     else:

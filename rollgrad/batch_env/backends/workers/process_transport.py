@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, WorkerLost
+from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, Addend, WorkerLost, added
 
 # Pages cost nothing until they are written. A longer answer goes through the socket.
 SHARED_BYTES = 32 * 2**20
@@ -52,6 +52,11 @@ class ProcessTransport:
             return [channel for channel in channels if channel.fileno in ready]
         # A dead worker's socket stays open for as long as a child that it forked lives.
         return [channel for channel in channels if channel.process.poll() is not None]
+
+    def add_up(
+        self, channels: Sequence[Any], addends: Sequence[Addend], seconds: float | None
+    ) -> Addend:
+        return added(addends)
 
     def close(self) -> None:
         pass

@@ -1,5 +1,6 @@
 """What the pool needs of a way to start workers and talk to them."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -11,6 +12,23 @@ SINGLE_THREADED = dict.fromkeys(
 
 class WorkerLost(Exception):
     """A worker is gone. The message says how, as in "exited with status 3"."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Addend:
+    """An answer that is only wanted in the sum over the workers.
+
+    Attributes:
+        arrays: With `None` in the same places for each worker. Empty if the transport has left
+            them where they are.
+    """
+
+    arrays: Sequence[Any] = ()
+
+
+def added(addends: Sequence[Addend]) -> Addend:
+    columns = zip(*(each.arrays for each in addends), strict=True)
+    return Addend([None if first is None else sum(rest, first) for first, *rest in columns])
 
 
 class Channel(Protocol):
@@ -42,5 +60,10 @@ class Transport(Protocol):
 
     def wait(self, channels: Sequence[Any], seconds: float) -> list[Any]:
         """Returns the channels that are ready or lost, waiting at most so long for one."""
+
+    def add_up(
+        self, channels: Sequence[Any], addends: Sequence[Addend], seconds: float | None
+    ) -> Addend:
+        """Takes the channels' latest answers. Raises `WorkerLost` if a part cannot be had."""
 
     def close(self) -> None: ...

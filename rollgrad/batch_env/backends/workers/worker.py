@@ -61,7 +61,8 @@ class Worker:
 
 def encode(call: routing.Call) -> bytes:
     try:
-        return wire.dumps_step(call) if call[0] is routing.step_group else cloudpickle.dumps(call)
+        is_plain = call[0] in (routing.step_group, routing.visit_group)
+        return wire.dumps_step(call) if is_plain else cloudpickle.dumps(call)
     except Exception as error:
         raise ValueError(
             f"Something that must go to the workers cannot be pickled: {error}. Have the factory "

@@ -1,0 +1,71 @@
+"""Finds where a policy scores its actions otherwise than it did when it took them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollgrad._core import trees
+from rollgrad._core.records import EpisodeBatch
+from rollgrad._core.trees import Tree
+
+# How far two float32 evaluations of one network may differ, times a sample's likely z-score.
+ROUNDING_OF_MEAN = 2e-5
+# A standard deviation below this share of its mean turns that rounding into drift.
+NARROW = 1e-4
+# The rounding of a mean, as a share of the largest; and the mean square of that in standard
+# deviations, which is how far it moves the expected score of a log-std from 0.
+TWO_ROUNDINGS, MOST_BIAS = 2.4e-7, 0.05
+
+
+class Drift(NamedTuple):
+    """The worst step, with its two log-probabilities and the sizes of its Normals."""
+
+    time: int
+    column: int
+    acted: float
+    scored: float
+    means: np.ndarray
+    stds: np.ndarray
+    observation: Tree
+
+
+class Narrowness(NamedTuple):
+    """Of the dimension in which rounding biases the score the most."""
+
+    largest_mean: float
+    least_std: float
+
+
+def find(batch: EpisodeBatch, scores: Any, tolerance: float) -> Drift | None:
+    """Looks for a log-probability that moved by more than `tolerance * (1 + its size)`."""
+    acted, (scored, _, means, stds) = batch.packed.log_probs, scores
+    scored = scored.numpy()
+    excess = np.abs(scored - acted) - tolerance * (1 + np.abs(acted))
+    if (excess <= 0).all():
+        return None
+    # A narrow Normal magnifies the rounding of its mean.
+    means, stds = np.abs(means.numpy()), stds.numpy()
+    with np.errstate(all="ignore"):
+        excess -= (ROUNDING_OF_MEAN * (1 + means + stds) / stds).sum(axis=1)
+    if (excess <= 0).all():
+        return None
+    row = int(np.argmax(excess))
+    time, column = (int(indices[row]) for indices in batch.step_indices)
+    observation = trees.take(batch.packed.observations, [row])
+    return Drift(time, column, acted[row], scored[row], means[row], stds[row], observation)
+
+
+def find_narrowness(scores: Any) -> Narrowness | None:
+    """Looks for Normals so narrow that rounding biases their gradient."""
+    *_, means, stds = scores
+    if not (stds := stds.numpy()).size:
+        return None
+    means = np.abs(means.numpy())
+    if stds.min() > NARROW * means.max():
+        return None
+    with np.errstate(all="ignore"):
+        biases = np.square(TWO_ROUNDINGS * means.max(axis=0) / stds).mean(axis=0)
+    if not (biases > MOST_BIAS).any():
+        return None
+    worst = np.nanargmax(biases)
+    return Narrowness(means[:, worst].max(), stds[:, worst].min())
