@@ -1,12 +1,13 @@
 """Scores a record's steps: their log-probabilities and entropies, differentiably."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import forks, trees
+from rollgrad._core import forks, graphs, trees
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._core.trees import Tree
 from rollgrad._scoring.lanes import Spans
@@ -65,9 +66,22 @@ def distributions_of(policy: Snapshot, batch: EpisodeBatch, most_rows: int) -> I
         yield dist
 
 
-def pad(batch: EpisodeBatch, *columns: tf.Tensor) -> list[tf.Tensor]:
-    """Turns packed scores into `[T, N]`."""
-    places = np.empty((batch.n_steps, 2), np.int32)
-    places[:, 0], places[:, 1] = batch.step_indices
-    indices, shape = tf.constant(places), tf.constant(np.array(batch.masks.shape, np.int32))
-    return [tf.raw_ops.ScatterNd(indices=indices, updates=each, shape=shape) for each in columns]
+def pad(batch: EpisodeBatch, rows: tf.Tensor) -> tf.Tensor:
+    """Turns packed scores into `[T, N]`. NumPy does that many times faster than TensorFlow."""
+    if not tf.executing_eagerly():
+        return tf.scatter_nd(np.stack(batch.step_indices, axis=1), rows, batch.masks.shape)
+    return _linear(rows, batch.pad, functools.partial(_pack, batch))
+
+
+def _pack(batch: EpisodeBatch, padded: tf.Tensor) -> tf.Tensor:
+    if not tf.executing_eagerly():
+        return tf.gather_nd(padded, np.stack(batch.step_indices, axis=1))
+    return _linear(padded, batch.pack, functools.partial(pad, batch))
+
+
+def _linear(values: Any, in_numpy: Callable[..., Any], transposed: Callable[..., Any]) -> tf.Tensor:
+    return graphs.with_gradient(
+        [values],
+        lambda inputs: [tf.constant(in_numpy(inputs[0].numpy()))],
+        lambda _, upstream: [transposed(tf.convert_to_tensor(upstream[0]))],
+    )[0]

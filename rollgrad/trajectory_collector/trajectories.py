@@ -63,7 +63,7 @@ class PackedTrajectories(NamedTuple):
 
     def padded(self) -> Trajectories:
         """Returns the same as `[T, N]` arrays, under any tape that is open."""
-        scores = scoring.pad(self.batch, self.log_probs, self.entropies)
+        scores = (scoring.pad(self.batch, each) for each in (self.log_probs, self.entropies))
         return assemble(self.batch, *scores, actor=self.actor, engine=self.engine)
 
 
