@@ -2,6 +2,7 @@
 
 import time
 
+import keras
 import numpy as np
 import tensorflow as tf
 from absl import flags
@@ -12,7 +13,7 @@ from rollgrad import env_spec, objectives, rl_utils, trajectory_collector
 TINY = flags.DEFINE_boolean("tiny", False, "Only show that it runs: the figures mean nothing.")
 
 
-def gradient_step(env, n_episodes=None, kind="built-in", **options):
+def gradient_step(env, n_episodes=None, kind="built-in", *, differentiates=True, **options):
     """Returns a function that collects, takes the gradient, and says how many steps that was."""
     spec = env_spec.EnvSpec(env)
     policy = own_policies.MAKERS[kind](spec)
@@ -25,10 +26,34 @@ def gradient_step(env, n_episodes=None, kind="built-in", **options):
             )
             returns = rl_utils.compute_discounted_return(result.rewards, 0.99, result.masks)
             loss = objective(result.log_probs, returns, result.masks)
-        tape.gradient(loss, policy.trainable_variables)[0].numpy()
+        if differentiates:
+            tape.gradient(loss, policy.trainable_variables)[0].numpy()
         return result.batch.n_steps
 
     return run
+
+
+def compiled_step(env, kind="built-in", *, jit_compile=True, differentiates=True):
+    """The same as one `tf.function`, with a step of Adam."""
+    policy = own_policies.MAKERS[kind](env_spec.EnvSpec(env))
+    max_steps = env.get_attr("max_episode_steps")[0]
+    collector = trajectory_collector.Collector(env, policy, max_steps=max_steps)
+    objective, optimizer = objectives.REINFORCE(), keras.optimizers.Adam(1e-4)
+    optimizer.build(policy.trainable_variables)
+
+    @tf.function(jit_compile=jit_compile)
+    def step():
+        with tf.GradientTape() as tape:
+            result = collector.episodes(seed=(0, optimizer.iterations))
+            returns = rl_utils.compute_discounted_return(result.rewards, 0.99, result.masks)
+            loss = objective(result.log_probs, returns, result.masks)
+        if differentiates:
+            optimizer.apply(tape.gradient(loss, policy.trainable_variables))
+        else:
+            optimizer.iterations.assign_add(1)
+        return result.batch.n_steps
+
+    return lambda: int(step())
 
 
 def race(contenders, rounds, seconds=0.3):

@@ -73,6 +73,7 @@ class GRU(policies.Policy):
 MAKERS = {
     "built-in": lambda spec: policies.make_policy(spec, hidden_sizes=(WIDTH, WIDTH)),
     "built-in GRU": lambda spec: policies.make_policy(spec, recurrent="gru", recurrent_size=WIDTH),
+    "own LayerNorm": lambda spec: LayerNormActor(spec.total_sampled_act_dim),
     "own MLP": LayerNormMLP,
     "own Beta": BetaHead,
     "own GRU": GRU,

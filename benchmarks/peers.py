@@ -1,7 +1,11 @@
 """What rollgrad is measured against. Each function returns a `run()` that counts its steps."""
 
 import functools
+import importlib
 import itertools
+import pathlib
+import sys
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -106,13 +110,24 @@ def stepping(env, n_steps=200):
     return run
 
 
-def gymnax_reinforce(n_envs, n_steps=200):
+def import_gymnax(release):
+    """Returns that release, from a folder of its own. All share one JAX."""
+    folder = pathlib.Path(sys.prefix, f"gymnax-{release}")
+    if not folder.exists():
+        raise ModuleNotFoundError(f"gymnax {release} is not installed. Run scripts/install-peers.")
+    for name in [name for name in sys.modules if name.partition(".")[0] == "gymnax"]:
+        del sys.modules[name]
+    with mock.patch.object(sys, "path", [str(folder), *sys.path]):
+        return importlib.import_module("gymnax")
+
+
+def gymnax_reinforce(release, n_envs, n_steps=200, *, with_adam):
     """Pendulum in gymnax: a scanned rollout, then the REINFORCE gradient, all in one `jit`."""
-    import gymnax
     import jax
     import jax.numpy as jnp
+    import optax
 
-    env, settings = gymnax.make("Pendulum-v1")
+    env, settings = import_gymnax(release).make("Pendulum-v1")
     sizes = (3, 64, 64, 1)
     keys = jax.random.split(jax.random.key(0), len(sizes))
     layers = [
@@ -132,7 +147,6 @@ def gymnax_reinforce(n_envs, n_steps=200):
         )
         return -(log_probs.sum(-1) * returns).sum(0).mean()
 
-    @jax.jit
     def gradient(weights, key):
         def step(carry, key):
             observations, states = carry
@@ -152,10 +166,20 @@ def gymnax_reinforce(n_envs, n_steps=200):
         )
         return jax.grad(loss)(weights, *steps, returns)
 
-    seeds = itertools.count()
+    weights, adam = (layers, jnp.zeros(())), optax.adam(1e-4)
+    state = weights, adam.init(weights), 0
+
+    @jax.jit
+    def iteration(weights, moments, count):
+        gradients = gradient(weights, jax.random.key(count))
+        if with_adam:
+            updates, moments = adam.update(gradients, moments)
+            weights = optax.apply_updates(weights, updates)
+        return (weights, moments, count + 1), gradients
 
     def run():
-        jax.block_until_ready(gradient((layers, jnp.zeros(())), jax.random.key(next(seeds))))
+        nonlocal state
+        state, _ = jax.block_until_ready(iteration(*state))
         return n_envs * n_steps
 
     return run

@@ -25,7 +25,7 @@ RUNS = {
         r"\| ray \| built-in \| HalfCheetah-v5 x 2 \| [\d.]+k \| process backend",
     ),
     "whole_iterations": ("--tiny", r"\| Pong, two workers \| Stable-Baselines3 \| [\d,]+ \|"),
-    "worker_costs": ("--tiny", r"\| HalfCheetah-v5 \| \d+ kB"),
+    "worker_costs": ("--tiny", r"\| HalfCheetah-v5 \| process \| workers \| \d+ kB"),
 }
 
 

@@ -12,9 +12,20 @@ from absl import app, flags
 from benchmarks import harness, loopback
 from rollgrad import batch_env
 
-_BACKENDS = flags.DEFINE_list(
-    "backends", ["serial", "process", "envpool", "tensorflow", "vector", "ray"], "Which to run."
-)
+# By name: the backend, and what differs from a collection with its gradient, scored in the parent.
+CASES = {
+    **{name: (name, {}) for name in ("serial", "process", "envpool", "tensorflow", "vector")},
+    "compiled": ("tensorflow", {}),
+    "compiled, no gradient": ("tensorflow", {"differentiates": False}),
+    "process, scoring in workers": ("process", {"scoring": "workers"}),
+    "process, scoring in workers, no gradient": (
+        "process",
+        {"scoring": "workers", "differentiates": False},
+    ),
+    "ray, scoring in workers": ("ray", {"scoring": "workers"}),
+    "ray": ("ray", {}),
+}
+_BACKENDS = flags.DEFINE_list("backends", [each for each, _ in CASES.values()], "Which to run.")
 _COLLECTIONS = flags.DEFINE_integer("collections", 2000, "How many, after the warm-up.")
 WARM_UP = 300
 
@@ -30,25 +41,30 @@ def held():
     return memory[0], sum(memory[1:]), n_files, len(children)
 
 
-def row(backend):
+def row(name):
+    backend, options = CASES[name]
     if backend == "vector":
         env = batch_env.BatchEnv.from_vector_env(gym.make_vec("CartPole-v1", 8, "sync"))
     else:
         env = batch_env.make_batch_env("CartPole-v1", 8, backend=backend, n_workers=2)
     with env:
-        run, readings = harness.gradient_step(env), []
+        make_run = harness.compiled_step if name.startswith("compiled") else harness.gradient_step
+        run, readings = make_run(env, **options), []
         for count in (1, 2) if harness.TINY.value else (WARM_UP, _COLLECTIONS.value):
             for _ in range(count):
                 run()
             readings.append(held())
-    return backend, *(f"{before} to {after}" for before, after in zip(*readings, strict=True))
+    return name, *(f"{before} to {after}" for before, after in zip(*readings, strict=True))
 
 
 def main(_):
     if "ray" in _BACKENDS.value:
         loopback.require_loopback_only()
-    header = ("backend", "parent, MB", "children, MB", "open files", "children")
-    harness.print_table(header, map(row, _BACKENDS.value))
+    names = [name for name, (backend, _) in CASES.items() if backend in _BACKENDS.value]
+    if harness.TINY.value:  # Their workers take long to start, and other benchmarks run them.
+        names = [name for name in names if "," not in name]
+    header = ("case", "parent, MB", "children, MB", "open files", "children")
+    harness.print_table(header, map(row, names))
 
 
 if __name__ == "__main__":

@@ -14,6 +14,8 @@ from rollgrad import adapters, batch_env
 PENDULUM, CHEETAH, CARTPOLE = "Pendulum-v1", "HalfCheetah-v5", "CartPole-v1"
 EPISODE_STEPS = {PENDULUM: 200, CHEETAH: 1000}
 TWO_WORKERS = {"backend": "process", "n_workers": 2}
+NATIVE = {"backend": "tensorflow"}
+GYMNAX = ["gymnax 0.0.9", "gymnax 1.1.0"]
 
 A2C, RECURRENT_PPO = "SB3 A2C", "SB3 RecurrentPPO"
 
@@ -32,9 +34,15 @@ RACES = [
     ("process", "built-in", PENDULUM, 64, 64, TWO_WORKERS, ["floor", f"{A2C}, SubprocVecEnv"]),
     ("adapter", "none", CHEETAH, 16, 16, TWO_WORKERS, ["SB3 SubprocVecEnv", "SB3 DummyVecEnv"]),
     ("envpool", "built-in", PENDULUM, 256, 256, {"backend": "envpool"}, ["floor"]),
+    *(("xla", "built-in", PENDULUM, n, n, NATIVE, GYMNAX[:1]) for n in (16, 256, 2048)),
     *(
-        ("xla", "built-in", PENDULUM, n, n, {"backend": "tensorflow"}, ["gymnax"])
+        ("compiled", kind, PENDULUM, n, n, NATIVE, names)
         for n in (16, 256, 2048)
+        for kind, names in (
+            ("built-in", [*GYMNAX, "without jit_compile"]),
+            ("own LayerNorm", ["built-in"]),
+            ("own MLP", ["built-in"]),
+        )
     ),
     ("ray", "built-in", CHEETAH, 16, 16, {"backend": "ray", "n_workers": 2}, ["process backend"]),
 ]
@@ -43,11 +51,14 @@ _ONLY = flags.DEFINE_list("only", list(dict.fromkeys(race[0] for race in RACES))
 _ROUNDS = flags.DEFINE_integer("rounds", 9, "Turns for each contender; the median counts.")
 
 
-def make_peer(stack, name, kind, env_id, n_envs, n_episodes):
+def make_peer(stack, group, name, kind, env_id, n_envs, n_episodes):
     if name == "floor":
         return peers.floor(env_id, n_envs, n_episodes)
-    if name == "gymnax":
-        return peers.gymnax_reinforce(n_envs)
+    if name in GYMNAX:
+        return peers.gymnax_reinforce(name.split()[1], n_envs, with_adam=group == "compiled")
+    if group == "compiled":
+        env = batch_env.make_batch_env(env_id, n_envs, **NATIVE)
+        return harness.compiled_step(env, jit_compile=name == "built-in")
     if name.startswith("SB3"):
         vector = "SubprocVecEnv" if name.endswith("SubprocVecEnv") else "DummyVecEnv"
         env = peers.sb3_vec_env(stack, env_id, n_envs, vector)
@@ -66,20 +77,21 @@ def rows(group, kind, env_id, n_envs, n_episodes, backend, names):
         n_envs = n_episodes = 2
     with contextlib.ExitStack() as stack:
         contenders = {
-            name: make_peer(stack, name, kind, env_id, n_envs, n_episodes) for name in names
+            name: make_peer(stack, group, name, kind, env_id, n_envs, n_episodes) for name in names
         }
         env = stack.enter_context(batch_env.make_batch_env(env_id, n_envs, **backend))
-        contenders["rollgrad"] = (
-            peers.stepping(adapters.to_sb3(env))
-            if group == "adapter"
-            else harness.gradient_step(env, n_episodes, kind)
-        )
+        if group == "adapter":
+            contenders["rollgrad"] = peers.stepping(adapters.to_sb3(env))
+        elif group == "compiled":
+            contenders["rollgrad"] = harness.compiled_step(env, kind)
+        else:
+            contenders["rollgrad"] = harness.gradient_step(env, n_episodes, kind)
         rates, first_calls = harness.race(contenders, _ROUNDS.value)
     for name in names:
         ratios = rates["rollgrad"] / rates[name]
         low, ratio, high = np.percentile(ratios, (25, 50, 75))
         yield (
-            backend.get("backend", "serial"),
+            "compiled" if group == "compiled" else backend.get("backend", "serial"),
             kind,
             f"{env_id} x {n_envs}",
             f"{np.median(rates['rollgrad']) / 1e3:.1f}k",
@@ -104,6 +116,8 @@ def main(_):
         "first calls, s",
     )
     races = [race for race in RACES if race[0] in _ONLY.value]
+    if harness.TINY.value:  # Of the races that have the same group and peers, one will do.
+        races = list({(race[0], *race[-1]): race for race in races}.values())
     harness.print_table(header, (row for race in races for row in rows(*race)))
 
 

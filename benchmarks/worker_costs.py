@@ -1,23 +1,34 @@
 """What workers cost to start, what their messages weigh, and where the learner becomes the limit.
 
-python -m benchmarks.worker_costs
+scripts/loopback-only python -m benchmarks.worker_costs [--only=starting,steps,limit]
 """
 
 import concurrent.futures
+import contextlib
 import multiprocessing
 import statistics
 import time
+from typing import NamedTuple
 from unittest import mock
 
+import gymnasium as gym
+import numpy as np
 import psutil
-from absl import app
+from absl import app, flags
 
-from benchmarks import harness, own_policies
-from rollgrad import batch_env
-from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel, ProcessTransport
+from benchmarks import harness, loopback, own_policies
+from rollgrad import batch_env, wrappers
+from rollgrad.batch_env.backends.workers import pool
+from rollgrad.batch_env.backends.workers.transport import Addend
+from rollgrad.batch_env.backends.workers.worker import Worker
 
+_ONLY = flags.DEFINE_list("only", ["starting", "steps", "limit"], "Tables to make.")
+
+CHEETAH, PONG = "HalfCheetah-v5", "ALE/Pong-v5"
+SCORINGS = ("parent", "workers")
 SLOTS_PER_WORKER = 8
-WORKER_COUNTS = (10, 100, 1000)
+MORE_WORKERS = 8
+NETWORK_BYTES_PER_SECOND = 10e9 / 8
 
 
 def start_up(kind):
@@ -43,60 +54,143 @@ def start_up_rows():
     """Each in a new process, so that its first call also pays for all that is loaded once."""
     context = multiprocessing.get_context("spawn")
     kinds = ["own MLP"] if harness.TINY.value else list(own_policies.MAKERS)
-    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool:
-        yield from pool.map(start_up, kinds)
+    with concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as processes:
+        yield from processes.map(start_up, kinds)
 
 
-def one_collection(run):
-    """Returns the bytes out and back, the seconds spent waiting, and all the other seconds."""
-    totals = {"send": 0, "receive": 0, "wait": 0.0}
+class Cost(NamedTuple):
+    """Of one collection and its gradient.
 
-    def spy(owner, name, amount):
-        original = getattr(owner, name)
+    `received` leaves the workers' gradients out. `busy_cpu` is `cpu` without what the parent takes
+    merely to wait as long, which grows with the workers only because they share its cores here.
+    """
 
-        def call(*arguments):
-            result, seconds = harness.timed(lambda: original(*arguments))
-            totals[name] += amount(arguments, result, seconds)
-            return result
+    steps: int
+    sent: int
+    received: int
+    gradients: int
+    waiting: float
+    cpu: float
+    busy_cpu: float
 
-        return mock.patch.object(owner, name, call)
 
-    with (
-        spy(ProcessChannel, "send", lambda arguments, *_: len(arguments[1])),
-        spy(ProcessChannel, "receive", lambda _, result, __: len(result)),
-        spy(ProcessTransport, "wait", lambda _, __, seconds: seconds),
-    ):
-        start = time.perf_counter()
+class Meter:
+    """Measures the parent of one batch."""
+
+    def __init__(self, env):
+        self._backend, self._idle_rate = env.batch_core.backend, 0.0
+        seconds = 0.1 if harness.TINY.value else 3.0
+        idle = self(lambda: len(self._backend.run(lambda _: time.sleep(seconds))))
+        self._idle_rate = idle.cpu / idle.waiting
+
+    def __call__(self, run):
+        requests, answers, waits = [], [], []
+
+        def spy(owner, name, note):
+            original = getattr(owner, name)
+
+            def call(*arguments):
+                result, seconds = harness.timed(lambda: original(*arguments))
+                note(result, seconds)
+                return result
+
+            return mock.patch.object(owner, name, call)
+
+        def note_answer(answer, _):
+            answers.append((len(answer), Addend.__name__.encode() in answer[:100]))
+
+        with (
+            spy(pool, "encode", lambda request, _: requests.append(len(request))),
+            spy(Worker, "receive", note_answer),
+            spy(self._backend._transport, "wait", lambda _, seconds: waits.append(seconds)),
+        ):
+            start = time.process_time()
+            n_steps = run()
+            cpu, waiting = time.process_time() - start, sum(waits)
+        sizes = (sum(size for size, flag in answers if flag == each) for each in (False, True))
+        return Cost(n_steps, sum(requests), *sizes, waiting, cpu, cpu - self._idle_rate * waiting)
+
+
+def median_costs(metered_runs, rounds):
+    """They take turns, so that a slow spell of the machine falls on all of them."""
+    for _, run in metered_runs:
         run()
-        return *totals.values(), time.perf_counter() - start - totals["wait"]
+    rounds = 1 if harness.TINY.value else rounds
+    costs = [[meter(run) for meter, run in metered_runs] for _ in range(rounds)]
+    return [Cost(*each) for each in np.median(costs, axis=0)]
 
 
-def row(env_id):
-    """Measures a collection as large as 10 workers', and scales its parts to one worker's."""
-    scale = 1 if harness.TINY.value else WORKER_COUNTS[0]
-    with batch_env.make_batch_env(env_id, SLOTS_PER_WORKER, backend="process", n_workers=1) as env:
-        run = harness.gradient_step(env, scale * SLOTS_PER_WORKER)
-        run()
-        columns = zip(*(one_collection(run) for _ in range(3)), strict=True)
-    sent, *rest = map(statistics.median, columns)
-    received, acting, learning = (value / scale for value in rest)
+def make(env_id, n_workers, backend="process", n_slots=SLOTS_PER_WORKER):
+    options = {"backend": backend, "n_workers": n_workers}
+    if env_id != PONG:
+        return batch_env.make_batch_env(env_id, n_workers * n_slots, **options)
+    options |= {"env_kwargs": {"frameskip": 1}, "wrappers": [gym.wrappers.AtariPreprocessing]}
+    return wrappers.FrameStack(batch_env.make_batch_env(env_id, n_workers * n_slots, **options), 4)
+
+
+def step_row(env_id):
+    """Compares collections of short episodes and of longer ones, on the same workers."""
+    n_slots, lengths = {CHEETAH: (80, (100, 1000)), PONG: (8, (25, 250))}[env_id]
+    n_workers = 2
+    if harness.TINY.value:
+        n_workers, n_slots, lengths = 1, 1, (2, 4)
+    with make(env_id, n_workers, n_slots=n_slots) as env:
+        meter = Meter(env)
+        runs = [
+            (meter, harness.gradient_step(env, scoring=scoring, max_steps=length))
+            for scoring in SCORINGS
+            for length in lengths
+        ]
+        costs = median_costs(runs, 5)
+    pairs = costs[:2], costs[2:]
+    per_step = [(long.cpu - short.cpu) / (long.steps - short.steps) for short, long in pairs]
     return (
         env_id,
-        f"{sent / 1e3:.0f} kB",
-        f"{received / 1e3:,.0f} kB",
-        f"{1e3 * acting:.0f} ms",
-        f"{1e3 * learning:.1f} ms",
-        f"{acting / learning:.0f}",
-        *(f"{n * learning / (acting + n * learning):.0%}" for n in WORKER_COUNTS),
+        *(f"{long.received / long.steps:,.1f}" for _, long in pairs),
+        *(f"{1e6 * each:,.2f}" for each in per_step),
+        f"{per_step[1] / per_step[0]:.3f}",
     )
 
 
+def limit_rows(env_id, backend):
+    """Compares one worker with several, each of which runs as many episodes."""
+    more, options = (1, {"max_steps": 5}) if harness.TINY.value else (MORE_WORKERS, {})
+    with contextlib.ExitStack() as stack:
+        envs = [stack.enter_context(make(env_id, n, backend)) for n in (1, 1 + more)]
+        meters = list(map(Meter, envs))
+        for scoring in SCORINGS:
+            runs = [harness.gradient_step(env, scoring=scoring, **options) for env in envs]
+            one, many = median_costs(list(zip(meters, runs, strict=True)), 15)
+            cpu, back = (many.busy_cpu - one.busy_cpu) / more, one.received + one.gradients
+            network = (one.sent + back) / NETWORK_BYTES_PER_SECOND if backend == "ray" else 0
+            yield (
+                env_id,
+                backend,
+                scoring,
+                f"{one.sent / 1e3:,.0f} kB",
+                f"{back / 1e3:,.0f} kB",
+                f"{1e3 * one.waiting:.0f} ms",
+                f"{1e3 * cpu:.2f} ms",
+                f"{1e3 * network:.2f} ms",
+                f"{one.waiting / (cpu + network):.0f}",
+            )
+
+
 def main(_):
-    harness.print_table(("policy", "workers ready", "first call", "a worker"), start_up_rows())
-    print()
-    header = ["task", "weights out", "episodes back", "worker's time", "learner's time"]
-    header += ["workers at break-even", *(f"learner's share at {n:,}" for n in WORKER_COUNTS)]
-    harness.print_table(header, map(row, ("Pendulum-v1", "HalfCheetah-v5")))
+    if "starting" in _ONLY.value:
+        harness.print_table(("policy", "workers ready", "first call", "a worker"), start_up_rows())
+    if "steps" in _ONLY.value:
+        header = [f"{each}, {scoring}" for each in ("bytes", "us of CPU") for scoring in SCORINGS]
+        tasks = [PONG] if harness.TINY.value else [CHEETAH, PONG]
+        harness.print_table(["task", *header, "ratio"], map(step_row, tasks))
+    if "limit" in _ONLY.value:
+        loopback.require_loopback_only()
+        cases = [("Pendulum-v1", "ray"), (CHEETAH, "ray"), (CHEETAH, "process")]
+        header = ["task", "backend", "scoring", "out", "back", "worker's time", "parent's CPU"]
+        rows = (
+            row for case in cases[-1 if harness.TINY.value else 0 :] for row in limit_rows(*case)
+        )
+        harness.print_table([*header, "network", "break-even"], rows)
 
 
 if __name__ == "__main__":

@@ -61,6 +61,20 @@ class CommandsTest(parameterized.TestCase):
         self.succeed("train", flagfile, "--backend=process", "--n_workers=2", f"--out={again}")
         runs.assert_same_run(again, self.out)
 
+    @pytest.mark.slow
+    def test_a_run_can_go_on_with_its_scoring_in_the_workers(self):
+        flags, whole = ("--env=CartPole-v1", "--noanneal"), self.folder / "whole"
+        self.succeed("train", *flags, "--iterations=3", f"--out={whole}")
+        self.succeed("train", *flags, "--iterations=1", f"--out={self.out}")
+        spread = "--scoring=workers", "--backend=process", "--n_workers=1"
+        self.succeed("train", f"--out={self.out}", "--resume", "--iterations=3", *spread)
+        self.assertIn("--scoring=workers", (self.out / "settings.flags").read_text())
+        found, expected = (
+            training.load_policy(each / "policy.keras") for each in (self.out, whole)
+        )
+        for ours, theirs in zip(found.get_weights(), expected.get_weights(), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
     @pytest.mark.extras
     def test_a_cnn_takes_training_steps_on_atari_frames(self):
         flags = (
@@ -126,6 +140,7 @@ class CommandsTest(parameterized.TestCase):
         ("--env_kwargs={g: 1}", "must be a JSON object"),
         ('--env_kwargs={"g": 1}', "unexpected keyword argument 'g'"),
         ("--backend=threads", "backend must be one of"),
+        ("--scoring=workers", 'needs a batch .* backend="process" or "ray"'),
         ("--flagfile=missing.flags", "missing.flags does not exist"),
         ("--colour=red", "Unknown command line flag"),
         ("CartPole-v1", "Unexpected argument"),
