@@ -35,18 +35,20 @@ class ByRow:
     ) -> list[tf.Tensor]:
         """Takes the leaves of each row's state, if there is one."""
         _keep_freed_memory()
-        n_rows = int(spans.lengths.sum())
-        chunks, parts = even_slices(n_rows, self.most_rows), []
-        sizes = [min(chunk.stop, n_rows) - chunk.start for chunk in chunks]
-        pieces = [[each] if len(chunks) == 1 else tf.split(each, sizes) for each in states]
-        for index, chunk in enumerate(chunks):
-            n_passed = len(values) if index + 1 < len(chunks) else 0
+        n_rows, sizes = int(spans.lengths.sum()), chunk_sizes(spans.lengths, self.most_rows)
+        pieces, parts, start = [_split(each, sizes) for each in states], [], 0
+        for index, size in enumerate(sizes):
+            chunk: Any = slice(start, start := start + size)
+            if start > n_rows:  # A real row is repeated, since a made-up one might give NaN.
+                chunk = np.minimum(np.arange(start - size, start), n_rows - 1)
+            n_passed = len(values) if index + 1 < len(sizes) else 0
             inputs = [*values, *(each[index] for each in pieces)]
             outputs = self.chunk(inputs, functools.partial(rows.flat, chunk), n_passed)
             end = len(outputs) - n_passed
             parts.append(outputs[: end - len(states)])
             values = outputs[end:]
-        return list(map(joined, zip(*parts, strict=True)))
+        whole = map(joined, zip(*parts, strict=True))
+        return [each if start == n_rows else each[:n_rows] for each in whole]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +98,23 @@ class StatesFirst:
         return self.rest(values, rows, spans, states)
 
 
+def chunk_sizes(lengths: np.ndarray, most: int) -> list[int]:
+    """Returns sizes that cover the rows, and overshoot by less than an eighth of the last.
+
+    They come from a small set, since oneDNN keeps a kernel for each shape that it meets, up to some
+    300 MB of them. Episodes that all run to a time limit have one shape as they are.
+    """
+    n_rows = int(lengths.sum())
+    is_steady = len(lengths) > 1 and lengths.min() == lengths.max()
+
+    def rounded(size: int) -> int:
+        unit = 1 if is_steady else 1 << max(0, size.bit_length() - 4)
+        return min(most, -(-size // unit) * unit)
+
+    size = rounded(even_slices(n_rows, most)[0].stop)
+    return [rounded(min(size, n_rows - start)) for start in range(0, n_rows, size)]
+
+
 def is_long(spans: Spans) -> bool:
     return bool(spans.lengths.max() >= FEWEST_COMPILED)
 
@@ -103,6 +122,13 @@ def is_long(spans: Spans) -> bool:
 def n_lanes(lengths: np.ndarray) -> int:
     """A lane is then about as long as the longest episode, so that there are few ticks."""
     return min(len(lengths), 2 * int(lengths.sum()) // int(lengths.max()))
+
+
+def _split(states: tf.Tensor, sizes: Sequence[int]) -> list[tf.Tensor]:
+    if n_more := sum(sizes) - len(states):
+        last = tf.stop_gradient(states)[-1:]
+        states = tf.concat([states, tf.repeat(last, n_more, 0)], 0)
+    return [states] if len(sizes) == 1 else tf.split(states, sizes)
 
 
 @functools.cache

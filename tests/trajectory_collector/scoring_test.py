@@ -9,8 +9,10 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
+from hypothesis import given, strategies
 
 from rollgrad import batch_env, env_spec, policies, trajectory_collector
+from rollgrad._scoring import routes
 from tests import custom_policies, envs
 from tests.custom_policies import tfd
 
@@ -106,6 +108,17 @@ class ScoringTest(parameterized.TestCase):
             records.append(weakref.ref(repeat_collect(env, policy, 1 + seed % 5, seed=seed).batch))
         self.assertEmpty(traces)
         self.assertEqual([record() for record in records], [None] * 200)
+
+    @given(strategies.lists(strategies.integers(1, 5000), min_size=1), strategies.integers(1, 9000))
+    def test_chunks_cover_the_rows_with_little_to_spare(self, lengths, most):
+        sizes = routes.chunk_sizes(np.array(lengths), most)
+        self.assertLessEqual(max(sizes), most)
+        self.assertBetween(sum(sizes) - sum(lengths), 0, sizes[-1] / 8)
+
+    def test_changing_lengths_give_few_shapes(self):
+        totals = range(1025, 2049)
+        sizes = {routes.chunk_sizes(np.array([1, n - 1]), 4096)[0] for n in totals}
+        self.assertEqual(sizes, set(range(1152, 2049, 128)))
 
     def test_scoring_graph_is_traced_once_and_dies_with_its_policy(self):
         env = batch_env.make_batch_env(envs.CoinLength, 2)
