@@ -29,13 +29,15 @@ class ByRow:
 
     chunk: Recomputing
     most_rows: int
+    may_pad: bool
 
     def __call__(
         self, values: Sequence[Any], rows: Rows, spans: Spans, states: Sequence[tf.Tensor] = ()
     ) -> list[tf.Tensor]:
         """Takes the leaves of each row's state, if there is one."""
         _keep_freed_memory()
-        n_rows, sizes = int(spans.lengths.sum()), chunk_sizes(spans.lengths, self.most_rows)
+        n_rows = int(spans.lengths.sum())
+        sizes = chunk_sizes(spans.lengths, self.most_rows, self.may_pad)
         pieces, parts, start = [_split(each, sizes) for each in states], [], 0
         for index, size in enumerate(sizes):
             chunk: Any = slice(start, start := start + size)
@@ -98,17 +100,17 @@ class StatesFirst:
         return self.rest(values, rows, spans, states)
 
 
-def chunk_sizes(lengths: np.ndarray, most: int) -> list[int]:
+def chunk_sizes(lengths: np.ndarray, most: int, may_pad: bool = True) -> list[int]:
     """Returns sizes that cover the rows, and overshoot by less than an eighth of the last.
 
     They come from a small set, since oneDNN keeps a kernel for each shape that it meets, up to some
     300 MB of them. Episodes that all run to a time limit have one shape as they are.
     """
     n_rows = int(lengths.sum())
-    is_steady = len(lengths) > 1 and lengths.min() == lengths.max()
+    is_exact = not may_pad or (len(lengths) > 1 and lengths.min() == lengths.max())
 
     def rounded(size: int) -> int:
-        unit = 1 if is_steady else 1 << max(0, size.bit_length() - 4)
+        unit = 1 if is_exact else 1 << max(0, size.bit_length() - 4)
         return min(most, -(-size // unit) * unit)
 
     size = rounded(even_slices(n_rows, most)[0].stop)

@@ -31,6 +31,7 @@ class Pass:
     optional: The outputs that a loss often ignores.
     carries_state: Otherwise each row stands alone, and the state is `()` for any policy.
     follows_digest: Traces with one digest give one step, and so may share its graphs.
+        may_pad: A chunk may be filled up with rows, since no output depends on the others in it.
     """
 
     name: str
@@ -38,6 +39,7 @@ class Pass:
     optional: tuple[int, ...] = ()
     carries_state: bool = True
     follows_digest: bool = True
+    may_pad: bool = True
 
     def over(
         self, policy: Snapshot, spans: Spans, observations: Tree, columns: Tree = ()
@@ -67,7 +69,7 @@ class Pass:
         chunk = self._derive(
             policy, rows, "chunk", lambda: Recomputing(graph, n_inputs, self.optional, lambda: lean)
         )
-        by_row = routes.ByRow(chunk, min(_MOST_ROWS, most))
+        by_row = routes.ByRow(chunk, min(_MOST_ROWS, most), self.may_pad)
         if not is_recurrent:
             return by_row
         states = _scans.first_state(policy), _scans.compiled_states(policy, rows)

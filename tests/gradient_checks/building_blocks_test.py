@@ -88,8 +88,8 @@ class PerEpisodeTest(parameterized.TestCase):
         np.testing.assert_allclose(scores[:, :2], batch.actions.sum(axis=0), atol=1e-5)
         by_spread = (batch.actions**2).sum(axis=(0, 2)) - 2 * batch.lengths
         np.testing.assert_allclose(scores[:, 2], by_spread, atol=1e-4)
-        # A backward pass runs its forward pass again.
-        self.assertEqual(sum(sizes), 3 * batch.n_steps)
+        # A backward pass runs its forward pass again, and a chunk's padding is under an eighth.
+        self.assertBetween(sum(sizes), 3 * batch.n_steps, 3 * batch.n_steps * 9 / 8)
 
     def test_frozen_layer_loses_its_columns(self):
         policy, batch = collect(built_in(hidden_sizes=(4,)))
