@@ -67,6 +67,7 @@ class OwnClassesTest(parameterized.TestCase):
         self.assertEqual(status, 0, printed)
         return printed
 
+    @pytest.mark.slow
     def test_each_command_takes_a_run_of_own_classes(self):
         self.succeed("train", *FLAGS, "--iterations=2", "--out=whole")
         self.succeed(

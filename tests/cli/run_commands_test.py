@@ -160,6 +160,7 @@ class CommandsTest(parameterized.TestCase):
     def test_the_version_is_printed(self):
         self.assertEqual(self.succeed("--version"), f"{importlib.metadata.version('rollgrad')}\n")
 
+    @pytest.mark.slow
     def test_keras_can_load_a_policy_where_only_the_trainer_was_imported(self):
         code = (
             "import keras, sys; from rollgrad import training; keras.saving.load_model(sys.argv[1])"

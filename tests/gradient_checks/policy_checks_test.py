@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
 from absl.testing import parameterized
@@ -133,6 +134,7 @@ class PolicyChecksTest(parameterized.TestCase):
 
 
 class SignalToNoiseTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_ratio_and_batch_size_of_a_bandit(self):
         # Rewards 0 and 1 at equal odds: an episode's gradient is 0 or twice the mean, so its
         # ratio is 1, and a cosine of 0.99 takes 0.98 / 0.02 = 49 episodes.

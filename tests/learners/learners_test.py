@@ -202,6 +202,7 @@ class TRPOTest(parameterized.TestCase):
         self.assertGreater(task.expected_return(policy), start + 4)
 
     @parameterized.parameters("beta", "mixture", "two_layer_lstm")
+    @pytest.mark.slow
     def test_the_compiled_fisher_product_is_the_curvature_of_the_divergence(self, name):
         policy, env_kwargs = own_policies.make(name)
         collector = Collector(

@@ -49,6 +49,7 @@ def own_loss(trajectories):
 
 class LearningTest(parameterized.TestCase):
     @parameterized.parameters("reinforce", "a2c", "ppo")
+    @pytest.mark.slow
     def test_each_algorithm_learns_the_best_allowed_action(self, algorithm):
         env = batch_env.make_batch_env(Masked, 8)
         result = train(

@@ -7,6 +7,7 @@ from unittest import mock
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -215,6 +216,7 @@ class KerasSettingsTest(parameterized.TestCase):
         ("float64", "recurrent"),
         ("float64", "layer_norm"),
     )
+    @pytest.mark.slow
     def test_other_dtypes_train_and_are_saved(self, setting, kind):
         self.use(setting)
         env = batch_env.BatchEnv([envs.AnySpaces(action_space=own_policies.WIDE) for _ in "ab"])
@@ -226,6 +228,7 @@ class KerasSettingsTest(parameterized.TestCase):
         self.assert_trains(env, policy, "reinforce" if kind == "recurrent" else "ppo")
 
     @parameterized.parameters("channels_first", "mixed_float16")
+    @pytest.mark.slow
     def test_images_work_too(self, setting):
         self.use(setting)
         env = batch_env.BatchEnv([envs.AnySpaces(envs.IMAGE_SPACE) for _ in "ab"])

@@ -8,6 +8,7 @@ import functools
 import gymnasium as gym
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -153,6 +154,7 @@ class GradientTest(CompiledCase):
         self.assert_same_gradient(found, tape.gradient(loss, policy.trainable_variables))
 
     @parameterized.parameters(own_policies.LayerNormMLP, LearnedStart)
+    @pytest.mark.slow
     def test_a_step_of_maml_is_differentiated_twice(self, make_policy):
         env, policy = make(Drift, 5), make_policy()
         Collector(env, policy)

@@ -169,6 +169,7 @@ class OwnPoliciesTest(parameterized.TestCase):
         self.assertEqual(report.verdict, "consistent")
 
     @parameterized.parameters("layer_norm", "two_layer_lstm")
+    @pytest.mark.slow
     def test_chunks_change_no_derivative(self, name):
         policy, its_spaces = self.made[name]
         env = batch_env.make_batch_env(envs.AnySpaces, 3, env_kwargs=its_spaces)
@@ -183,6 +184,7 @@ class OwnPoliciesTest(parameterized.TestCase):
             self.assert_close(ours, whole, 1e-5)
 
     @parameterized.parameters(custom_policies.RunningSum, CountsSteps, NoXla)
+    @pytest.mark.slow
     def test_long_episodes_of_any_lengths_have_the_same_derivatives(self, kind):
         keras.utils.set_random_seed(0)
         lengths, policy = (3, 104, 1, 45), kind()
