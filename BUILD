@@ -186,12 +186,18 @@ py_library(
 )
 
 py_library(
+    name = "studies",
+    srcs = glob(["rollgrad/studies/**/*.py"]),
+    deps = [":training"],
+)
+
+py_library(
     name = "cli",
     srcs = glob(["rollgrad/_cli/**/*.py"]) + ["rollgrad/__main__.py"],
     deps = [
         ":gradient_checks",
         ":landscapes",
-        ":training",
+        ":studies",
         ":video",
     ],
 )

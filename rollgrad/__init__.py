@@ -22,6 +22,7 @@ __all__ = [
     "param_utils",
     "policies",
     "rl_utils",
+    "studies",
     "testing",
     "training",
     "trajectory_batch_stats",

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -22,6 +23,8 @@ COMMANDS = {
     "evaluate": "Measure the return of a run's policy.",
     "record": "Make videos of a run's policy.",
     "export": "Write a run's policy as an ONNX file.",
+    "study": "Train over many seeds and settings.",
+    "compare": "Compare runs, with intervals.",
     "plot": "Draw the learning curves of runs.",
     "check": "Check a gradient estimator.",
     "landscape": "Plot the return around a policy.",
@@ -99,7 +102,8 @@ def _flags_help(flag_values: flags.FlagValues) -> str:
     for name in flag_values:
         flag = flag_values[name]
         default = "" if flag.default is None else f" (default: {flag.default})"
-        entries[f"--[no]{name}" if flag.boolean else f"--{name}"] = f"{flag.help}{default}"
+        text = re.sub(r"\.?;\s+repeat this option.*", ". It may be repeated.", flag.help)
+        entries[f"--[no]{name}" if flag.boolean else f"--{name}"] = f"{text}{default}"
     return "\n".join(
         textwrap.fill(f"  {name}: {text}", 100, subsequent_indent=" " * 6)
         for name, text in entries.items()

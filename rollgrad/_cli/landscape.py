@@ -7,7 +7,8 @@ Plots the return around the policies of runs, in the first run's environment.
   rollgrad landscape runs/a runs/b           along the line between two
   rollgrad landscape runs/a runs/b runs/c    over the plane through three
 
-After the first, a RUN may also be a .keras file, such as runs/a/best_policy.keras.
+A RUN may also be one of a run's .keras files, such as runs/a/snapshots/iteration-10.keras. After
+the first, it may be any .keras file, or a .npy file of flat weights.
 """
 
 import pathlib
@@ -34,6 +35,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     run_flags.define(flag_values, n_episodes=32)
     flag_values.set_default("deterministic", False)
     flags.DEFINE_string("out", "landscape.png", "A .png, .svg, .pdf or .html file.", **own)
+    flags.DEFINE_list("names", None, "Of the policies, for the table and the plot.", **own)
     flags.DEFINE_boolean("plane", False, "With one run: a random plane.", **own)
     flags.DEFINE_integer("n_points", None, "On a line (11), or each axis of a plane (9).", 2, **own)
     flags.DEFINE_list("span", None, "The ends of the line or of each axis, as in -0.5,1.5.", **own)
@@ -50,16 +52,17 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
         raise ValueError("A plane needs one run, or three.")
     kind = "plane" if flag_values.plane else list(_SHAPE_FLAGS)[len(arguments) - 1]
     options = _shape_options(flag_values, kind)
-    paths = [_policy_file(argument, flag_values.best) for argument in arguments[1:]]
+    first, *others = (_policy_file(argument, flag_values) for argument in arguments)
+    folder, choice = _run_of(first)
     from rollgrad._core import reports
 
     reports.check_file_name(flag_values.out)
-    with run_flags.load(flag_values, arguments[:1]) as saved:
+    with run_flags.load(flag_values, [folder], **choice) as saved:
         from rollgrad import landscapes
-        from rollgrad.policies import policy_files
+        from rollgrad.landscapes import ends
 
-        others = [policy_files.read(path) for path in paths]
-        _warn_of_other_statistics(_policy_file(arguments[0], flag_values.best), paths)
+        _warn_of_other_statistics(first, [path for path in others if path.suffix != ".npy"])
+        options["names"] = ends.names_of([first, *others], flag_values.names)
         if others:
             options.update({"other": others[0]} if kind == "line" else {"others": others})
         landscape = getattr(landscapes, kind)(
@@ -103,10 +106,19 @@ def _shape_options(flag_values: flags.FlagValues, kind: str) -> dict[str, Any]:
     return options
 
 
-def _policy_file(argument: str, best: bool) -> pathlib.Path:
+def _policy_file(argument: str, flag_values: flags.FlagValues) -> pathlib.Path:
     path = pathlib.Path(argument)
-    if not path.is_file():
-        path /= run_folder.BEST_POLICY if best else run_folder.POLICY
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} does not exist. Give a run's folder or a .keras file.")
-    return path
+    if path.is_file():
+        return path
+    return run_folder.policy_path(path, best=flag_values.best, snapshot=flag_values.snapshot)
+
+
+def _run_of(path: pathlib.Path) -> tuple[str, dict[str, Any]]:
+    """Returns the folder of the run that has this policy, and how `load_run` is asked for it."""
+    if path.name in (run_folder.POLICY, run_folder.BEST_POLICY):
+        return str(path.parent), {"best": path.name == run_folder.BEST_POLICY, "snapshot": None}
+    folder = path.absolute().parent.parent
+    for iteration, snapshot in run_folder.find_snapshots(folder).items():
+        if snapshot.samefile(path):
+            return str(folder), {"best": False, "snapshot": iteration}
+    raise ValueError(f"{path} belongs to no run, so it has no environment. Name a run first.")

@@ -22,6 +22,7 @@ def define(flag_values: flags.FlagValues, *, n_episodes: int) -> None:
 
 def define_source(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_boolean("best", False, "Use best_policy.keras, not the last.", flag_values)
+    flags.DEFINE_integer("snapshot", None, "Use that of this iteration.", 0, None, flag_values)
     flags.DEFINE_string("env", None, "A Gymnasium id, in place of the run's own.", flag_values)
     define_own_classes(flag_values, "module:Class, where the class of the run's policy is.")
 
@@ -32,7 +33,7 @@ def define_own_classes(flag_values: flags.FlagValues, policy_help: str) -> None:
         "wrapper",
         None,
         "module:Class, or module:Class(arguments). It replaces the run's wrapper of that name, or "
-        "is added. Repeat it for more.",
+        "is added.",
         flag_values,
     )
     flags.DEFINE_multi_string("import", None, settings.IMPORT_HELP, flag_values)
@@ -50,13 +51,15 @@ def load(
         raise ValueError(f"Give the folder of one run, such as runs/cartpole; got {arguments}.")
     import_modules(flag_values)
     recipe = Recipe.parse(flag_values.policy) if flag_values.policy else None
+    chosen: dict[str, Any] = {
+        name: flag_values[name].value for name in ("best", "snapshot") if name in flag_values
+    }
     saved = saved_runs.load_run(
         arguments[0],
-        best="best" in flag_values and flag_values.best,
         env=flag_values.env,
         wrappers=flag_values.wrapper or (),
         custom_objects=None if recipe is None else {recipe.name: own_policy.find(recipe)},
-        **options,
+        **chosen | options,
     )
     with contextlib.ExitStack() as on_error:
         on_error.enter_context(saved)

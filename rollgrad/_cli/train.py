@@ -4,9 +4,10 @@ Trains a policy. The folder gets policy.keras, metrics.csv, learning_curve.png, 
 settings.flags, which --flagfile reads back. To go on: rollgrad train --out=FOLDER --resume
 """
 
+import contextlib
 import dataclasses
 import pathlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import flags
@@ -39,28 +40,45 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     run_folder.check(out, **mode)
     given = settings_flags.given(flag_values)
     settings = _resumed(out, given) if flag_values.resume else settings_module.resolve(given)
-    if settings.tensorboard:
-        extras.import_extra("tensorboard", "tensorboard")
-
-    monitor_dir = out / run_folder.MONITOR if settings.monitor else None
-    with settings_module.make_raw_env(settings, monitor_dir=monitor_dir) as raw_env:
-        from rollgrad.training.trainer import Trainer
-
-        env = settings_module.add_normalizer(raw_env, settings)
-        options = settings_module.trainer_options(settings)
-        policy, resumes = make_policy(env, settings), out if flag_values.resume else None
-        trainer = Trainer(env, policy, settings.seed, options, resumes=resumes)
-        trainer.check_can_be_saved()
-        with run_folder.claim(out, **mode) as folder:
-            trainer.resume_from(folder)
-            settings_flags.write(settings, folder)
-            rows = trainer.run(folder, (), flag_values.progress).metrics
+    rows = make_run(settings, out, **mode, progress=flag_values.progress)
     last, returns = rows[-1], [row["mean_return"] for row in rows if row["n_episodes"]]
     outcome = f"Mean return {returns[-1]:.6g}" if returns else "No episode has ended"
     print(
         f"{outcome} after {last['iteration']} iterations and "
         f"{last['env_steps']:,} steps, in {last['wall_time']:.1f} s. The run is in {out}."
     )
+
+
+def make_run(
+    settings: Settings, out: pathlib.Path, *, resume: bool, overwrite: bool, progress: bool
+) -> list[dict[str, Any]]:
+    """Returns its metrics."""
+    with (
+        prepared(settings, out, resume=resume) as trainer,
+        run_folder.claim(out, resume=resume, overwrite=overwrite) as folder,
+    ):
+        trainer.resume_from(folder)
+        settings_flags.write(settings, folder)
+        return trainer.run(folder, (), progress).metrics
+
+
+@contextlib.contextmanager
+def prepared(
+    settings: Settings, out: pathlib.Path | None = None, *, resume: bool = False
+) -> Iterator[Any]:
+    """Yields the trainer, with all its settings checked and no file written."""
+    if settings.tensorboard:
+        extras.import_extra("tensorboard", "tensorboard")
+    monitor_dir = out / run_folder.MONITOR if out and settings.monitor else None
+    with settings_module.make_raw_env(settings, monitor_dir=monitor_dir) as raw_env:
+        from rollgrad.training.trainer import Trainer
+
+        env = settings_module.add_normalizer(raw_env, settings)
+        options = settings_module.trainer_options(settings)
+        policy = make_policy(env, settings)
+        trainer = Trainer(env, policy, settings.seed, options, resumes=out if resume else None)
+        trainer.check_can_be_saved()
+        yield trainer
 
 
 def make_policy(env: BatchEnv, settings: Settings) -> Any:

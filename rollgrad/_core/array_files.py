@@ -42,24 +42,19 @@ def read(path: PathLike, kind: str, version: int) -> Arrays:
 
 def load(file: IO[bytes], path: PathLike, kind: str, version: int) -> Arrays:
     """Does the same with an open file, which errors call `path`."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            check_size(archive)
-            arrays = {
-                member.filename.removesuffix(".npy"): _read_member(archive, member)
-                for member in archive.infolist()
-            }
-    except DAMAGE as error:
-        raise ValueError(
-            f"{path} cannot be read as a rollgrad {kind} file. It is cut short, damaged or of "
-            f"another kind: {error}"
-        ) from None
+    arrays = _load_all(file, path, f"a rollgrad {kind} file")
     found = arrays.pop("version", np.zeros(0))
     is_ours = str(arrays.pop("format", "")) == f"rollgrad {kind}"
     if not is_ours or found.shape or found.dtype.kind != "i":
         raise ValueError(f"{path} is an archive, but not a rollgrad {kind} file.")
     files.check_version(path, int(found), version)
     return arrays
+
+
+def read_foreign(path: PathLike) -> Arrays:
+    """Returns the arrays of an `.npz` file that any program may have written."""
+    with open(path, "rb") as file:
+        return _load_all(file, path, "an archive of arrays")
 
 
 def check_size(archive: zipfile.ZipFile) -> None:
@@ -76,6 +71,20 @@ def under_prefix(prefix: str, arrays: Arrays) -> Arrays:
     """The inverse of `with_prefix`, which leaves other arrays out."""
     start = f"{prefix}/"
     return {name.removeprefix(start): a for name, a in arrays.items() if name.startswith(start)}
+
+
+def _load_all(file: IO[bytes], path: PathLike, what: str) -> Arrays:
+    try:
+        with zipfile.ZipFile(file) as archive:
+            check_size(archive)
+            return {
+                member.filename.removesuffix(".npy"): _read_member(archive, member)
+                for member in archive.infolist()
+            }
+    except DAMAGE as error:
+        raise ValueError(
+            f"{path} cannot be read as {what}. It is cut short, damaged or of another kind: {error}"
+        ) from None
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> np.ndarray:

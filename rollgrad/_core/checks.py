@@ -15,6 +15,8 @@ LIMITS = {
     **dict.fromkeys(("Each of hidden_sizes", "recurrent_size"), 10**5),
     **dict.fromkeys(("n_workers", "epochs", "n_frames", "frame_stack"), 10**4),
     **dict.fromkeys(("cg_iterations", "line_search_steps"), 10**4),
+    **dict.fromkeys(("seeds", "jobs"), 10**4),
+    "n_resamples": 10**6,
     "action_space_size": 2**24,
 }
 

@@ -29,7 +29,7 @@ def check(name: str, value: Any) -> Any:
         return checks.check_fraction(name, value)
     if name in _POSITIVE or (name == "max_gradient_norm" and value != math.inf):
         return checks.check_positive(name, value)
-    if name in _COUNTS or name in ("eval_every", "line_search_steps"):
+    if name in _COUNTS or name in ("eval_every", "snapshot_every", "line_search_steps"):
         return checks.check_count(name, value, minimum=int(name in _COUNTS))
     if name in _FLAGS:
         checks.check_choice(name, value, (True, False))

@@ -1,59 +1,82 @@
-"""What all reports share: one table, shown as text or HTML, and one figure."""
+"""What all reports share: one table, and one figure."""
 
 import base64
 import html
-import io
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
-from matplotlib.figure import Figure
+from rollgrad._core import figures, files, tables
 
-from rollgrad._core import checks, files
+SUFFIXES = (*figures.SUFFIXES, ".html", ".md", ".tex", ".csv")
+_STYLE = (
+    "body {font-family: sans-serif; max-width: 64em; margin: 2em auto; padding: 0 1em} "
+    "table {border-collapse: collapse} th, td {padding: .25em 1.2em .25em 0} "
+    "th {border-bottom: 1px solid} td {white-space: nowrap} img {max-width: 100%; margin-top: 1em}"
+)
 
 
 class Report:
     """Prints as text, shows as HTML in a notebook, and can plot itself."""
 
-    def plot(self, axes: Any = None) -> Any:
-        """Draws on Matplotlib `axes`, or on a new figure, and returns the figure."""
-        if axes is None:
-            axes = _NotebookFigure(layout="constrained").subplots()
-        self._draw(axes)
-        return axes.figure
+    def plot(self, axes: Any = None, *, ax: Any = None, label: str | None = None) -> Any:
+        """Draws the report, and returns the figure.
+
+        Args:
+            axes: Another name for `ax`.
+            ax: Matplotlib axes to draw on, in place of a new figure.
+            label: Names it in the legend, or else in the title, to tell several apart.
+        """
+        if axes is not None and ax is not None:
+            raise ValueError("axes and ax mean the same. Give one of them.")
+        ax = figures.axes_or_new(axes if ax is None else ax)
+        self._draw(ax, None if label is None else str(label))
+        return ax.figure
 
     def save(self, path: files.PathLike) -> None:
-        """Writes the figure as `.png`, `.svg` or `.pdf`, or the table and figure as `.html`."""
-        check_file_name(path)
+        """Writes what the name's ending asks for.
+
+        That is the figure for `.png`, `.svg`, `.pdf` or `.jpg`; the table for `.md`, `.tex` or
+        `.csv`; and both for `.html`.
+        """
+        suffix = check_file_name(path)
+        if suffix in figures.SUFFIXES:
+            figures.save(self.plot(), path)
+            return
+        writers = {".md": self.to_markdown, ".tex": self.to_latex, ".csv": self.to_csv}
         with files.atomic_path(path) as partial:
-            if partial.suffix != ".html":
-                self.plot().savefig(partial)
-                return
-            image = base64.b64encode(self.plot()._repr_png_()).decode()
-            partial.write_text(
-                f'<!doctype html><meta charset="utf-8"><title>{html.escape(self._title())}</title>'
-                f'{self.to_html()}<img alt="The figure" src="data:image/png;base64,{image}">',
-                encoding="utf-8",
-            )
+            partial.write_text(writers.get(suffix, self._page)(), encoding="utf-8")
 
     def to_html(self) -> str:
         """Returns the report as a fragment of HTML."""
-        header, *rows = self._table()
-        body = "".join(_html_row("td", row) for row in rows)
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return (
-            f"<div><p><strong>{html.escape(self._title())}</strong></p><table>"
-            f"<thead>{_html_row('th', header)}</thead><tbody>{body}</tbody></table>{notes}</div>"
-        )
+        return self._whole_table().to_html()
+
+    def to_markdown(self) -> str:
+        """Returns the report as Markdown."""
+        return self._whole_table().to_markdown()
+
+    def to_latex(self) -> str:
+        """Returns a `table` environment, which needs the packages `booktabs` and `graphicx`."""
+        return self._whole_table().to_latex()
+
+    def to_csv(self) -> str:
+        """Returns the table. Text that a spreadsheet would run gets a `'` in front."""
+        return tables.as_csv(self._table())
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([self._title(), *lines, *self._notes()])
+        return self._whole_table().to_text()
 
     def _repr_html_(self) -> str:
         return self.to_html()
+
+    def _whole_table(self) -> tables.Table:
+        return tables.Table(self._title(), self._table(), self._notes())
+
+    def _page(self) -> str:
+        images = (base64.b64encode(figures.as_png(each)).decode() for each in self._figures())
+        return (
+            f'<!doctype html><meta charset="utf-8"><title>{html.escape(self._title())}</title>'
+            f"<style>{_STYLE}</style>{self.to_html()}"
+        ) + "".join(f'<img alt="A figure" src="data:image/png;base64,{each}">' for each in images)
 
     def _title(self) -> str:
         raise NotImplementedError
@@ -65,25 +88,12 @@ class Report:
     def _notes(self) -> Sequence[str]:
         return ()
 
-    def _draw(self, axes: Any) -> None:
+    def _figures(self) -> Sequence[Any]:
+        return [self.plot()]
+
+    def _draw(self, ax: Any, label: str | None) -> None:
         raise NotImplementedError
 
 
-def check_file_name(path: files.PathLike) -> None:
-    checks.check_choice(
-        f"The ending of {path}", pathlib.Path(path).suffix, (".png", ".svg", ".pdf", ".html")
-    )
-
-
-class _NotebookFigure(Figure):
-    """Shows in a notebook that has never imported pyplot."""
-
-    def _repr_png_(self) -> bytes:
-        image = io.BytesIO()
-        self.savefig(image, format="png")
-        return image.getvalue()
-
-
-def _html_row(tag: str, cells: Sequence[str]) -> str:
-    style = 'style="text-align: left"'
-    return f"<tr>{''.join(f'<{tag} {style}>{html.escape(cell)}</{tag}>' for cell in cells)}</tr>"
+def check_file_name(path: files.PathLike) -> str:
+    return figures.check_file_name(path, SUFFIXES)

@@ -1,7 +1,9 @@
 """Reading text as any editor may have saved it, and writing it so that it stays text."""
 
+import json
 import numbers
 import re
+from typing import Any
 
 import webencodings
 
@@ -25,6 +27,18 @@ def read(path: PathLike, max_bytes: int, kind: str) -> str:
         raise ValueError(f"{path} holds binary data, so it is not a {kind} file in UTF-8.")
     # DOS editors end a file with Ctrl-Z.
     return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def read_json(path: PathLike, max_bytes: int, kind: str) -> dict[str, Any]:
+    """Returns the object that a file holds."""
+    text = read(path, max_bytes, kind)
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is cut short, or is not a {kind} file: {error}.") from None
+    if not isinstance(found, dict):
+        raise ValueError(f"{path} is not a {kind} file: it holds no JSON object.")
+    return found
 
 
 def as_cell(value: object) -> object:

@@ -4,8 +4,14 @@ Each point runs the same seeded episodes, so differences between points carry li
 policy's weights are put back afterwards, after an error too, and wrappers learn nothing. Returns
 are raw: before any batch wrapper. A landscape has at most 100,000 points.
 
+A policy may be given as its `.keras` file, such as a snapshot, or as its run's folder. After the
+first, it may also be a flat vector of trainable weights, or a `.npy` file of one; what is not
+trained, such as a fixed spread, is then the first policy's.
+
 All three functions take these options:
 
+- `weights=None`: a flat vector that stands in for the first policy's trainable weights.
+- `names=None`: one for each policy, for the table and the plot.
 - `n_episodes=32`: at each point.
 - `max_steps=1500`: where an episode is truncated.
 - `discount=1.0`: of the return.
@@ -23,9 +29,11 @@ from typing import Any
 import numpy as np
 
 from rollgrad._core import checks
+from rollgrad._core.files import PathLike
 from rollgrad.batch_env import BatchEnv
 from rollgrad.landscapes._results import Directions, Landscape, Line, Plane
 from rollgrad.landscapes._surveyor import Point, Surveyor, check_n_points
+from rollgrad.landscapes.ends import End
 from rollgrad.policies import PolicyLike
 
 __all__ = ["Directions", "Landscape", "Line", "Plane", "line", "plane", "random_directions"]
@@ -33,8 +41,8 @@ __all__ = ["Directions", "Landscape", "Line", "Plane", "line", "plane", "random_
 
 def line(
     env: BatchEnv,
-    policy: PolicyLike,
-    other: PolicyLike,
+    policy: PolicyLike | PathLike,
+    other: End,
     *,
     n_points: int = 11,
     span: tuple[float, float] = (0.0, 1.0),
@@ -54,13 +62,13 @@ def line(
     positions = _evenly_spaced(span, n_points, n_axes=1)
     surveyor = Surveyor(env, policy, [other], **options)
     returns, worlds = surveyor.measure((Point([x]) for x in positions), n_points)
-    return Line(returns, worlds, surveyor.label, positions)
+    return Line(returns, worlds, surveyor.label, positions, names=surveyor.names)
 
 
 def plane(
     env: BatchEnv,
-    policy: PolicyLike,
-    others: Sequence[PolicyLike] = (),
+    policy: PolicyLike | PathLike,
+    others: Sequence[End] = (),
     *,
     n_points: int = 9,
     span: tuple[float, float] | None = None,
@@ -93,12 +101,12 @@ def plane(
     returns, worlds = surveyor.measure(points, len(grid))
     landmarks = ((0.0, 0.0), (1.0, 0.0), (0.0, 1.0))[: 1 + len(others)]
     returns = returns.reshape(n_points, n_points, -1)
-    return Plane(returns, worlds, surveyor.label, coordinates, landmarks)
+    return Plane(returns, worlds, surveyor.label, coordinates, landmarks, names=surveyor.names)
 
 
 def random_directions(
     env: BatchEnv,
-    policy: PolicyLike,
+    policy: PolicyLike | PathLike,
     *,
     n_directions: int = 50,
     radius: float = 0.1,
@@ -124,7 +132,7 @@ def random_directions(
     pairs = (Point(shift=step * each) for each in directions for step in (radius, -radius))
     returns, worlds = surveyor.measure(itertools.chain([Point()], pairs), n_points)
     paired = returns[1:].reshape(n_directions, 2, -1)
-    return Directions(paired, worlds, surveyor.label, returns[0], radius)
+    return Directions(paired, worlds, surveyor.label, returns[0], radius, names=surveyor.names)
 
 
 def _evenly_spaced(span: Sequence[float], n_points: int, *, n_axes: int) -> np.ndarray:

@@ -17,26 +17,34 @@ class Blender:
 
     What is not trained, such as a fixed spread or a normaliser's statistics, is blended too, so
     that each end is its own policy. But it is never extrapolated: a variance could turn negative.
+    An end that is a flat vector has all that from `policy`.
     """
 
-    def __init__(self, policy: PolicyLike, others: Sequence[PolicyLike]) -> None:
-        variables.trainable(policy)
-        for other in others:
-            _check_alike(policy, other)
-        self._policy, self._all = policy, (policy, *others)
+    def __init__(self, policy: PolicyLike, ends: Sequence[Any]) -> None:
+        size = len(_flat(policy))
+        for end in ends:
+            if not isinstance(end, np.ndarray):
+                _check_alike(policy, end)
+            elif len(end) != size:
+                raise ValueError(
+                    f"A vector has {len(end):,} weights, but the policy has {size:,} trainable "
+                    "ones. Take it with param_utils.get_flat_params from a policy like this one."
+                )
+        self._policy = policy
+        self._weights = np.array([x if isinstance(x, np.ndarray) else _flat(x) for x in ends])
+        self._all = [policy if isinstance(end, np.ndarray) else end for end in ends]
 
     @contextlib.contextmanager
     def moving(self) -> Iterator[Mover]:
         """Yields `move_to(shares, shift)`. Afterwards the policy is as it was."""
         own, fixed = variables.trainable(self._policy), _fixed(self._policy)
         spans = variables.spans(own).values()
-        weights = np.array([_flat(variables.trainable(each)) for each in self._all])
         settings = [[np.array(v.numpy()) for v in _fixed(each)] for each in self._all]
         normalizations = [_normalizations(each) for each in self._all]
 
         def move_to(shares: Sequence[float], shift: Any) -> None:
             mix = np.array([1 - sum(shares), *shares])
-            flat = mix @ weights + shift
+            flat = mix @ self._weights + shift
             for variable, span in zip(own, spans, strict=True):
                 _assign(variable, flat[span].reshape(variable.shape))
             if not len(shares):
@@ -96,7 +104,8 @@ def _normalizations(policy: PolicyLike) -> tuple[Any, ...]:
     return getattr(getattr(policy, "env_interface", None), "normalizations", ())
 
 
-def _flat(own: Sequence[Any]) -> np.ndarray:
+def _flat(policy: PolicyLike) -> np.ndarray:
+    own = variables.trainable(policy)
     return np.concatenate([np.ravel(variable.numpy()) for variable in own], dtype=np.float64)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import statistics
+from rollgrad._core import figures, statistics
 from rollgrad._core.reports import Report
 
 
@@ -18,11 +18,15 @@ class Landscape(Report):
         returns: `[..., N]`, for each point and episode.
         worlds: `[N]`, as in `batch.worlds`.
         label: What was measured.
+        names: Of the policies.
     """
 
     returns: np.ndarray
     worlds: np.ndarray
     label: str
+    names: tuple[str, ...] = dataclasses.field(
+        default=("policy A", "policy B", "policy C"), kw_only=True
+    )
 
     @property
     def means(self) -> np.ndarray:
@@ -52,16 +56,19 @@ class Line(Landscape):
     positions: np.ndarray
 
     def _title(self) -> str:
-        return f"The {self.label} between two policies"
+        return f"The {self.label} from {self.names[0]} to {self.names[1]}"
 
     def _table(self) -> Sequence[Sequence[str]]:
         cells = map(_with_error, self.means, self.standard_errors)
         rows = [(f"{x:.3g}", cell) for x, cell in zip(self.positions, cells, strict=True)]
         return [("position", self.label), *rows]
 
-    def _draw(self, axes: Any) -> None:
-        axes.errorbar(self.positions, self.means, self.standard_errors, fmt="o-", capsize=2)
-        axes.set(title=self._title(), xlabel="position", ylabel=f"{self.label} ± standard error")
+    def _draw(self, ax: Any, label: str | None) -> None:
+        drawn = ax.errorbar(self.positions, self.means, self.standard_errors, fmt=".-", capsize=2)
+        xlabel = f"position on the line from {self.names[0]} (0) to {self.names[1]} (1)"
+        figures.set_texts(ax, xlabel=xlabel, ylabel=f"{self.label} ± standard error")
+        ax.grid(alpha=0.3)
+        figures.add_legend(ax, [] if label is None else [(drawn, label)])
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -84,17 +91,34 @@ class Plane(Landscape):
         rows = zip(labels, self.means, self.standard_errors, strict=True)
         return [("y \\ x", *labels), *((y, *map(_with_error, *row)) for y, *row in rows)]
 
-    def _draw(self, axes: Any) -> None:
+    def _notes(self) -> Sequence[str]:
+        x, y = self._axis_names()
+        return [f"x is the {x}, and y the {y}.", *super()._notes()]
+
+    def _axis_names(self) -> list[str]:
+        first, *others = self.names[: len(self.landmarks)]
+        if others:
+            return [f"position from {first} (0) to {other} (1)" for other in others]
+        return [f"step from {first} along random direction {number}" for number in (1, 2)]
+
+    def _draw(self, ax: Any, label: str | None) -> None:
         errors, spacing = self.standard_errors, self.coordinates[1] - self.coordinates[0]
-        mesh = axes.pcolormesh(self.coordinates, self.coordinates, self.means, shading="nearest")
-        axes.figure.colorbar(mesh, ax=axes, label=self.label)
-        x, y = (grid.ravel() for grid in np.meshgrid(self.coordinates, self.coordinates))
+        mesh = ax.pcolormesh(self.coordinates, self.coordinates, self.means, shading="nearest")
+        meaning = self.label
         if errors.any():
+            x, y = (grid.ravel() for grid in np.meshgrid(self.coordinates, self.coordinates))
             bars = 0.4 * spacing * errors.ravel() / errors.max()
-            axes.errorbar(x, y, bars, fmt="none", ecolor="white", elinewidth=1)
-        axes.plot(*np.transpose(self.landmarks), "r*", markersize=12)
-        scale = f"bars: standard errors, the longest ±{errors.max():.2g}"
-        axes.set(title=self._title(), xlabel=f"x ({scale})", ylabel="y")
+            ax.errorbar(x, y, bars, fmt="none", ecolor="white", elinewidth=1)
+            meaning += f"\nbars: standard errors, the longest ±{errors.max():.2g}"
+        ax.figure.colorbar(mesh, ax=ax, label=meaning)
+        style = {"color": "red", "markeredgecolor": "white", "markersize": 10}
+        entries = [
+            (ax.plot(*place, marker, **style)[0], name)
+            for place, marker, name in zip(self.landmarks, "os^", self.names, strict=False)
+        ]
+        xlabel, ylabel = self._axis_names()
+        figures.set_texts(ax, title=label or "", xlabel=xlabel, ylabel=ylabel)
+        figures.add_legend(ax, entries)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -149,7 +173,10 @@ class Directions(Landscape):
         return self._changes.sum(axis=1) / self.radius**2
 
     def _title(self) -> str:
-        return f"The {self.label} {self.radius:g} away, in {len(self.returns)} directions"
+        return (
+            f"The {self.label} {self.radius:g} away, in {len(self.returns)} directions from "
+            f"{self.names[0]}"
+        )
 
     def _table(self) -> Sequence[Sequence[str]]:
         rows: list[Sequence[str]] = [("", "least", "median", "greatest")]
@@ -170,13 +197,15 @@ class Directions(Landscape):
             *super()._notes(),
         ]
 
-    def _draw(self, axes: Any) -> None:
+    def _draw(self, ax: Any, label: str | None) -> None:
         errors = self._errors_of(self._changes)
-        axes.errorbar(*self.changes.T, errors[:, 1], errors[:, 0], fmt=".", elinewidth=0.5)
-        axes.axhline(0, color="0.6", linewidth=1)
-        axes.axvline(0, color="0.6", linewidth=1)
-        axes.axline((0, 0), slope=-1, color="0.6", linewidth=1, linestyle=":")
-        axes.set(title=self._title(), xlabel="change forwards", ylabel="change backwards")
+        drawn = ax.errorbar(*self.changes.T, errors[:, 1], errors[:, 0], fmt=".", elinewidth=0.5)
+        ax.axhline(0, color="0.6", linewidth=1)
+        ax.axvline(0, color="0.6", linewidth=1)
+        ax.axline((0, 0), slope=-1, color="0.6", linewidth=1, linestyle=":")
+        change = f"change in {self.label}, {self.radius:g}"
+        ax.set(xlabel=f"{change} forwards", ylabel=f"{change} backwards\nbars: standard errors")
+        figures.add_legend(ax, [(drawn, self.names[0] if label is None else label)])
 
 
 def _with_error(mean: Any, error: Any) -> str:

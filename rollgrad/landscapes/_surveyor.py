@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tqdm
@@ -13,8 +14,9 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
+from rollgrad.landscapes import ends
 from rollgrad.landscapes._blending import Blender
-from rollgrad.policies import PolicyLike, protocols, variables
+from rollgrad.policies import protocols, variables
 from rollgrad.policies.view import PolicyView
 from rollgrad.trajectory_collector import Collector, score_trajectories
 
@@ -35,9 +37,11 @@ class Surveyor:
     def __init__(
         self,
         env: BatchEnv,
-        policy: PolicyLike,
-        others: Sequence[PolicyLike] = (),
+        policy: Any,
+        others: Sequence[Any] = (),
         *,
+        weights: Any = None,
+        names: Sequence[str] | None = None,
         n_episodes: int = 32,
         max_steps: int = 1500,
         discount: float = 1.0,
@@ -47,6 +51,11 @@ class Surveyor:
         seed: Seed | None = None,
         progress: bool = True,
     ) -> None:
+        self.names = ends.names_of([policy if weights is None else weights, *others], names)
+        policy, others = ends.load(policy), list(map(ends.load, others))
+        first = policy if weights is None else ends.load(weights)
+        if isinstance(policy, np.ndarray) or not (first is policy or isinstance(first, np.ndarray)):
+            raise ValueError("policy must be a policy or its file, and weights a flat vector.")
         self._collector = Collector(
             env, policy, env_spec, max_steps=max_steps, deterministic=deterministic, learn=False
         )
@@ -55,9 +64,9 @@ class Surveyor:
         if not math.isfinite(entropy_weight):
             raise ValueError(f"entropy_weight must be finite, got {entropy_weight}.")
         for each in others:
-            if not getattr(each, "built", False):
+            if not getattr(each, "built", isinstance(each, np.ndarray)):
                 PolicyView(each).prepare(self._collector.spec)
-        self._blender = Blender(policy, others)
+        self._blender = Blender(policy, [first, *others])
         self._policy, self._seed = policy, env.batch_core.seeds.resolve(seed)
         self._entropy_weight, self._progress = entropy_weight, progress
         self.label = "return" + (f" + {entropy_weight:g} x entropy" if entropy_weight else "")

@@ -34,6 +34,7 @@ class Reinforce:
             `"value"`, a value network that is fitted after each step, with an Adam of its own. The
             policy's step is the same in all else. Only `"value"` can bootstrap cut fragments.
         value_learning_rate: Of that Adam.
+        gae_lambda: With `"value"`: below 1, generalised advantage estimates weigh the actions.
         loss_fn: Your own loss, in place of `discount`, `baseline` and `entropy_weight`: a function
             from what the collector returns to a scalar. It runs eagerly.
     """
@@ -49,18 +50,20 @@ class Reinforce:
     entropy_weight: Schedule = 0.0
     value_network: Any = None
     value_learning_rate: float = 0.003
+    gae_lambda: float = 1.0
     loss_fn: Callable[[Trajectories], Any] | None = None
 
     needs_tape: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_settings(self)
-        idle = [] if self.baseline == "value" else ["value_network", "value_learning_rate"]
+        of_values = ["value_network", "value_learning_rate", "gae_lambda"]
+        idle = [] if self.baseline == "value" else [*of_values]
         idle += [] if self.loss_fn is None else ["discount", "baseline", "entropy_weight"]
         for name in idle:
             if getattr(self, name) != getattr(Reinforce, name):
                 cause = (
-                    'needs baseline="value"' if "value" in name else "does not apply to a loss_fn"
+                    'needs baseline="value"' if name in of_values else "does not apply to a loss_fn"
                 )
                 raise ValueError(f"{name} {cause}.")
         self.variables: list[Any] = []
@@ -117,7 +120,9 @@ class Reinforce:
     ) -> dict[str, float]:
         batch = collected.batch
         # As with the other baselines, nothing counts after a truncation.
-        estimates = self._critic.estimate(batch, self.discount, 1.0, bootstraps=batch.cut)
+        estimates = self._critic.estimate(
+            batch, self.discount, self.gae_lambda, bootstraps=batch.cut
+        )
         count = len(np.unique(batch.slots)) if batch.has_fragments else len(batch)
         with tape:
             gains = collected.log_probs * estimates.advantages

@@ -53,7 +53,7 @@ class Trace:
         else:
             raise UntraceableError("it reads variables in a way that cannot be replaced")
         if written := [
-            *variables.names(reads.written),
+            *variables.names(reads.written, view.policy),
             *filter(_WRITES.fullmatch, self.operations),
         ]:
             raise UntraceableError(f"it changes a variable ({written[0]})")
@@ -161,8 +161,8 @@ class Trace:
         specs = [tf.TensorSpec(each.shape, each.dtype) for each in self.sources]
         graph = graphs.Graph(on_values, (specs, *examples))
         if escaped := {*map(id, graph.concrete.variables)} & {*map(id, self.sources)}:
-            names = variables.names([each for each in self.sources if id(each) in escaped])
-            raise UntraceableError(f"it reads or changes {names[0]} through the variable's handle")
+            name, *_ = variables.names([v for v in self.sources if id(v) in escaped], view.policy)
+            raise UntraceableError(f"it reads or changes {name} through the variable's handle")
         return graph, [*found, *graph.concrete.variables]
 
     def _run_eagerly(

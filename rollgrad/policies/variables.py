@@ -1,13 +1,17 @@
 """A policy's variables: their names, their places in one vector, and putting them back."""
 
+import collections
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
+
+# Keras's and TensorFlow's own lists of what an object holds under other names too.
+_BOOKKEEPING = ("_layers", "_trainable_variables", "_non_trainable_variables", "_self_", "_tracked")
 
 
 def trainable(policy: Any) -> list[Any]:
@@ -21,24 +25,21 @@ def trainable(policy: Any) -> list[Any]:
     return list(found)
 
 
-def names(variables: Sequence[Any]) -> list[str]:
-    """Returns a short name for each variable. No two are equal."""
-    short = [
-        "/".join(variable.path.split("/")[-2:])
-        if isinstance(variable, keras.Variable)
-        else variable.name.removesuffix(":0")
-        for variable in variables
-    ]
+def names(variables: Sequence[Any], policy: Any = None) -> list[str]:
+    """Names each variable by its place in the policy, or else by its own name. No two are equal."""
+    places = _places(policy)
+    short = [places.get(id(variable)) or _own_name(variable) for variable in variables]
     return [name if short.count(name) == 1 else f"{name} #{i}" for i, name in enumerate(short)]
 
 
-def spans(variables: Sequence[Any]) -> dict[str, slice]:
-    """Returns where each variable stands in the flat vector, by name."""
+def spans(policy: Any) -> dict[str, slice]:
+    """Returns where each trainable variable stands in the flat vector, by name."""
+    variables = trainable(policy)
     sizes = [math.prod(variable.shape) for variable in variables]
     ends = np.cumsum(sizes).tolist()
     return {
         name: slice(end - size, end)
-        for name, size, end in zip(names(variables), sizes, ends, strict=True)
+        for name, size, end in zip(names(variables, policy), sizes, ends, strict=True)
     }
 
 
@@ -72,3 +73,36 @@ def layers_in(model: Any) -> list[Any]:
         elif value is model or isinstance(value, keras.Layer | tf.Module):
             waiting += getattr(value, "__dict__", {}).values()
     return [value for value in found.values() if isinstance(value, keras.Layer)]
+
+
+def _own_name(variable: Any) -> str:
+    if isinstance(variable, keras.Variable):
+        return "/".join(variable.path.split("/")[-2:])
+    return variable.name.removesuffix(":0")
+
+
+def _places(policy: Any) -> dict[int, str]:
+    """Returns the shortest way to each thing that it holds, such as `hidden_layers[0].kernel`."""
+    if policy is None or isinstance(policy, Sequence):
+        return {}
+    places, waiting = {id(policy): ""}, collections.deque([policy])
+    while waiting:
+        owner = waiting.popleft()
+        for step, value in _parts(owner):
+            is_variable = isinstance(value, keras.Variable | tf.Variable)
+            holds_more = isinstance(value, keras.Layer | tf.Module | list | tuple | Mapping)
+            if (is_variable or holds_more) and id(value) not in places:
+                places[id(value)] = (places[id(owner)] + step).removeprefix(".")
+                waiting += [value] * (not is_variable)
+    return places
+
+
+def _parts(owner: Any) -> list[tuple[str, Any]]:
+    if isinstance(owner, Mapping):
+        return [(f"[{key!r}]", value) for key, value in owner.items()]
+    if isinstance(owner, list | tuple):
+        return [(f"[{index}]", value) for index, value in enumerate(owner)]
+    if isinstance(owner, keras.Sequential | keras.Function):
+        return [(f".layers[{index}]", layer) for index, layer in enumerate(owner.layers)]
+    members = getattr(owner, "__dict__", {}).items()
+    return [(f".{n.lstrip('_')}", value) for n, value in members if not n.startswith(_BOOKKEEPING)]

@@ -339,9 +339,10 @@ def _pair_up(policy: Any, weights: Any) -> list[tuple[Any, tf.Tensor]]:
     pairs = []
     for index, (variable, value) in enumerate(zip(own, weights, strict=True)):
         if value is None or tuple(np.shape(value)) != tuple(variable.shape):
+            name = variables.names(own, policy)[index]
             raise ValueError(
                 f"weights[{index}] is {None if value is None else f'of shape {np.shape(value)}'}, "
-                f"but {variables.names(own)[index]} has shape {tuple(variable.shape)}. Follow the "
+                f"but {name} has shape {tuple(variable.shape)}. Follow the "
                 "order of policy.trainable_variables."
             )
         pairs.append((variable, tf.cast(tf.convert_to_tensor(value), variable.dtype)))

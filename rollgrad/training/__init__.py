@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from rollgrad._core import lazy
 from rollgrad.training._curves import plot_runs
 from rollgrad.training.options import Options
+from rollgrad.training.run_folder import find_snapshots
 from rollgrad.training.saved_runs import SavedRun, load_run
 from rollgrad.training.settings import Settings
 
@@ -21,6 +22,7 @@ __all__ = [
     "Settings",
     "TrainingResult",
     "export_policy",
+    "find_snapshots",
     "load_policy",
     "load_run",
     "plot_runs",

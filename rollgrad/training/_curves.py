@@ -1,36 +1,45 @@
 """Learning curves: runs aligned on one axis, with confidence bands. No TensorFlow."""
 
-import os
+import contextlib
 import pathlib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollgrad._core import checks, files
+from rollgrad._core import checks, statistics
 from rollgrad._core.files import PathLike
-from rollgrad.training import _metrics_file
+from rollgrad.training import run_logs, run_search, study_folder
+from rollgrad.training.run_logs import Curve
+from rollgrad.training.run_search import Runs
 
-PICTURE_SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
+STATISTICS = {"mean": "mean", "iqm": "IQM"}
 _MAX_POINTS = 1000
-_AXIS_NAMES = {"env_steps": "environment steps", "wall_time": "wall time (s)"}
+_N_RESAMPLES = 2000
+_GROUPS_OF_EPISODES = 100
+_AXIS_NAMES = {
+    "env_steps": "environment steps",
+    "wall_time": "wall time (s)",
+    "mean_return": "return",
+    "eval_return": "return in evaluation",
+}
 
-Curve = tuple[np.ndarray, np.ndarray]
 
-
-class Band(NamedTuple):
-    """The mean of some runs along `x`, and its confidence interval."""
+class _Band(NamedTuple):
+    """A statistic of some runs along `x`, and its confidence interval."""
 
     x: np.ndarray
-    mean: np.ndarray
+    centre: np.ndarray
     low: np.ndarray
     high: np.ndarray
     n_runs: int
+    n_given: int
+    metric: str
 
 
 def plot_runs(
-    runs: Mapping[str, PathLike | Iterable[PathLike]],
+    runs: Mapping[str, Runs] | Runs,
     path: PathLike | None = None,
     *,
     metric: str = "mean_return",
@@ -38,109 +47,153 @@ def plot_runs(
     confidence: float = 0.95,
     smooth: int = 1,
     title: str | None = None,
+    statistic: str = "mean",
+    ax: Any = None,
+    label: str | None = None,
 ) -> Any:
-    """Draws each label's mean curve, with Student's confidence band across its runs.
+    """Draws a curve for each label, with a confidence band across its runs.
 
     A label's runs are interpolated to common values of `x`, over the range that all of them cover.
-    Nothing is extrapolated.
+    Nothing is extrapolated. A study's failed or unfinished runs are left out, with a warning.
 
     Args:
-        runs: For each label, the folders of its runs, such as one for each seed.
+        runs: For each label, the folders or logs of its runs, or patterns for them. Or the runs of
+            one label, or a study's folder.
         path: A `.png`, `.svg`, `.pdf` or `.jpg` file to write.
         metric: The column of `metrics.csv` to draw. Rows where it is empty are left out.
         x: The column to align on.
         confidence: The level of the bands.
         smooth: First replace each row of a run by the mean of this many rows up to it.
         title: Above the plot.
+        statistic: `"mean"`, with Student's band; or `"iqm"`, the interquartile mean, with a
+            percentile bootstrap's.
+        ax: Matplotlib axes to draw on, in place of a new figure.
+        label: Of runs that have none; otherwise it goes before each of theirs.
 
     Returns:
         A Matplotlib `Figure`.
     """
-    if not isinstance(runs, Mapping) or not runs:
+    from rollgrad._core import figures  # Takes a second, which `rollgrad --help` need not pay.
+
+    groups: Mapping[str, Runs]
+    groups = runs if isinstance(runs, Mapping) else run_search.arms_of(runs) or {"": runs}
+    if not groups or runs is None:
         raise ValueError(f'runs must be a dict such as {{"ppo": [folder, ...]}}, got {runs!r}.')
-    if checks.check_fraction("confidence", confidence) in (0, 1):
-        raise ValueError(f"confidence must lie strictly between 0 and 1, got {confidence}.")
+    statistics.check_confidence(confidence)
     checks.check_count("smooth", smooth)
+    checks.check_choice("statistic", statistic, STATISTICS)
     if path is not None:
-        checks.check_choice("The suffix", pathlib.Path(path).suffix.lower(), PICTURE_SUFFIXES)
-    bands = {
-        str(label): align(
-            [_read_curve(file, x, metric, smooth) for file in _files_of(label, folders)],
-            confidence,
-            label,
+        figures.check_file_name(path)
+    bands = {}
+    for key, its_runs in groups.items():
+        name = figures.named(label, str(key)) if key != "" else label or ""
+        paths = run_search.find(name, its_runs)
+        if curves := [_smoothed(each, smooth) for each in _curves_of(name, paths, x, metric)]:
+            bands[name] = _align(name, curves, len(paths), statistic, confidence)
+    if not bands:
+        raise ValueError(f"None of these runs has logged {metric} yet.")
+    ax = figures.axes_or_new(ax)
+    _draw(ax, bands, x, f"{STATISTICS[statistic]} of {{}}, {100 * confidence:g}% band", title)
+    if path is not None:
+        figures.save(ax.figure, path)
+    return ax.figure
+
+
+def _curves_of(label: str, paths: Sequence[pathlib.Path], x: str, metric: str) -> list[Curve]:
+    finished = [p for p in paths if run_search.outcome_of(p).status == study_folder.FINISHED]
+    curves = [run_logs.read(path, x, metric) for path in finished]
+    for path in () if finished else paths:  # Someone wants to see how far they have come.
+        with contextlib.suppress(FileNotFoundError, run_logs.NoValuesError):
+            curves.append(run_logs.read(path, x, metric))
+    if len(curves) < len(paths):
+        warnings.warn(
+            f"{len(paths) - len(curves)} of the {len(paths)} runs of {label!r} failed or are "
+            "unfinished, and are not drawn.",
+            stacklevel=3,
         )
-        for label, folders in runs.items()
-    }
-    figure = _draw(bands, x, metric, confidence, title)
-    if path is not None:
-        with files.atomic_path(path) as partial, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing from")
-            figure.savefig(partial)
-    return figure
+    return curves
 
 
-def align(curves: Sequence[Curve], confidence: float, label: str) -> Band:
-    start, end = max(x[0] for x, _ in curves), min(x[-1] for x, _ in curves)
+def _smoothed(curve: Curve, smooth: int) -> Curve:
+    places, values = curve.places, curve.values
+    if curve.by_episode and len(places) > _GROUPS_OF_EPISODES:
+        edges = np.linspace(places[0], places[-1], _GROUPS_OF_EPISODES, endpoint=False)
+        starts = np.unique(np.searchsorted(places, edges))
+        ends = np.append(starts[1:], len(places))
+        places, values = places[ends - 1], np.add.reduceat(values, starts) / (ends - starts)
+    counts = np.minimum(np.arange(len(values)) + 1, smooth)
+    means = np.convolve(values, np.ones(counts[-1]))[: len(values)] / counts
+    return curve._replace(places=places, values=means)
+
+
+def _align(
+    label: str, curves: Sequence[Curve], n_given: int, statistic: str, confidence: float
+) -> _Band:
+    places = [curve.places for curve in curves]
+    start, end = max(x[0] for x in places), min(x[-1] for x in places)
     if start > end:
         raise ValueError(
             f"The runs of {label!r} share no range: one ends at {end:g}, and another starts at "
             f"{start:g}. Give them labels of their own."
         )
-    grid = np.unique(np.concatenate([x[(x >= start) & (x <= end)] for x, _ in curves]))
+    grid = np.unique(np.concatenate([x[(x >= start) & (x <= end)] for x in places]))
     if len(curves) > 1 and len(grid) > _MAX_POINTS:
         grid = np.linspace(start, end, _MAX_POINTS)
-    values = np.array([np.interp(grid, *curve) for curve in curves])
-    mean, n_runs, reach = values.mean(axis=0), len(curves), 0.0
-    if n_runs > 1:
-        from scipy import special  # Like Matplotlib, too slow to load for `rollgrad --help`.
+    values = np.stack([np.interp(grid, curve.places, curve.values) for curve in curves], axis=1)
+    n_runs, centre = len(curves), values.mean(axis=1)
+    if n_runs == 1:
+        low = high = centre
+    elif statistic == "iqm":
+        centre = statistics.interquartile_mean(values)
+        low, high = statistics.bootstrap_interval(
+            statistics.interquartile_mean,
+            [np.sort(values)],
+            confidence=confidence,
+            n_resamples=_N_RESAMPLES,
+            seed=0,
+        )
+    else:
+        from scipy import special
 
-        stderr = values.std(axis=0, ddof=1) / np.sqrt(n_runs)
+        stderr = values.std(axis=1, ddof=1) / np.sqrt(n_runs)
         reach = special.stdtrit(n_runs - 1, (1 + confidence) / 2) * stderr
-    return Band(grid, mean, mean - reach, mean + reach, n_runs)
+        low, high = centre - reach, centre + reach
+    metric = " or ".join(sorted({_axis_name(curve.metric) for curve in curves}))
+    return _Band(grid, centre, low, high, n_runs, n_given, metric)
 
 
-def _files_of(label: str, folders: PathLike | Iterable[PathLike]) -> list[pathlib.Path]:
-    listed = [folders] if isinstance(folders, str | os.PathLike) else folders
-    paths = [_metrics_file.find(folder) for folder in listed]
-    if not paths:
-        raise ValueError(f"The label {label!r} has no runs.")
-    if len({path.resolve() for path in paths}) < len(paths):
-        raise ValueError(f"The label {label!r} names a run twice, which would narrow its band.")
-    return paths
+def _draw(ax: Any, bands: Mapping[str, _Band], x: str, meaning: str, title: str | None) -> None:
+    from matplotlib import ticker
 
+    from rollgrad._core import figures
 
-def _read_curve(path: pathlib.Path, x: str, metric: str, smooth: int) -> Curve:
-    places, values = _metrics_file.read(path, [x, metric])
-    known = np.isfinite(places) & np.isfinite(values)
-    if not known.any():
-        raise ValueError(f"{path} has no values of {metric}.")
-    order = np.argsort(places[known], kind="stable")
-    places, values = places[known][order], values[known][order]
-    if (repeated := np.diff(places) == 0).any():
-        raise ValueError(f"{path} has two rows with {x} = {places[1:][repeated][0]:g}. Keep one.")
-    counts = np.minimum(np.arange(len(values)) + 1, smooth)
-    return places, np.convolve(values, np.ones(counts[-1]))[: len(values)] / counts
-
-
-def _draw(bands: dict[str, Band], x: str, metric: str, confidence: float, title: str | None) -> Any:
-    from matplotlib import figure, ticker  # Takes a second, which most imports need not pay.
-
-    picture = figure.Figure(figsize=(6.4, 4.0), dpi=100, layout="constrained")
-    axes = picture.subplots()
-    lines, labels = [], []
+    counts = {count for band in bands.values() for count in (band.n_runs, band.n_given)}
+    metrics = list(dict.fromkeys(band.metric for band in bands.values()))
+    shares_count = len(counts) == 1 and not ax.lines  # Earlier curves may have other counts.
+    entries = []
     for label, band in bands.items():
-        (line,) = axes.plot(band.x, band.mean, marker="o" if len(band.x) == 1 else None)
+        (line,) = ax.plot(band.x, band.centre, marker="o" if len(band.x) == 1 else None)
         if band.n_runs > 1:
-            axes.fill_between(band.x, band.low, band.high, color=line.get_color(), alpha=0.2, lw=0)
-            label = f"{label} ({band.n_runs} runs, {100 * confidence:g}% band)"
-        lines.append(line)
-        labels.append(label)
-    axes.set_xlabel(_AXIS_NAMES.get(x, x.replace("_", " ")))
-    axes.set_ylabel(metric.replace("_", " "))
-    axes.set_title(title or "")
-    axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
-    axes.grid(alpha=0.3)
-    legend = axes.legend(lines, labels, loc="best")
-    for text in (*legend.get_texts(), axes.title, axes.xaxis.label, axes.yaxis.label):
-        text.set_parse_math(False)
-    return picture
+            ax.fill_between(band.x, band.low, band.high, color=line.get_color(), alpha=0.2, lw=0)
+        remarks = [band.metric] * (len(metrics) > 1)
+        if band.n_runs < band.n_given:
+            remarks.append(f"{band.n_runs} of {band.n_given} runs")
+        elif len(counts) > 1:
+            remarks.append(f"{band.n_runs} run{'s' * (band.n_runs > 1)}")
+        if text := (f"{label} ({', '.join(remarks)})" if remarks else label).lstrip():
+            entries.append((line, text))
+    ylabel = metrics[0] if len(metrics) == 1 else "return"
+    if max(band.n_runs for band in bands.values()) > 1:
+        ylabel += "\n" + meaning.format(f"{max(counts)} runs" if shares_count else "the runs")
+    elif ax.collections:  # An earlier band keeps its explanation.
+        ylabel = ax.get_ylabel()
+    figures.set_texts(ax, xlabel=_axis_name(x), ylabel=ylabel)
+    if title is not None:
+        figures.set_texts(ax, title=title)
+    ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
+    ax.grid(alpha=0.3)
+    figures.add_legend(ax, entries)
+
+
+def _axis_name(column: str) -> str:
+    return _AXIS_NAMES.get(column, column.replace("_", " "))

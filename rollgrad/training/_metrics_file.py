@@ -1,28 +1,32 @@
-"""`metrics.csv`: a row for each iteration. No TensorFlow."""
+"""`metrics.csv`, with a row for each iteration; it reads other tables too. No TensorFlow."""
 
 import csv
-import io
 import math
-import pathlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rollgrad._core import files, text_files
+from rollgrad._core import files, tables, text_files
 from rollgrad._core.files import PathLike
 
 FORMAT_VERSION = 1
 MAX_BYTES = 256 * 2**20
 VERSION_COLUMN = "format_version"
+_MAX_HEADER = 100_000  # RLlib's has hundreds of long names.
 _DELIMITERS = ",;\t|"
 _COUNTS = ("iteration", "env_steps", "n_episodes")
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
 _NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]$|N/A$)")  # A spreadsheet's #DIV/0! is a cell.
 
 Row = Mapping[str, float | str | None]
+
+
+class NoValuesError(ValueError):
+    """A file is sound, but lacks what was asked of it."""
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
@@ -43,18 +47,21 @@ def append(path: PathLike, row: Row) -> None:
         file.write(_as_text([row], list(row), with_header=not file.tell()))
 
 
-def read(path: PathLike, columns: Sequence[str]) -> list[np.ndarray]:
-    """Returns the named columns, with NaN for an empty cell."""
+def read(
+    path: PathLike, columns: Sequence[str], other_names: Mapping[str, Sequence[str]] | None = None
+) -> list[np.ndarray]:
+    """Returns the named columns, with NaN for an empty cell. `other_names` are tried in order."""
     lines = text_files.read(path, MAX_BYTES, "metrics").splitlines(keepends=True)
-    wanted = [_plain(column) for column in columns]
-    start, delimiter, header = _find_header(path, lines, wanted)
+    choices = [[name, *(other_names or {}).get(name, ())] for name in map(_plain, columns)]
+    start, delimiter, header = _find_header(path, lines, choices)
+    wanted = [next(name for name in each if header.count(name) == 1) for each in choices]
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
     has_commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in lines[start:])
     rows = []
     try:
         for cells in reader:
             place = f"{path}, line {start + 1 + reader.line_num}"
-            if not any(map(str.strip, cells)) or cells[0].lstrip().startswith("#"):
+            if not any(map(str.strip, cells)) or _COMMENT.match(cells[0]):
                 continue
             if list(map(_plain, cells))[: len(header)] == header:
                 continue
@@ -70,51 +77,43 @@ def read(path: PathLike, columns: Sequence[str]) -> list[np.ndarray]:
     except csv.Error as error:
         raise ValueError(f"{path} cannot be read as a CSV file: {error}.") from None
     if not rows:
-        raise ValueError(f"{path} has no rows yet.")
+        raise NoValuesError(f"{path} has no rows yet.")
     by_column = zip(wanted, zip(*rows, strict=True), strict=True)
     return [_read_column(name, cells, has_commas) for name, cells in by_column]
-
-
-def find(run: PathLike) -> pathlib.Path:
-    """Returns the metrics file of a run, given as its folder or as that file."""
-    path = pathlib.Path(run)
-    path = path / "metrics.csv" if path.is_dir() else path
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist. Give the folder of a training run.")
-    return path
 
 
 def _as_text(rows: Sequence[Row], columns: Sequence[str], with_header: bool) -> str:
     table: list[list[Any]] = [[*columns, VERSION_COLUMN]] if rows and with_header else []
     table += [[*map(row.get, columns), FORMAT_VERSION] for row in rows]
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(text_files.as_cell, row) for row in table)
-    return text.getvalue()
+    return tables.as_csv(table)
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().lower())
 
 
-def _find_header(path: PathLike, lines: list[str], wanted: list[str]) -> tuple[int, str, list[str]]:
+def _find_header(
+    path: PathLike, lines: list[str], choices: list[list[str]]
+) -> tuple[int, str, list[str]]:
     widest: list[str] = []
+    wanted = [each[0] for each in choices]
     for number, line in enumerate(lines[:100]):
         for delimiter in _DELIMITERS:
             cells = next(
-                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
+                csv.reader([line[:_MAX_HEADER]], delimiter=delimiter, skipinitialspace=True), []
             )
             while cells and not cells[-1].strip():
                 cells.pop()
             names = list(map(_plain, cells))
-            if all(names.count(name) == 1 for name in wanted):
+            if all(any(names.count(name) == 1 for name in each) for each in choices):
                 return number, delimiter, names
             is_words = not line.startswith("#") and not any(map(_NUMBER.fullmatch, cells))
             if is_words and len(cells) > max(len(widest), not set(wanted) & set(names)):
                 widest = [cell.strip() for cell in cells]
     needs = f"{path} needs one column each of {' and '.join(wanted)}"
     if not widest:
-        raise ValueError(f"{needs}, but it is empty, or not a table with a header.")
-    raise ValueError(
+        raise NoValuesError(f"{needs}, but it is empty, or not a table with a header.")
+    raise NoValuesError(
         f"{needs}, but it has {', '.join(widest)}. Name two of those with --x and --metric "
         "(x= and metric=)."
     )

@@ -99,6 +99,7 @@ class Run:
         try:
             if writer is not None:
                 writer.agree(self._checkpoint(), draw=False)
+                self._keep_snapshot()
             with self._make_bar(show_progress) as self._bar:
                 yield
             finish()
@@ -195,6 +196,7 @@ class Run:
             self._writer.end_row(history.metrics, has_grown=bool(added))
         counts = len(history.metrics), len(history.evaluations)
         self._marks = self._mark, _Mark(arrays, *counts, *self._pending_best)
+        self._keep_snapshot()
         if (
             self._writer is not None
             and len(history.metrics) % self._options["checkpoint_every"] == 0
@@ -204,6 +206,11 @@ class Run:
     @property
     def _mark(self) -> _Mark:
         return self._marks[-1]
+
+    def _keep_snapshot(self) -> None:
+        every, done = self._options["snapshot_every"], self._mark.n_iterations
+        if self._writer is not None and every and done % every == 0:
+            self._writer.save_snapshot(done)
 
     def _checkpoint(self) -> Checkpoint:
         mark, history = self._mark, self._history

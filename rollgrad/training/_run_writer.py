@@ -13,12 +13,11 @@ from rollgrad._core import array_files, files
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike, policy_files
-from rollgrad.training import _curves, _metrics_file, run_folder
+from rollgrad.training import _curves, _metrics_file, run_folder, run_logs
 from rollgrad.training._checkpoints import Checkpoint
 from rollgrad.training._history import Row
 from rollgrad.wrappers import Normalize
 
-EVALUATIONS_VERSION = 1
 # evaluations.npz cannot be added to. Waiting until it lags by this share keeps its cost flat.
 _LAG_OF_EVALUATIONS = 1 / 256
 
@@ -68,13 +67,17 @@ class RunWriter:
         self._write_metrics(state.metrics)
         self._write_evaluations(state.evaluations)
         self._write_bytes(run_folder.BEST_POLICY, state.best_policy)
+        for iteration, path in run_folder.find_snapshots(self._folder).items():
+            if iteration > len(state.metrics):
+                path.unlink()
         if self._settings is not None:
             self._write_bytes(run_folder.SETTINGS, self._settings)
         if state.options["tensorboard"] and self._n_summarized != len(state.metrics):
             self._restart_summaries(state.metrics)
         if draw and any(row["mean_return"] is not None for row in state.metrics):
             label = state.options["algorithm"] or state.options["learner"] or "own loss"
-            _curves.plot_runs({label: self._folder}, self._folder / run_folder.CURVE)
+            runs = {label: self._folder / run_folder.METRICS}
+            _curves.plot_runs(runs, self._folder / run_folder.CURVE)
         else:
             (self._folder / run_folder.CURVE).unlink(missing_ok=True)
 
@@ -88,6 +91,10 @@ class RunWriter:
         self.check_in_place()
         path = self._folder / run_folder.BEST_POLICY
         return path.read_bytes() if self._save_policy(path) else None
+
+    def save_snapshot(self, iteration: int) -> None:
+        self.check_in_place()
+        self._save_policy(run_folder.snapshot_path(self._folder, iteration))
 
     def log(self, metrics: Sequence[Row], evaluations: Sequence[Row]) -> None:
         """Adds the latest iteration."""
@@ -161,7 +168,7 @@ class RunWriter:
         arrays = {
             name: np.array([each[key] for each in evaluations]) for name, key in names.items()
         }
-        array_files.write(path, "evaluations", EVALUATIONS_VERSION, arrays)
+        array_files.write(path, "evaluations", run_logs.EVALUATIONS_VERSION, arrays)
 
     def _restart_summaries(self, metrics: Sequence[Row]) -> None:
         self._n_summarized = None

@@ -45,7 +45,7 @@ _STEPS_PER_ITERATION = {"ppo": 2048, "trpo": 2048}
 # These may change on resuming: how long a run lasts, its files, its steps' size, and who scores.
 FREE_ON_RESUME = frozenset(
     {"iterations", "total_steps", "stop_at_return", "checkpoint_every", "tensorboard"}
-    | {"learning_rate", "max_gradient_norm", "scoring"}
+    | {"learning_rate", "max_gradient_norm", "scoring", "snapshot_every"}
 )
 
 
@@ -151,6 +151,9 @@ class Options:
     )
     checkpoint_every: int = option(
         10, "Save after every this many iterations, and always at the end."
+    )
+    snapshot_every: int = option(
+        0, "Keep the first policy, and that after every this many iterations; 0 keeps none."
     )
     tensorboard: bool = option(
         False, "Also write the metrics for TensorBoard. It needs the tensorboard extra."

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 
 from rollgrad._core.files import PathLike
+from rollgrad.training import study_folder
 
 SETTINGS = "settings.flags"
 METRICS = "metrics.csv"
@@ -18,11 +19,50 @@ EVALUATIONS = "evaluations.npz"
 STATISTICS = "statistics.npz"
 CURVE = "learning_curve.png"
 MONITOR = "monitor"
+SNAPSHOTS = "snapshots"
 TENSORBOARD = "tensorboard"
 EVENTS = f"{TENSORBOARD}/events.out.tfevents.*"
+_SNAPSHOT_FILES = f"{SNAPSHOTS}/iteration-*.keras"
 
-_RESULTS = (METRICS, HISTORY, POLICY, BEST_POLICY, EVALUATIONS, STATISTICS, CURVE, EVENTS)
+_RESULTS = (
+    *(METRICS, HISTORY, POLICY, BEST_POLICY, EVALUATIONS, STATISTICS, CURVE),
+    *(EVENTS, _SNAPSHOT_FILES),
+)
 MONITOR_FILES = f"{MONITOR}/*.monitor.csv"
+
+
+def snapshot_path(folder: PathLike, iteration: int) -> pathlib.Path:
+    return pathlib.Path(folder, SNAPSHOTS, f"iteration-{iteration}.keras")
+
+
+def find_snapshots(folder: PathLike) -> dict[int, pathlib.Path]:
+    """Returns the policy files that `snapshot_every` has kept, by iteration, in order.
+
+    Args:
+        folder: The `out` of a run.
+    """
+    if not os.path.isdir(folder):
+        raise FileNotFoundError(f"{folder} does not exist. Give the folder of a training run.")
+    found = {
+        each.stem.removeprefix("iteration-"): each
+        for each in pathlib.Path(folder).glob(_SNAPSHOT_FILES)
+    }
+    return dict(sorted((int(text), path) for text, path in found.items() if text.isdecimal()))
+
+
+def policy_path(folder: PathLike, *, best: bool, snapshot: int | None) -> pathlib.Path:
+    """Returns the file of a run's last policy, its best one or a snapshot, if that is there."""
+    if best and snapshot is not None:
+        raise ValueError("Choose one of best and snapshot.")
+    path, cure = pathlib.Path(folder, POLICY), "Give the folder of a training run"
+    if best:
+        path, cure = pathlib.Path(folder, BEST_POLICY), "Train with --eval_every to keep one"
+    elif snapshot is not None:
+        path, kept = snapshot_path(folder, snapshot), ", ".join(map(str, find_snapshots(folder)))
+        cure = f"There are {kept}" if kept else "Train with --snapshot_every to keep some"
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} does not exist. {cure}.")
+    return path
 
 
 def check(out: PathLike, *, resume: bool, overwrite: bool) -> None:
@@ -32,6 +72,10 @@ def check(out: PathLike, *, resume: bool, overwrite: bool) -> None:
         raise ValueError("Choose one of resume and overwrite.")
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, but a run needs a folder.")
+    if (folder / study_folder.PLAN).exists() and not (folder / CHECKPOINT).exists():
+        raise FileExistsError(
+            f"{folder} holds a study. Choose another folder, or go on with rollgrad study."
+        )
     if overwrite or (resume and (folder / CHECKPOINT).exists()):
         return
     # A run writes its checkpoint before any result, so one killed earlier has nothing to lose.
@@ -54,10 +98,10 @@ def claim(out: PathLike, *, resume: bool, overwrite: bool) -> Iterator[pathlib.P
     check(out, resume=resume, overwrite=overwrite)
     folder = pathlib.Path(out).absolute()  # A callback may change the working directory.
     folder.mkdir(parents=True, exist_ok=True)
-    with _locked(folder):
+    with locked(folder, f"Another run is training in {folder}."):
         check(folder, resume=resume, overwrite=overwrite)
         stale = (*_RESULTS, MONITOR_FILES, CHECKPOINT, SETTINGS) if overwrite else ()
-        for path in _find(folder, ".*.partial-*", *stale):
+        for path in _find(folder, ".*.partial-*", f"{SNAPSHOTS}/.*.partial-*", *stale):
             path.unlink()
         yield folder
 
@@ -67,7 +111,7 @@ def _find(folder: pathlib.Path, *patterns: str) -> list[pathlib.Path]:
 
 
 @contextlib.contextmanager
-def _locked(folder: pathlib.Path) -> Iterator[None]:
+def locked(folder: pathlib.Path, if_taken: str) -> Iterator[None]:
     if sys.platform == "win32":
         yield
         return
@@ -78,9 +122,7 @@ def _locked(folder: pathlib.Path) -> Iterator[None]:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise FileExistsError(
-                f"Another run is training in {folder}. Wait for it, or choose another folder."
-            ) from None
+            raise FileExistsError(f"{if_taken} Wait for it, or choose another folder.") from None
         except OSError:
             pass  # Some network file systems have no locks.
         yield

@@ -48,6 +48,7 @@ def load_run(
     folder: PathLike,
     *,
     best: bool = False,
+    snapshot: int | None = None,
     env: str | BatchEnv | None = None,
     n_envs: int | None = None,
     backend: str = "serial",
@@ -61,6 +62,7 @@ def load_run(
     Args:
         folder: The `out` of a run.
         best: Take the policy with the best evaluation in place of the last.
+        snapshot: Take the one that `snapshot_every` kept after this iteration.
         env: An id, in place of the saved one; or a batch, for environments that have none. The
             batch gets those of the run's batch wrappers that it lacks.
         n_envs: In place of the saved number.
@@ -72,12 +74,7 @@ def load_run(
         custom_objects: As for `load_policy`.
     """
     folder = pathlib.Path(folder)
-    path = folder / (run_folder.BEST_POLICY if best else run_folder.POLICY)
-    if not path.is_file():
-        cure = (
-            "Train with --eval_every to keep one" if best else "Give the folder of a training run"
-        )
-        raise FileNotFoundError(f"{path} does not exist. {cure}.")
+    path = run_folder.policy_path(folder, best=best, snapshot=snapshot)
     stored, given = Blueprint.read(path), list(map(Recipe.parse, wrappers))
     saved, saved_kwargs = _saved_settings(folder, stored, env)
     changes = {"n_envs": len(env) if isinstance(env, BatchEnv) else n_envs}

@@ -17,7 +17,7 @@ from rollgrad.wrappers import blueprint
 
 _ATARI_ENV_KWARGS = {"frameskip": 1}  # The preprocessing skips frames itself.
 _MAX_WIDTH = 2**14
-IMPORT_HELP = "A module to import first, for the ids or classes in it. Repeat it for more."
+IMPORT_HELP = "A module to import first, for the ids or classes in it."
 
 # These decide where environments run, and so may change when a run is resumed.
 FREE_ON_RESUME = options.FREE_ON_RESUME | {"backend", "n_workers", "n_envs", "imports"}
@@ -34,7 +34,7 @@ class Settings(options.Options):
     wrapper: tuple[str, ...] = options.option(
         (),
         "module:Class, or module:Class(arguments), of a Gymnasium wrapper or a batch wrapper. "
-        "Repeat it for more, innermost first.",
+        "The innermost comes first.",
     )
     seed: int = options.option(0, "Decides the first weights and all the episodes.")
     n_envs: int = options.option(16, "Copies of the environment.")

@@ -95,8 +95,8 @@ def train(
     if not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be a list of functions, got {callbacks!r}.")
     if out is None:
-        if resume or overwrite:
-            raise ValueError("resume and overwrite need out, the run's folder.")
+        if resume or overwrite or options.get("snapshot_every"):
+            raise ValueError("resume, overwrite and snapshot_every need out, the run's folder.")
         return trainer.run(None, callbacks, show_progress)
     trainer.check_can_be_saved()
     with run_folder.claim(out, resume=resume, overwrite=overwrite) as folder:
@@ -169,6 +169,11 @@ class Trainer:
     def check_can_be_saved(self) -> None:
         if isinstance(self._policy, keras.Model):
             policy_files.check_can_be_read_back(self._policy)
+        elif self._options["snapshot_every"]:
+            raise ValueError(
+                "snapshot_every writes .keras files, so it needs a Keras policy. Subclass "
+                "policies.Policy, or keep param_utils.get_flat_params(policy) in a callback."
+            )
 
     def resume_from(self, folder: pathlib.Path) -> None:
         saved, rate = self._run.resume_from(folder, self._rehearse), self._options["learning_rate"]
@@ -305,9 +310,10 @@ def _check_trainable(policy: PolicyLike) -> None:
 def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:
     known = set(map(id, trained))
     if added := [v for v in getattr(policy, "trainable_variables", ()) if id(v) not in known]:
+        names = ", ".join(variable_utils.names(added, policy))
         raise ValueError(
-            f"The policy gained {', '.join(variable_utils.names(added))} during the run, which the "
-            "optimiser and the checkpoint do not know. Change the policy between calls of train."
+            f"The policy gained {names} during the run, which the optimiser and the checkpoint "
+            "do not know. Change the policy between calls of train."
         )
 
 

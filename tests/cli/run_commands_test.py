@@ -102,7 +102,7 @@ class CommandsTest(parameterized.TestCase):
         for name in ("lr=1-a", "lr=1-b"):
             shutil.copytree(OLD_RUN, self.folder / name)
         self.succeed("plot", f"lr=1={self.folder}/lr=1-*", f"--out={self.out}/curves.svg")
-        self.assertIn("lr=1 (2 runs", (self.out / "curves.svg").read_text())
+        self.assertIn("<!-- lr=1 -->", (self.out / "curves.svg").read_text())
 
     def test_a_version_1_run_can_be_resumed_for_longer_but_not_changed(self):
         shutil.copytree(OLD_RUN, self.out)

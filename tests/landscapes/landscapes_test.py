@@ -62,6 +62,21 @@ class LandscapesTest(parameterized.TestCase):
         np.testing.assert_allclose(plane.means, [[-1, -4], [-10, -13]])
         self.assertRegex(str(plane), r"1 +-10 ± 0 +-13 ± 0")
 
+    def test_flat_vectors_stand_for_policies_and_the_axes_bear_their_names(self):
+        policy, names = at(9, 9), ("start", "east", "north")
+        options = {"weights": [1, 0], "names": names, "n_points": 2, "span": (0, 1), **EXACT}
+        plane = landscapes.plane(self.env, policy, [np.array([2, 0]), at(1, 3)], **options)
+        np.testing.assert_allclose(plane.means, [[-1, -4], [-10, -13]])
+        np.testing.assert_array_equal(policy.output_layer.kernel, [[9, 9]])
+        axes = plane.plot().axes[0]
+        self.assertEqual(axes.get_ylabel(), "position from start (0) to north (1)")
+        self.assertEqual(tuple(text.get_text() for text in axes.get_legend().get_texts()), names)
+
+    @parameterized.parameters(([1, 2, 3], "3 weights.* has 2"), ([1, np.nan], "finite weights"))
+    def test_a_vector_that_does_not_fit_is_refused(self, vector, cause):
+        with self.assertRaisesRegex(ValueError, cause):
+            landscapes.line(self.env, at(0, 0), vector)
+
     def test_random_plane_has_orthogonal_unit_axes(self):
         plane = landscapes.plane(self.env, at(0, 0), n_points=3, **EXACT)
         np.testing.assert_allclose(-plane.means, [[2, 1, 2], [1, 0, 1], [2, 1, 2]], atol=1e-6)

@@ -64,6 +64,7 @@ class BuiltInTest(parameterized.TestCase):
         (learners.TRPO, {"damping": -1}, "at least 0"),
         (learners.A2C, {"optimizer": keras.optimizers.SGD(), "learning_rate": 0.3}, "rate there"),
         (learners.Reinforce, {"value_learning_rate": 0.3}, 'needs baseline="value"'),
+        (learners.Reinforce, {"gae_lambda": 0.3}, 'needs baseline="value"'),
         (learners.Reinforce, {"loss_fn": print, "discount": 0.3}, "does not apply"),
     )
     def test_bad_settings_are_named(self, kind, settings, cause):
@@ -84,6 +85,15 @@ class BuiltInTest(parameterized.TestCase):
         paid = batch.rewards.mean()
         np.testing.assert_allclose(steps, [paid, paid - 0.25 * (2 * paid - 1)], rtol=1e-5)
         self.assertBetween(learner.value_network.bias.numpy()[0], 0.26, paid)
+
+    def test_at_a_lambda_of_0_reinforce_credits_an_action_with_its_own_reward_alone(self):
+        env = batch_env.make_batch_env(PaysForOne, 8, env_kwargs={"length": 3})
+        policy = policies.make_policy(env)
+        batch = Collector(env, policy, seed=0).act(64)
+        values = {"baseline": "value", "value_network": constant_values(), "gae_lambda": 0.0}
+        steps = {"optimizer": "sgd", "learning_rate": 2.0, "max_gradient_norm": np.inf}
+        learners.Reinforce(policy, **values, **steps).update(batch, context())
+        np.testing.assert_allclose(policy.output_layer.bias[1], batch.rewards.sum() / 64, 1e-5)
 
     def test_reinforce_without_values_refuses_fragments(self):
         env = wandering(2)

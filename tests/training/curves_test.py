@@ -5,6 +5,7 @@ from absl.testing import parameterized
 
 from rollgrad.training import _curves as curves
 from rollgrad.training import _metrics_file as metrics_file
+from rollgrad.training import study_folder
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
 CLEAN = "env_steps,mean_return\n10,1.5\n20,-2\n"
@@ -26,6 +27,27 @@ class CurvesTest(parameterized.TestCase):
         # The standard error is 1, and Student's t with one degree of freedom is 12.706.
         edges = np.unique(axes.collections[0].get_paths()[0].vertices[:, 1])
         np.testing.assert_allclose(edges, [-1.706, 8.294, 23.706, 33.706], atol=1e-3)
+
+    def test_a_pattern_names_the_runs_and_the_band_is_explained_once(self):
+        folder = self.create_tempdir()
+        for seed, value in enumerate((-90, 1, 2, 50)):
+            folder.create_file(f"seed-{seed}/metrics.csv", f"env_steps,mean_return\n1,{value}\n")
+        pattern = f"{folder.full_path}/seed-*"
+        (axes,) = curves.plot_runs({"a": pattern, "b": [pattern]}, statistic="iqm").axes
+        self.assertEqual(axes.lines[0].get_ydata(), [1.5])
+        # One resample in 20 draws an extreme run three or four times: 13 of 256.
+        edges = np.unique(axes.collections[0].get_paths()[0].vertices[:, 1])
+        np.testing.assert_array_equal(edges, [-90, 50])
+        self.assertEqual([text.get_text() for text in axes.get_legend().get_texts()], ["a", "b"])
+        self.assertEqual(axes.get_ylabel(), "return\nIQM of 4 runs, 95% band")
+
+    def test_a_studys_failed_run_is_not_dropped_in_silence(self):
+        good, bad = self.run_of(CLEAN), self.run_of("env_steps,mean_return\n10,99\n")
+        study_folder.Outcome(study_folder.FAILED, error="lava").write(bad)
+        with self.assertWarnsRegex(UserWarning, "1 of the 2 runs"):
+            (axes,) = curves.plot_runs({"a": [good, bad]}).axes
+        np.testing.assert_array_equal(axes.lines[0].get_ydata(), [1.5, -2])
+        self.assertEqual(axes.get_legend().get_texts()[0].get_text(), "a (1 of 2 runs)")
 
     def test_smoothing_looks_only_back_and_skips_empty_cells(self):
         run = self.run_of("env_steps,mean_return\n1,2\n2,\n3,4\n4,8\n")
@@ -59,6 +81,7 @@ class CurvesTest(parameterized.TestCase):
         ("env_steps;mean_return\n1,000;2\n", "line 2.*'1,000'"),
         ("env_steps;mean_return\n4.000;2\n", "line 2.*'4.000'"),
         ("env_steps;mean_return\n1;2,5\n2;1.250\n", "line 3.*'1.250'"),
+        (CLEAN + "#DIV/0!,3\n", "line 4.*'#DIV/0!'"),
         (CLEAN + "20,3\n", "two rows"),
         ("env_steps,loss\n1,2\n", "it has env_steps, loss"),
         ("env_steps,mean_return,format_version\n1,2,2\n", "version 2"),

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from rollgrad._core import figures
 from rollgrad._core.reports import Report
 from rollgrad.gradient_checks._checks.estimator_report import TOO_FEW_SAMPLES, EstimatorReport
 
@@ -44,18 +45,21 @@ class ComparisonReport(Report):
             notes.append("For more verdicts, try more batches, larger ones or a wider tolerance.")
         return notes
 
-    def _draw(self, axes: Any) -> None:
-        lines = [axes.axhline(100 * self._first.tolerance, color="0.6", linewidth=1)]
-        for each in self.reports.values():
+    def _draw(self, ax: Any, label: str | None) -> None:
+        ax.axhline(100 * self._first.tolerance, color="0.6", linewidth=1)
+        entries = []
+        for name, each in self.reports.items():
             errors = np.abs(np.subtract(each.relative_bias_interval, each.relative_bias))[:, None]
             point = each.relative_variance, 100 * each.relative_bias
-            lines.append(axes.errorbar(*point, 100 * errors, fmt="o"))
-        axes.set(
-            title=self._title(),
-            xlabel="variance of one batch, over the exact gradient's squared length",
-            ylabel="relative bias (%), 99% bounds",
+            drawn = ax.errorbar(*point, 100 * errors, fmt="o")
+            entries.append((drawn, figures.named(label, str(name))))
+        ax.set(
+            title=self._title() if label is None else "",
+            xlabel="a batch's variance / |exact gradient|²",
+            ylabel="relative bias (%)\nbars: 99% bounds; line: tolerance",
         )
-        if all(each.variance > 0 for each in self.reports.values()):
-            axes.set_xscale("log")
-        for text in axes.legend(lines, ["tolerance", *map(str, self.reports)]).get_texts():
-            text.set_parse_math(False)
+        variances = [each.variance for each in self.reports.values()]
+        if 0 < 10 * min(variances) < max(variances):
+            ax.set_xscale("log")
+            figures.use_plain_numbers(ax)
+        figures.add_legend(ax, entries)

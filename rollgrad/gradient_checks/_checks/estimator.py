@@ -139,7 +139,7 @@ def _check(
     judge = functools.partial(
         EstimatorReport,
         exact_gradient=exact,
-        spans=variables.spans(own),
+        spans=variables.spans(policy),
         n_trajectories=n_trajectories,
         tolerance=tolerance,
         seed=root,
@@ -173,7 +173,9 @@ def _check(
         estimates: list[list[np.ndarray]] = []
         for look in looks:
             for batch_seed in seeding.reset_seeds(root, range(len(estimates), look)):
-                estimates.append([-sampling.as_vector(each, own) for each in gradients(batch_seed)])
+                estimates.append(
+                    [-sampling.as_vector(each, policy) for each in gradients(batch_seed)]
+                )
                 bar.update()
             if not np.array_equal(weights, param_utils.get_flat_params(own)):
                 raise ValueError(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollgrad._core import figures
 from rollgrad._core.reports import Report
 from rollgrad.gradient_checks._checks import intervals
 
@@ -107,13 +108,14 @@ class EstimatorReport(Report):
         shortfall = max(self.relative_bias_interval[1] / self.tolerance, 1.0)
         return max(math.ceil(2 * self.n_batches * shortfall**2), intervals.MIN_SAMPLES)
 
-    def _draw(self, axes: Any) -> None:
+    def _draw(self, ax: Any, label: str | None) -> None:
         mean, margins = self.exact_gradient + self.bias, self.bias_interval[1] - self.bias
-        axes.axline((0, 0), slope=1, color="0.6", linewidth=1, label="no bias")
-        for name, span in self._spans.items():
-            label = name.replace("$", r"\$")
-            axes.errorbar(
-                self.exact_gradient[span], mean[span], margins[span], fmt="o", label=label
-            )
-        axes.set(title=self._title(), xlabel="exact gradient", ylabel="mean estimate, 99% interval")
-        axes.legend()
+        ax.axline((0, 0), slope=1, color="0.6", linewidth=1)
+        spans = self._spans if label is None else {label: slice(None)}
+        entries = [
+            (ax.errorbar(self.exact_gradient[span], mean[span], margins[span], fmt="o"), name)
+            for name, span in spans.items()
+        ]
+        title = self._title() if label is None else ""
+        ax.set(title=title, xlabel="exact gradient", ylabel="mean estimate, 99% interval")
+        figures.add_legend(ax, entries)

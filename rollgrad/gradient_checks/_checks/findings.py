@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from rollgrad._core import figures
 from rollgrad._core.reports import Report
 
 
@@ -72,15 +73,16 @@ class CheckReport(Report):
     def _notes(self) -> Sequence[str]:
         return [*dict.fromkeys(finding.advice for finding in self.failures), *self.remarks]
 
-    def _draw(self, axes: Any) -> None:
+    def _draw(self, ax: Any, label: str | None) -> None:
         errors = np.nan_to_num([finding.error for finding in self.findings], nan=np.inf)
         colours = ["C0" if finding.passed else "C3" for finding in self.findings]
-        labels = [f"{each.check}: {each.subject}".replace("$", r"\$") for each in self.findings]
-        axes.scatter(np.clip(errors, 1e-3, 1e3), range(len(labels)), c=colours)
-        axes.axvline(1, color="0.6", linewidth=1)
-        axes.set_yticks(range(len(labels)), labels, fontsize="small")
-        axes.invert_yaxis()
-        axes.set(title=self._title(), xscale="log", xlabel="error over what is allowed")
+        names = [f"{each.check}: {each.subject}" for each in self.findings]
+        ax.scatter(np.clip(errors, 1e-3, 1e3), range(len(names)), c=colours)
+        ax.axvline(1, color="0.6", linewidth=1)
+        ax.set_yticks(range(len(names)), names, fontsize="small", parse_math=False)
+        ax.yaxis.set_inverted(True)
+        ax.set(xscale="log", xlabel="error over what is allowed")
+        figures.set_texts(ax, title=self._title() if label is None else label)
 
 
 def ratio(error: float, allowed: float) -> float:

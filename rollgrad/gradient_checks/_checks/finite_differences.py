@@ -53,11 +53,11 @@ def check_finite_differences(
     with tf.GradientTape() as tape:
         value = loss()
     own = variables.trainable(policy)
-    gradient = sampling.gradient_vector(tape, value, own)
+    gradient = sampling.gradient_vector(tape, value, policy)
     floor = _SMALLEST_SHARE * float(np.linalg.norm(gradient))
     generator = np.random.default_rng(0)
     findings = []
-    for variable, (name, span) in zip(own, variables.spans(own).items(), strict=True):
+    for variable, (name, span) in zip(own, variables.spans(policy).items(), strict=True):
         directions = generator.normal(size=(_N_RANDOM_DIRECTIONS, len(gradient[span])))
         if gradient[span].any():
             directions = np.vstack([directions, gradient[span]])

@@ -37,10 +37,10 @@ def check_gradient_flow(policy: PolicyLike, loss: Callable[[], Any] | Sequence[A
             f"loss must be a function that computes the loss, or a list of gradients; got {loss!r}."
         )
     own = variables.trainable(policy)
-    dense = flatten.fill_in(gradients, own)
+    dense = flatten.fill_in(gradients, policy)
     missing = flatten.OFF_TAPE if all(each is None for each in gradients) else _UNUSED
     findings = []
-    for name, gradient, values in zip(variables.names(own), gradients, dense, strict=True):
+    for name, gradient, values in zip(variables.names(own, policy), gradients, dense, strict=True):
         length = float(np.linalg.norm(np.asarray(values, np.float64)))
         error = 0.0 if 0 < length < np.inf else np.inf
         detail = "no gradient" if gradient is None else f"length {length:.4g}"

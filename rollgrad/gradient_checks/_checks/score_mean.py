@@ -50,7 +50,7 @@ def check_score_mean(
         env.batch_core.seeds.resolve(seed),
     )
     aim, held_out = scores[:_N_BATCHES_TO_AIM].mean(axis=0), scores[_N_BATCHES_TO_AIM:]
-    spans = variables.spans(variables.trainable(policy))
+    spans = variables.spans(policy)
     findings = []
     for name, span in spans.items():
         along = held_out[:, span] @ aim[span] / (np.linalg.norm(aim[span]) or 1) / n_trajectories

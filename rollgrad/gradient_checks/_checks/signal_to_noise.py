@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from rollgrad._core import checks
+from rollgrad._core import checks, figures
 from rollgrad._core.reports import Report
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
@@ -79,18 +79,21 @@ class SignalToNoiseReport(Report):
             return ["The signal is lost in the noise. Measure with a larger n_trajectories."]
         return [f"A cosine of {self.wanted_cosine} needs about {needed:,} episodes in a batch."]
 
-    def _draw(self, axes: Any) -> None:
-        axes.errorbar(
-            self.batch_sizes, self.ratios, self.standard_errors, fmt="o", label="measured"
-        )
-        needed = self.batch_size_for(self.wanted_cosine)
+    def _draw(self, ax: Any, label: str | None) -> None:
+        points = ax.errorbar(self.batch_sizes, self.ratios, self.standard_errors, fmt="o")
+        entries = [(points, "measured" if label is None else label)]
+        needed, colour = self.batch_size_for(self.wanted_cosine), points[0].get_color()
         if needed is not None:
             sizes = np.unique([*self.batch_sizes, needed])
-            axes.plot(sizes, sizes * self._ratio_of_one_episode, label="in proportion")
-            axes.axvline(needed, color="0.6", linewidth=1, label=f"cosine {self.wanted_cosine}")
-            axes.set_yscale("log")
-        axes.set(title=self._title(), xscale="log", xlabel="episodes", ylabel="signal / noise")
-        axes.legend()
+            (line,) = ax.plot(sizes, sizes * self._ratio_of_one_episode, color=colour, linewidth=1)
+            mark = ax.axvline(needed, color=colour, linewidth=1, linestyle=":")
+            ax.set_yscale("log")
+            if label is None:
+                entries += [(line, "in proportion"), (mark, f"cosine {self.wanted_cosine}")]
+        ax.set(title=self._title(), xscale="log", xlabel="episodes")
+        ax.set(ylabel="signal / noise ± standard error")
+        figures.use_plain_numbers(ax)
+        figures.add_legend(ax, entries)
 
 
 def measure_signal_to_noise(

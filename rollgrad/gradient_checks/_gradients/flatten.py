@@ -29,23 +29,25 @@ def flatten_gradients(gradients: Sequence[Any], variables: Any = None) -> tf.Ten
     if all(gradient is None for gradient in gradients):
         raise ValueError(OFF_TAPE)
     if variables is not None:
-        gradients = fill_in(gradients, trainable(variables))
+        gradients = fill_in(gradients, variables)
     elif any(gradient is None for gradient in gradients):
         raise ValueError("Some gradients are None. Pass the variables, to count those as zeros.")
     parts = [tf.reshape(tf.convert_to_tensor(gradient), [-1]) for gradient in gradients]
     return tf.concat([tf.cast(part, parts[0].dtype) for part in parts], 0)
 
 
-def fill_in(gradients: Sequence[Any], variables: Sequence[Any]) -> list[tf.Tensor]:
-    """Returns a dense gradient for each variable, with zeros in place of `None`."""
+def fill_in(gradients: Sequence[Any], policy: Any) -> list[tf.Tensor]:
+    """Returns a dense gradient for each trainable variable, with zeros in place of `None`."""
+    variables = trainable(policy)
     if len(gradients) != len(variables):
         raise ValueError(f"Got {len(gradients)} gradients for {len(variables)} variables.")
     dense = []
-    for name, gradient, variable in zip(names(variables), gradients, variables, strict=True):
+    for index, (gradient, variable) in enumerate(zip(gradients, variables, strict=True)):
         if gradient is None:
             gradient = tf.zeros(variable.shape, variable.dtype)
         dense.append(tf.convert_to_tensor(gradient))
         if not dense[-1].shape.is_compatible_with(variable.shape):
+            name = names(variables, policy)[index]
             raise ValueError(
                 f"{name} has shape {tuple(variable.shape)}, but its gradient has shape "
                 f"{dense[-1].shape}. Give the gradients in the order of trainable_variables."

@@ -1,6 +1,5 @@
 """The gradient of a user's loss on one batch of episodes after another."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ def gradients(
     for index in range(n_batches):
         with tf.GradientTape() as tape:
             loss = scalar_loss(loss_fn, collector.episodes(n_trajectories, seed=(*seed, index)))
-        found.append(gradient_vector(tape, loss, variable_utils.trainable(collector.policy)))
+        found.append(gradient_vector(tape, loss, collector.policy))
         check_storable(n_batches, len(found[0]))
     return np.array(found)
 
@@ -73,14 +72,15 @@ def check_scalar(loss: Any) -> tf.Tensor:
     return loss
 
 
-def gradient_vector(tape: tf.GradientTape, loss: tf.Tensor, variables: Sequence[Any]) -> np.ndarray:
-    return as_vector(tape.gradient(loss, variables), variables)
+def gradient_vector(tape: tf.GradientTape, loss: tf.Tensor, policy: Any) -> np.ndarray:
+    return as_vector(tape.gradient(loss, variable_utils.trainable(policy)), policy)
 
 
-def as_vector(gradients: Any, variables: Sequence[Any]) -> np.ndarray:
+def as_vector(gradients: Any, policy: Any) -> np.ndarray:
     """Reads a list of gradients, or one flat vector, as finite float64 numbers."""
+    variables = variable_utils.trainable(policy)
     if isinstance(gradients, list | tuple):
-        gradients = flatten.flatten_gradients(gradients, variables)
+        gradients = flatten.flatten_gradients(gradients, policy)
     vector = np.asarray(gradients, np.float64)
     size = sum(int(np.prod(variable.shape)) for variable in variables)
     if vector.shape != (size,):
@@ -89,7 +89,7 @@ def as_vector(gradients: Any, variables: Sequence[Any]) -> np.ndarray:
             f"numbers; got {type(gradients).__name__} of shape {vector.shape}."
         )
     if not np.isfinite(vector).all():
-        spans = variable_utils.spans(variables)
+        spans = variable_utils.spans(policy)
         bad = [name for name, span in spans.items() if not np.isfinite(vector[span]).all()]
         raise NonFiniteError(
             f"The gradient of {', '.join(bad)} is NaN or infinite. Look for a division by zero or "

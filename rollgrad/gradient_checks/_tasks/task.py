@@ -11,7 +11,7 @@ from rollgrad._core import checks
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._gradients import sampling
-from rollgrad.policies import Policy, PolicyLike, distributions, variables
+from rollgrad.policies import Policy, PolicyLike, distributions
 from rollgrad.policies.distributions import tfd
 from rollgrad.policies.view import PolicyView
 
@@ -50,7 +50,7 @@ class Task(gym.Env[Any, Any]):
         discount = checks.check_fraction("discount", discount)
         with tf.GradientTape() as tape:
             value = self.differentiable_return(policy, discount)
-        return sampling.gradient_vector(tape, value, variables.trainable(policy))
+        return sampling.gradient_vector(tape, value, policy)
 
     def exact_values(self, policy: PolicyLike, discount: float = 1.0) -> np.ndarray:
         """Returns a table of each state's value, for a task that has finitely many."""

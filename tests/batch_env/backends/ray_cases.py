@@ -1,6 +1,7 @@
 """The tests that start Ray. `ray_test.py` runs them under `scripts/loopback-only`."""
 
 import os
+import pathlib
 import pickle
 import signal
 import threading
@@ -12,11 +13,12 @@ from absl.testing import absltest
 from ray.cluster_utils import Cluster
 
 from benchmarks import loopback
-from rollgrad import batch_env, policies
+from rollgrad import batch_env, policies, studies
 from rollgrad.batch_env.backends.workers.ray_transport import RayChannel, RayTransport
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.batch_env.backends import contract
+from tests.studies import functions
 from tests.trajectory_collector import spread
 
 
@@ -72,13 +74,28 @@ class LocalRayTest(contract.OwnEnvironmentsContract, absltest.TestCase):
 
 
 class ClusterTest(absltest.TestCase):
-    def make_on_two_nodes(self, env):
-        """Returns a batch with an environment for each worker, and the node that may be removed."""
+    def start_two_nodes(self):
+        """Returns the one that may be removed."""
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         self.cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
         self.addCleanup(self.cluster.shutdown)
         node = self.cluster.add_node(num_cpus=1)
         self.cluster.wait_for_nodes()
+        return node
+
+    def remove_once_stuck(self, node, marker):
+        def remove_node():
+            while not os.path.exists(marker):
+                time.sleep(0.05)
+            self.cluster.remove_node(node)
+
+        remover = threading.Thread(target=remove_node, daemon=True)
+        remover.start()
+        return remover
+
+    def make_on_two_nodes(self, env):
+        """Returns a batch with an environment for each worker, and the node that may be removed."""
+        node = self.start_two_nodes()
         options = {"n_workers": 4, "address": self.cluster.address, "max_restarts": 4}
         return self.enter_context(batch_env.make_batch_env(env, 4, backend="ray", **options)), node
 
@@ -115,17 +132,26 @@ class ClusterTest(absltest.TestCase):
         marker = os.path.join(self.create_tempdir(), "stuck")
         env.set_attr("fault", "hang", homes.index(node.node_id))
         env.set_attr("once", marker)
-
-        def remove_node():
-            while not os.path.exists(marker):
-                time.sleep(0.05)
-            self.cluster.remove_node(node)
-
-        remover = threading.Thread(target=remove_node, daemon=True)
-        remover.start()
+        remover = self.remove_once_stuck(node, marker)
         policy = policies.make_policy(env)
         with self.assertWarnsRegex(RuntimeWarning, "was lost"):
             found = contract.collect(env, policy, 9, seed=0).batch
         remover.join()
         expected = contract.collect(batch_env.BatchEnv([envs.Faulty]), policy, 9, seed=0).batch
         contract.assert_same_episodes(found, expected)
+
+    def test_a_study_outlasts_a_node_and_its_runs_files_come_back(self):
+        node, folder = self.start_two_nodes(), pathlib.Path(self.create_tempdir())
+        settings = {"marker": folder / "stuck", "node": node.node_id}
+        remover = self.remove_once_stuck(node, settings["marker"])
+        study = studies.run(
+            functions.stuck_once,
+            folder / "study",
+            seeds=3,
+            settings=settings,
+            address=self.cluster.address,
+        )
+        remover.join()
+        self.assertEqual(study.compare().scores["all"][None].tolist(), [0, 1, 2])
+        written = [(run / "inner" / "seed").read_text() for run in study.runs["all"]]
+        self.assertEqual(written, ["0", "1", "2"])

@@ -1,15 +1,12 @@
 """Workers as Ray actors."""
 
-import contextlib
 import os
-import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import Any
 
-from rollgrad._core import extras
 from rollgrad.batch_env.backends.workers import service
+from rollgrad.batch_env.backends.workers.ray_connection import RayConnection
 from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, Addend, WorkerLost, added
 
 # Enough to keep workers off nodes without CPUs. A whole CPU each would make a second batch, or
@@ -41,29 +38,9 @@ class _RayService(service.Service):
 
 
 class RayTransport:
-    """Uses the Ray that is running, or joins `address`, or starts one on this machine."""
-
-    # Those that use a connection that rollgrad opened; the last one to close ends it.
-    _owners: ClassVar[set["RayTransport"]] = set()
-    _address: ClassVar[str | None] = None
-
     def __init__(self, address: str | None) -> None:
-        self._ray = ray = extras.import_extra("ray", "ray")
-        if not ray.is_initialized():
-            self._owners.clear()
-            with _keeping_sigterm_handler():
-                _connect(ray, address)
-            RayTransport._address = address
-            self._owners.add(self)
-        else:
-            connected = ray.get_runtime_context().gcs_address
-            if address not in (None, "auto", connected, self._owners and self._address):
-                raise ValueError(
-                    f"This process is connected to the Ray at {connected}, so it cannot join "
-                    f"{address}. Leave address out, or close the other batches and ray.shutdown()."
-                )
-            if self._owners:
-                self._owners.add(self)
+        self._connection = RayConnection(address)
+        self._ray = ray = self._connection.ray
         self._tree: list[RayChannel] = []
         self._actor_class = ray.remote(_RayService).options(
             num_cpus=_CPUS_PER_WORKER,
@@ -72,7 +49,7 @@ class RayTransport:
         )
 
     def default_n_workers(self) -> int:
-        return max(1, int(self._ray.cluster_resources().get("CPU", 1)))
+        return self._connection.n_cpus()
 
     def start(self) -> "RayChannel":
         paths = [os.path.abspath(path) for path in sys.path]
@@ -107,11 +84,7 @@ class RayTransport:
             raise WorkerLost(f"Ray says: {error}") from None
 
     def close(self) -> None:
-        if self in self._owners:
-            self._owners.remove(self)
-            if not self._owners:
-                with _keeping_sigterm_handler():
-                    self._ray.shutdown()
+        self._connection.close()
 
 
 class RayChannel:
@@ -139,22 +112,3 @@ class RayChannel:
         actor, self.actor, self.answer = self.actor, None, None
         if actor is not None and self._ray.is_initialized():
             self._ray.kill(actor)
-
-
-@contextlib.contextmanager
-def _keeping_sigterm_handler() -> Iterator[None]:
-    """Ray replaces it when it starts, and its C++ code resets it when it stops."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        yield
-    finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
-
-
-def _connect(ray: Any, address: str | None) -> None:
-    if address is None and "RAY_ADDRESS" not in os.environ:
-        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        ray.init(address="local", include_dashboard=False)
-    else:
-        ray.init(address=address)

@@ -1,0 +1,78 @@
+"""usage: rollgrad study --env=ID --out=FOLDER --seeds=N [--vary=FLAG=A,B]... [--flags]
+
+Trains a run for each seed and each combination of the varied values, side by side, and compares
+them. The runs go to FOLDER/<arm>/seed-<n>. The same command again does only what is missing, and
+may have more seeds or values. The exit status is 1 if a run failed.
+
+  rollgrad study --env=CartPole-v1 --seeds=10 --vary=baseline=none,leave_one_out --out=runs/study
+"""
+
+import pathlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags
+
+from rollgrad._cli import train, varied_flags
+from rollgrad._core import checks
+from rollgrad.training import settings, settings_flags
+
+
+def define_flags(flag_values: flags.FlagValues) -> None:
+    own: dict[str, Any] = {"flag_values": flag_values}
+    flags.DEFINE_string("out", None, "The study's folder.", **own)
+    flags.DEFINE_integer("seeds", 10, "Runs in each arm, from --seed on.", **own)
+    flags.DEFINE_multi_string(
+        "vary",
+        None,
+        "FLAG=A,B,...: one of the flags below, and its values. Put a value with commas in brackets "
+        "or quotes",
+        **own,
+    )
+    flags.DEFINE_integer("jobs", None, "Runs at once; by default one for each core.", **own)
+    flags.DEFINE_string("address", None, "Of a Ray cluster to run on, or auto.", **own)
+    flags.DEFINE_boolean("resume", True, "A study always goes on from what is there.", **own)
+    flags.DEFINE_boolean("progress", True, "Draw a progress bar.", **own)
+    settings_flags.define(flag_values)
+
+
+def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
+    if arguments:
+        raise ValueError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
+    if not flag_values.out:
+        raise ValueError("Name a folder for the study, as in --out=runs/study.")
+    if not flag_values.resume:
+        raise ValueError("A study replaces nothing. To start again, delete its folder.")
+    shared = settings_flags.given(flag_values)
+    first = shared.pop("seed", 0)
+    vary = varied_flags.parse(flag_values.vary or (), shared)
+    if both := [name for name in vary if name in shared]:  # As after --flagfile=settings.flags.
+        warnings.warn(f"--vary replaces the given {', '.join(both)}.", stacklevel=1)
+    from rollgrad import studies
+
+    study = studies.run(
+        train_one,
+        flag_values.out,
+        seeds=range(first, first + checks.check_count("seeds", flag_values.seeds)),
+        vary=vary,
+        settings={name: value for name, value in shared.items() if name not in vary},
+        jobs=flag_values.jobs,
+        address=flag_values.address,
+        check=_check_arm,
+        progress=flag_values.progress,
+    )
+    print(study.compare())
+    print(f"The runs are in {flag_values.out}.")
+    return int(bool(study.failures))
+
+
+def train_one(out: pathlib.Path, seed: int, resume: bool, **given: Any) -> None:
+    """Its name stands in each study.json, so it must stay."""
+    resolved = settings.resolve({**given, "seed": seed})
+    train.make_run(resolved, out, resume=resume, overwrite=False, progress=False)
+
+
+def _check_arm(**given: Any) -> None:
+    with train.prepared(settings.resolve(given)):
+        pass

@@ -1,0 +1,89 @@
+"""The statistics of Agarwal et al. (2021). Each takes one array for each task, with runs last."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from rollgrad._core import statistics
+
+
+class Estimate(float):
+    """A number that also has a confidence interval.
+
+    Attributes:
+        low: The interval's lower end; NaN if there are too few runs for one.
+        high: Its upper end.
+    """
+
+    low: float
+    high: float
+
+    def __new__(cls, value: float, low: float = math.nan, high: float = math.nan) -> Self:
+        estimate = super().__new__(cls, value)
+        estimate.low, estimate.high = float(low), float(high)
+        return estimate
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """`(low, high)`."""
+        return self.low, self.high
+
+    def __repr__(self) -> str:
+        if math.isnan(self):
+            return "none"
+        width = self.high - self.low
+        if not width > 0:
+            return f"{self:.4g}" if math.isnan(width) else f"{self:.4g} (no spread)"
+        # Two digits of the width are all that a few runs can tell.
+        digits = max(0, 1 - math.floor(math.log10(width)))
+        return "{:z.{n}f} ({:z.{n}f} to {:z.{n}f})".format(self, *self.interval, n=digits)
+
+
+@dataclasses.dataclass(frozen=True)
+class Bootstrap:
+    """Resamples the runs of each task by themselves."""
+
+    confidence: float
+    n_resamples: int
+    seed: int
+
+    def __call__(self, statistic: Callable[..., Any], tasks: Sequence[np.ndarray]) -> np.ndarray:
+        """Returns `[3, ...]`: the statistic, and the ends of its interval."""
+        ordered = list(map(np.sort, tasks))  # So that the order of the runs makes no difference.
+        interval = statistics.bootstrap_interval(statistic, ordered, **dataclasses.asdict(self))
+        return np.array([statistic(*ordered), *interval])
+
+
+def mean(*tasks: np.ndarray) -> Any:
+    return np.mean([each.mean(axis=-1) for each in tasks], axis=0)
+
+
+def median(*tasks: np.ndarray) -> Any:
+    """Of the tasks' means. For one task that would be the mean again, so there, of the runs."""
+    if len(tasks) == 1:
+        return np.median(tasks[0], axis=-1)
+    return np.median([each.mean(axis=-1) for each in tasks], axis=0)
+
+
+def iqm(*tasks: np.ndarray) -> Any:
+    return statistics.interquartile_mean(np.concatenate(tasks, axis=-1))
+
+
+def probability_of_improvement(*tasks: np.ndarray) -> Any:
+    """Takes one side's tasks and then the other's. A tie counts a half."""
+    from scipy import stats
+
+    shares, half = [], len(tasks) // 2
+    for ours, theirs in zip(tasks[:half], tasks[half:], strict=True):
+        n, m = ours.shape[-1], theirs.shape[-1]
+        ranks = stats.rankdata(np.concatenate([ours, theirs], axis=-1), axis=-1)
+        shares.append((ranks[..., :n].sum(axis=-1) - n * (n + 1) / 2) / (n * m))
+    return np.mean(shares, axis=0)
+
+
+def shares_above(thresholds: np.ndarray, *tasks: np.ndarray) -> Any:
+    """Returns `[thresholds, ...]`. Each task counts the same."""
+    return sum(np.less.outer(thresholds, each).mean(axis=-1) for each in tasks) / len(tasks)

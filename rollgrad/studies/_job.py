@@ -1,0 +1,131 @@
+"""What a job's process does: one call of the user's function after another."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+import os
+import pathlib
+import pickle
+import re
+import sys
+import tempfile
+import traceback
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from rollgrad.training import study_folder
+from rollgrad.training.study_folder import Outcome
+
+ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
+_FOREIGN = re.compile(r"[\\/](tensorflow|tensorflow_probability|tf_keras)[\\/]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """Attributes:
+    pickled: The function and its settings. To unpickle them may start TensorFlow's threads.
+    seed: Of the run.
+    folder: Of the run; `None` for a check of the settings.
+    """
+
+    pickled: bytes
+    seed: int
+    folder: pathlib.Path | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Answer:
+    """Attributes:
+    outcome: Of the call.
+    warnings: The texts of those that it gave.
+    files: By their paths in the run's folder, if it was made on another machine.
+    """
+
+    outcome: Outcome
+    warnings: tuple[str, ...] = ()
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+
+
+def failure(cause: str) -> Answer:
+    return Answer(Outcome(study_folder.FAILED, error=cause))
+
+
+def answer(call: Call) -> Answer:
+    log = os.devnull if call.folder is None else call.folder / study_folder.LOG
+    with _output_into(log), contextlib.chdir(os.getcwd()):
+        _start_afresh(call.seed)
+        with warnings.catch_warnings(record=True) as caught:
+            outcome = _outcome(call)
+        ours = [each for each in caught if not _FOREIGN.search(each.filename)]
+        texts = tuple(dict.fromkeys(str(each.message) for each in ours))
+        for text in texts:
+            print(f"Warning: {text}")
+    return Answer(outcome, texts)
+
+
+def answer_with_files(call: Call, files: dict[str, bytes], paths: list[str]) -> Answer:
+    """Makes the run in a folder of this machine, which starts with `files`."""
+    sys.path += [path for path in paths if path not in sys.path]
+    if call.folder is None:
+        return answer(call)
+    with tempfile.TemporaryDirectory() as name:
+        folder = pathlib.Path(name)
+        for path, content in files.items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(content)
+        found = answer(dataclasses.replace(call, folder=folder))
+        return dataclasses.replace(found, files=files_in(folder))
+
+
+def files_in(folder: pathlib.Path) -> dict[str, bytes]:
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+def _start_afresh(seed: int) -> None:
+    """So that a run does not depend on those that its process made before."""
+    os.environ.update(ONE_THREAD)
+    import keras
+
+    keras.backend.clear_session(free_memory=False)
+    keras.utils.set_random_seed(seed % 2**32)
+
+
+def _outcome(call: Call) -> Outcome:
+    try:
+        function, settings = pickle.loads(call.pickled)
+        if call.folder is None:
+            function(**settings)
+            return Outcome(study_folder.FINISHED)
+        return Outcome(
+            study_folder.FINISHED, _as_score(function(out=call.folder, seed=call.seed, **settings))
+        )
+    except (Exception, SystemExit) as error:
+        traceback.print_exception(error)
+        return failure(f"{type(error).__name__}: {error}").outcome
+
+
+def _as_score(returned: Any) -> float | None:
+    if not isinstance(returned, numbers.Real) and getattr(returned, "shape", None) != ():
+        return None
+    if not math.isfinite(score := float(returned)):
+        raise ValueError(f"The function returned a score of {score}.")
+    return score
+
+
+@contextlib.contextmanager
+def _output_into(path: Any) -> Iterator[None]:
+    """Takes what compiled code writes too, so that nothing runs through the progress bar."""
+    with (
+        open(path, "a", 1, "utf-8", "backslashreplace") as log,
+        contextlib.redirect_stdout(log),
+        contextlib.redirect_stderr(log),
+        contextlib.ExitStack() as stack,
+    ):
+        for descriptor in (1, 2):
+            stack.callback(os.close, before := os.dup(descriptor))
+            stack.callback(os.dup2, before, descriptor)
+            os.dup2(log.fileno(), descriptor)
+        yield

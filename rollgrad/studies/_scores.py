@@ -1,0 +1,158 @@
+"""From runs or arrays to one score for each run, by task."""
+
+import collections
+import dataclasses
+import math
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rollgrad.training import run_logs, run_search, study_folder
+from rollgrad.training.run_logs import Curve
+
+MAX_SCORES = 20_000
+_RETURNED = "what the study's function returned"
+_MEANINGS = {"eval_return": "the return in evaluation", "mean_return": "the return in training"}
+_UNEVEN_LENGTHS = 1.25
+_MOST_NAMED = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    """Attributes:
+    by_label: The scores of each task's runs, with NaN for a run that has none.
+    notes: What a reader of the table must know of them.
+    """
+
+    by_label: dict[str, dict[Any, np.ndarray]]
+    notes: list[str]
+
+
+@dataclasses.dataclass(eq=False)
+class _Run:
+    task: Any
+    path: pathlib.Path | None = None
+    score: float = math.nan
+    lack: str = "a score of NaN"
+
+
+def gather(runs: Any, metric: str | None, last: float) -> Scores:
+    if not isinstance(runs, Mapping):
+        runs = _labels_of_study(runs)
+    if not runs or len(set(map(str, runs))) < len(runs):
+        raise ValueError(f"runs needs one or more labels, each different; got {list(runs)}.")
+    found = {str(label): _runs_of(str(label), each) for label, each in runs.items()}
+    notes = _score([run for each in found.values() for run in each if run.path], metric, last)
+    by_label = {}
+    for label, its_runs in found.items():
+        known = {run.task for run in its_runs if not math.isnan(run.score)}
+        tasks = collections.defaultdict(list)
+        for run in its_runs:
+            # A run that never began has no files to tell its task.
+            tasks[min(known) if run.task is None and len(known) == 1 else run.task].append(run)
+        by_label[label] = {task: np.array([r.score for r in each]) for task, each in tasks.items()}
+        if lacks := collections.Counter(r.lack for r in its_runs if math.isnan(r.score)):
+            causes = [f"{lack} ({n})" for lack, n in lacks.most_common(_MOST_NAMED)]
+            causes += ["other causes"] * (len(lacks) > _MOST_NAMED)
+            notes.append(f"{label} lacks {lacks.total()} of its runs: {'; '.join(causes)}.")
+    return Scores(by_label, notes)
+
+
+def _labels_of_study(folder: Any) -> dict[str, Any]:
+    """Arms that differ only in `env` are the tasks of one label."""
+    if not (arms := run_search.arms_of(folder)):
+        raise ValueError(
+            f'runs must be a dict such as {{"ppo": "runs/ppo-*"}}, or the folder of a study; got '
+            f"{folder!r:.200}."
+        )
+    plan = study_folder.Plan.read(pathlib.Path(folder).expanduser())
+    assert plan is not None
+    labels: dict[str, Any] = collections.defaultdict(dict)
+    for arm, values in plan.arms.items():
+        label = ", ".join(f"{name}={value}" for name, value in values.items() if name != "env")
+        labels[label or "all"][values.get("env", plan.settings.get("env"))] = arms[arm]
+    return labels
+
+
+def _runs_of(label: str, given: Any, task: Any = None) -> list[_Run]:
+    if isinstance(given, Mapping):
+        runs = [run for name, each in given.items() for run in _runs_of(label, each, name)]
+    elif _are_paths(given := list(given) if hasattr(given, "__next__") else given):
+        paths = run_search.find(label, given)
+        runs = [_Run(run_logs.task_of(path) if task is None else task, path) for path in paths]
+    else:
+        scores = _as_array(label, given, max_axes=2 if task is None else 1)
+        tasks = [task] if scores.shape[1] == 1 else range(scores.shape[1])
+        runs = [_Run(t, score=x) for row in scores for t, x in zip(tasks, row, strict=True)]
+    if not 0 < len(runs) <= MAX_SCORES:
+        raise ValueError(f"{label!r} has {len(runs):,} runs, but needs 1 to {MAX_SCORES:,}.")
+    return runs
+
+
+def _are_paths(given: Any) -> bool:
+    listed = given if isinstance(given, list | tuple | set) else [given]
+    return all(isinstance(each, str | os.PathLike) for each in listed)
+
+
+def _as_array(label: str, given: Any, max_axes: int) -> np.ndarray:
+    try:
+        scores = np.asarray(given, np.float64)
+    except (TypeError, ValueError):
+        scores = np.zeros(())
+    if not 1 <= scores.ndim <= max_axes or not 0 < scores.size <= MAX_SCORES:
+        raise ValueError(
+            f"{label!r} needs folders, a pattern, a dict of those by task, or 1 to {MAX_SCORES:,} "
+            f"scores as [runs] or [runs, tasks]; got {given!r:.100}."
+        )
+    if np.isinf(scores).any():
+        raise ValueError(f"{label!r} has an infinite score. Write NaN for a run that failed.")
+    return scores.reshape(len(scores), -1)
+
+
+def _score(runs: list[_Run], metric: str | None, last: float) -> list[str]:
+    """Fills in each run's score or its lack, and returns notes on what the scores are."""
+    finished: dict[_Run, pathlib.Path] = {}
+    for run in runs:
+        assert run.path is not None
+        outcome = run_search.outcome_of(run.path)
+        if outcome.status != study_folder.FINISHED:
+            run.lack = f"failed with {outcome.error!s:.100}" if outcome.error else outcome.status
+        else:
+            finished[run] = run.path
+            run.score = math.nan if outcome.score is None else outcome.score
+    if metric is None and not any(math.isnan(run.score) for run in finished):
+        return [f"A score is {_RETURNED}."] if finished else []
+    curves = _curves(finished, metric)
+    for run, curve in curves.items():
+        run.score = float(curve.values[curve.places >= (1 - last) * curve.places[-1]].mean())
+    return _notes_on(curves, last)
+
+
+def _curves(paths: Mapping[_Run, pathlib.Path], metric: str | None) -> dict[_Run, Curve]:
+    try:
+        name = metric or "eval_return"
+        return {run: run_logs.read(path, "env_steps", name) for run, path in paths.items()}
+    except run_logs.NoValuesError:
+        if metric is not None:
+            raise
+    return _curves(paths, "mean_return")
+
+
+def _notes_on(curves: Mapping[_Run, Curve], last: float) -> list[str]:
+    if not curves:
+        return []
+    meanings = sorted({_MEANINGS.get(each.metric, each.metric) for each in curves.values()})
+    span = f"as a mean over the last {100 * last:g}% of a run's steps" if last else "at a run's end"
+    notes = [f"A score is {' or '.join(meanings)}, {span}."]
+    if len(meanings) > 1:
+        notes.append("The runs share no one of those, so their scores may not be comparable.")
+    lengths = collections.defaultdict(list)
+    for run, curve in curves.items():
+        lengths[run.task].append(curve.places[-1])
+    uneven = [each for each in lengths.values() if max(each) > _UNEVEN_LENGTHS * min(each)]
+    if uneven:
+        notes.append(f"The runs took from {min(uneven[0]):,.0f} to {max(uneven[0]):,.0f} steps.")
+    return notes
