@@ -17,9 +17,11 @@ RUNS = {
     "check_time": ("", r"check 2: [\d.]+ s, consistent"),
     "estimator_table": ("--n_batches=2", r"at discount 0.99 \| \d+%"),
     "growth": ("--tiny", r"one long episode, REINFORCE \| 250 \| \d+ MB"),
+    "interval_coverage": ("--trials=1", r"on 5 tasks \| \d+%, \d+%"),
     "planted_mistakes": ("--n_seeds=1", r"the first N episodes to finish \| \d/1"),
     "sb3_learning_curve": ("--env=CartPole-v1 --steps=1 --out={folder}/run", r"\n1,2048,"),
     "soak": ("--tiny", r"\| ray \| \d+ to \d+"),
+    "study_time": ("--tiny", r"\| 1 \| [\d.]+ s \| [\d.]+ s"),
     "throughput": (
         "--tiny",
         r"\| ray \| built-in \| HalfCheetah-v5 x 2 \| [\d.]+k \| process backend",
