@@ -32,6 +32,7 @@ nav:
       - how-to/training.md
       - how-to/own-algorithms.md
       - how-to/evaluation.md
+      - how-to/studies.md
       - how-to/wrappers.md
       - how-to/datasets-and-video.md
       - how-to/multi-agent.md
@@ -41,6 +42,7 @@ nav:
       - performance.md
       - estimators.md
       - learning-curves.md
+      - two-studies.md
   - migrating.md
   - limits.md
   - formats.md
@@ -59,6 +61,7 @@ nav:
       - reference/param_utils.md
       - reference/policies.md
       - reference/rl_utils.md
+      - reference/studies.md
       - reference/testing.md
       - reference/training.md
       - reference/trajectory_batch_stats.md
