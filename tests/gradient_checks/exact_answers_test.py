@@ -241,6 +241,6 @@ class ComparisonTest(parameterized.TestCase):
         self.assertRegex(str(report), r"(?s)<b>\$ +biased +100.0%.*plain.*loo")
         self.assertIn("&lt;b&gt;", report.to_html())
         labels = report.plot().axes[0].get_legend().get_texts()
-        self.assertEqual([each.get_text() for each in labels], ["tolerance", *loss_fns])
+        self.assertEqual([each.get_text() for each in labels], [*loss_fns])
         with self.assertRaisesRegex(TypeError, "must be a dict"):
             gradient_checks.compare_estimators([spoils])
