@@ -41,8 +41,8 @@ class StatisticsTest(parameterized.TestCase):
         found = studies.compare({"a": [0, 1] * 10}, confidence=0.92)
         np.testing.assert_allclose(found.mean["a"].interval, (6 / 20, 14 / 20))
 
-    @pytest.mark.extras
     @parameterized.parameters((3, 2), (5, 7), (10, 3))
+    @pytest.mark.extras
     def test_figures_are_those_of_rliable(self, n_runs, n_tasks):
         from rliable import metrics
 
