@@ -1,5 +1,6 @@
 """The commands study and compare."""
 
+import contextlib
 import json
 import os
 import pathlib
@@ -43,8 +44,10 @@ class StudyCommandsTest(parameterized.TestCase):
             time.sleep(0.005)
         children = process.children(recursive=True)
         process.kill()
-        while any(each.is_running() and each.status() != "zombie" for each in children):
-            time.sleep(0.05)
+        for child in children:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                while child.status() != psutil.STATUS_ZOMBIE:
+                    time.sleep(0.05)
         self.assertIn("unfinished", command("compare", killed)[1])
         self.assertEqual(
             command(*study, "--jobs=1", f"--out={killed}"),
