@@ -11,7 +11,7 @@ from scipy import special
 from rollgrad._core import checks
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
-from rollgrad._core.statistics import standard_error
+from rollgrad._core.statistics import check_confidence, standard_error
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike
@@ -101,8 +101,7 @@ def evaluate_policy(
     if isinstance(policy, BatchEnv) or isinstance(env, str):
         raise TypeError("Call evaluate_policy(policy, env), with env from make_batch_env(id).")
     checks.check_count("n_episodes", n_episodes)
-    if checks.check_fraction("confidence", confidence) in (0, 1):
-        raise ValueError(f"confidence must lie strictly between 0 and 1, got {confidence}.")
+    check_confidence(confidence)
     if reward_threshold is not None and math.isnan(reward_threshold):
         raise ValueError("reward_threshold must be a number, got NaN.")
     if callback is not None and not callable(callback):
