@@ -113,12 +113,13 @@ def _monitors(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
         return _table(paths, x, {"mean_return": "r"}.get(metric, metric))
     if x not in ("env_steps", "wall_time", "t"):
         raise NoValuesError(f"{paths[0]} has no {x}. Align on env_steps or wall_time.")
+    names = {"mean_return": ["r"], "mean_length": ["l"]}
+    starts = [_monitor_header(path).get("t_start", 0) for path in paths]
     tables, errors = [], []
-    for path in paths:
+    for path, start in zip(paths, starts, strict=True):
         try:
-            names = {"mean_return": ["r"], "mean_length": ["l"]}
             times, *rest = _metrics_file.read(path, ["t", "l", metric], names)
-            tables.append([times + _monitor_header(path).get("t_start", 0), *rest])
+            tables.append([times + start, *rest])
         except NoValuesError as error:  # An environment may not have ended an episode yet.
             errors.append(error)
     if not tables:
@@ -127,8 +128,7 @@ def _monitors(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     if not np.isfinite(table[:2]).all():
         raise ValueError(f"{paths[0]} has an episode without its time or length. Delete that line.")
     times, lengths, values = table[:, np.argsort(table[0], kind="stable")]
-    start = min(_monitor_header(path).get("t_start", 0) for path in paths)
-    places = np.cumsum(lengths) if x == "env_steps" else times - start
+    places = np.cumsum(lengths) if x == "env_steps" else times - min(starts)
     return Curve(*_known(paths[0], metric, places, values), metric, by_episode=True)
 
 
