@@ -117,6 +117,9 @@ class Record:
         gradients = (by_value.get(id(each)) for each in self._values)
         return Addend([None if each is None else each.numpy() for each in gradients])
 
+    def is_there(self) -> bool:
+        return True
+
     def fetch(self, name: str) -> Tree:
         return getattr(self._batch.packed if name in remote_records.OF_STEPS else self._batch, name)
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import graphs, remote_records
-from rollgrad._core.errors import WorkerDiedError, WorkerError
+from rollgrad._core.errors import WorkerDiedError
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad._rollout.dispatch import Job
@@ -19,14 +19,11 @@ from rollgrad._scoring import drift, routes, shelf
 from rollgrad._scoring.rows import Rows, columns_of
 from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends.workers.pool import WorkerPool
-from rollgrad.batch_env.backends.workers.transport import WorkerLost
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _drift, scoring
 from rollgrad.trajectory_collector._placement import Placement
 
 MOST_KEPT = 64
-# A sum fails when a worker is lost in the middle of it, and the next try finds out which.
-_TRIES_AT_SUM = 3
 
 # For each pool, by name and oldest first: the collections that a result or a tape still holds.
 _wanted: weakref.WeakKeyDictionary[WorkerPool, weakref.WeakValueDictionary[str, "Spread"]] = (
@@ -124,29 +121,28 @@ class Spread:
         return graphs.like(total, gradients)
 
     def _gradient(self, upstream: Mapping[int, tuple[np.ndarray, ...]]) -> list[Any]:
-        for _ in range(_TRIES_AT_SUM):
-            with self._core.lock:
-                addends = self._ask(shelf.Record.gradient, upstream)
-                try:
-                    return list(self._pool.add_up(addends).arrays)
-                except WorkerLost as error:
-                    cause = str(error)
-        raise WorkerError(
-            f"The workers cannot add up their gradients. Can all nodes reach each other? {cause}"
-        )
+        questions = self._questions(shelf.Record.gradient, upstream)
+        with self._core.lock:
+            self._check_kept()
+            while (total := self._pool.add_up(questions)) is None:
+                self._ask(shelf.Record.is_there, dict.fromkeys(upstream, ()))
+        return list(total.arrays)
+
+    def _questions(
+        self, method: Any, arguments: Mapping[int, tuple[Any, ...]]
+    ) -> dict[int, Callable[[Any], Any]]:
+        return {
+            index: functools.partial(shelf.ask, self._name, self._checksums[index], method, each)
+            for index, each in arguments.items()
+        }
 
     def _ask(self, method: Any, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
         """Calls a method of these workers' records. A new worker first repeats its episodes."""
-
-        def question(index: int) -> Callable[[Any], Any]:
-            record = self._name, self._checksums[index]
-            return functools.partial(shelf.ask, *record, method, arguments[index])
-
-        answers: dict[int, Any] = {}
+        questions, answers = self._questions(method, arguments), dict[int, Any]()
         with self._core.lock:
             self._check_kept()
             while pending := [index for index in arguments if index not in answers]:
-                found = self._pool.visit({index: question(index) for index in pending})
+                found = self._pool.visit({index: questions[index] for index in pending})
                 gone = {i: found.pop(i) for i in pending if isinstance(found[i], shelf.Gone)}
                 answers |= found
                 self._scored(gone, self._refuse_repeat)

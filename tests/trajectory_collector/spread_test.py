@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, param_utils, policies, training, wrappers
 from rollgrad._core import records
-from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel
+from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel, ProcessTransport
+from rollgrad.batch_env.backends.workers.transport import WorkerLost
 from rollgrad.trajectory_collector import Collector, DriftError, _spread, score_trajectories
 from rollgrad.trajectory_collector._placement import Placement
 from tests import envs, own_policies
@@ -185,6 +186,14 @@ class SpreadTest(parameterized.TestCase):
                 gradient()
         with self.assertRaisesRegex(ValueError, "dropped .* the batch is closed"):
             result.batch.features()
+
+    def test_workers_that_cannot_reach_each_other_give_the_gradient_and_a_warning(self):
+        gradient = taped(self.env, self.policy, "workers")[1]
+        with (
+            mock.patch.object(ProcessTransport, "add_up", side_effect=WorkerLost("no route")),
+            self.assertWarnsRegex(RuntimeWarning, "reach each other. no route"),
+        ):
+            assert_same_gradient(gradient(), in_parent(self.policy)[1]())
 
     def test_drift_is_found_in_the_workers(self):
         policy = own_policies.FromOutputs(

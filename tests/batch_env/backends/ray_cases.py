@@ -1,11 +1,12 @@
 """The tests that start Ray. `ray_test.py` runs them under `scripts/loopback-only`."""
 
+import functools
 import os
 import pathlib
-import pickle
 import signal
 import threading
 import time
+import warnings
 from unittest import mock
 
 import ray
@@ -14,7 +15,8 @@ from ray.cluster_utils import Cluster
 
 from benchmarks import loopback
 from rollgrad import batch_env, policies, studies
-from rollgrad.batch_env.backends.workers.ray_transport import RayChannel, RayTransport
+from rollgrad.batch_env.backends.workers.ray_transport import RayChannel
+from rollgrad.batch_env.backends.workers.transport import Addend
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.batch_env.backends import contract
@@ -72,6 +74,21 @@ class LocalRayTest(contract.OwnEnvironmentsContract, absltest.TestCase):
                 with self.assertRaisesRegex(error, message):
                     contract.collect(env, policies.make_policy(env), 2)
 
+    def test_a_tree_adds_each_answer_once_and_names_the_worker_that_spoils_it(self):
+        env = batch_env.make_batch_env(envs.Faulty, 4, backend="ray", n_workers=4, timeout=3)
+        pool = self.enter_context(env).batch_core.backend
+        terms = {i: functools.partial(lambda i, _: Addend([10**i, None]), i) for i in range(4)}
+        with mock.patch.object(RayChannel, "send") as send, warnings.catch_warnings(action="error"):
+            for indices, total in [([0, 1, 2, 3], 1111), ([3, 1], 1010), ([2], 100)]:
+                self.assertEqual(pool.add_up({i: terms[i] for i in indices}), Addend([total, None]))
+        send.assert_not_called()
+        # Worker 3 is two steps from the root.
+        self.assertIsNone(pool.add_up(terms | {3: lambda _: "no addend"}))
+        with self.assertRaisesRegex(ZeroDivisionError, "In worker 3"):
+            pool.add_up(terms | {3: lambda _: 1 / 0})
+        with self.assertRaisesRegex(batch_env.WorkerTimeoutError, r"from worker 3 \([^)]*\)\."):
+            pool.add_up(terms | {3: lambda _: time.sleep(60)})
+
 
 class ClusterTest(absltest.TestCase):
     def start_two_nodes(self):
@@ -103,27 +120,15 @@ class ClusterTest(absltest.TestCase):
         env, node = self.make_on_two_nodes(envs.Pictures)
         homes = env.env_method("evaluate", lambda: ray.get_runtime_context().get_node_id())
         self.assertLen(set(homes), 2)
-        policy, answers = spread.policy_of("cnn"), []
+        policy = spread.policy_of("cnn")
         gradient, expected = spread.taped(env, policy, "workers")[1], spread.in_parent(policy)[1]()
-
-        def receive(channel, original=RayChannel.receive):
-            answers.append(original(channel))
-            return answers[-1]
-
-        with mock.patch.object(RayChannel, "receive", receive):
+        with mock.patch.object(RayChannel, "send") as send:
             spread.assert_same_gradient(gradient(), expected)
-        self.assertEqual([pickle.loads(each).arrays for each in answers], [()] * 4)
-
-        def add_up(transport, *arguments, original=RayTransport.add_up):
-            if node.all_processes:  # Each has its share by now, so the sum must fail and recover.
-                self.cluster.remove_node(node)
-            return original(transport, *arguments)
-
-        with (
-            mock.patch.object(RayTransport, "add_up", add_up),
-            self.assertWarnsRegex(RuntimeWarning, "was lost"),
-        ):
+        send.assert_not_called()
+        self.cluster.remove_node(node)
+        with self.assertWarnsRegex(RuntimeWarning, "was lost") as caught:
             spread.assert_same_gradient(gradient(), expected)
+        self.assertNotIn("reach each other", str([each.message for each in caught.warnings]))
 
     def test_node_removed_in_mid_collection_changes_no_episode(self):
         env, node = self.make_on_two_nodes(envs.Faulty)

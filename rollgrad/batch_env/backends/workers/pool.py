@@ -17,7 +17,7 @@ from rollgrad.batch_env.backends import attributes, routing
 from rollgrad.batch_env.backends.protocol import Result, Stepper
 from rollgrad.batch_env.backends.workers import service
 from rollgrad.batch_env.backends.workers.journal import Journal
-from rollgrad.batch_env.backends.workers.transport import Addend, Transport
+from rollgrad.batch_env.backends.workers.transport import Addend, Transport, WorkerLost, added
 from rollgrad.batch_env.backends.workers.worker import State, Worker, arrivals, encode, exchange
 
 # For an interpreter or an actor to come up and import what the factories need.
@@ -77,22 +77,53 @@ class WorkerPool(routing.RoutedBackend):
         self, functions: Mapping[int, Callable[[Any], Any]], *, may_import: bool = False
     ) -> dict[int, Any]:
         """Calls each function, which leaves the environments alone, on its worker's group."""
-        calls = {self._workers[i]: (routing.visit_group, each) for i, each in functions.items()}
-        requests = {worker: encode(call) for worker, call in calls.items()}
+        calls, requests = self._visits(functions)
         answers = self._call(calls, requests, _BOOT_SECONDS * may_import)
         return dict(zip(functions, answers, strict=True))
 
-    def add_up(self, addends: Mapping[int, Addend]) -> Addend:
-        """Takes what the latest `visit`s gave. It may raise `WorkerLost`: then visit again."""
-        indices = sorted(addends)
-        channels = [self._workers[index].channel for index in indices]
-        return self._transport.add_up(channels, [addends[i] for i in indices], self._timeout)
+    def add_up(self, functions: Mapping[int, Callable[[Any], Any]]) -> Addend | None:
+        """Returns the sum of what a `visit` gives, or `None` if any answer is not an `Addend`.
+
+        The functions may be called twice.
+        """
+        self._check_usable()
+        # In one order, so that no two workers ever wait for each other.
+        calls, requests = self._visits(dict(sorted(functions.items())))
+        trouble, restarts_left = None, self._restarts_left
+        if all(worker.state is State.IDLE for worker in calls):
+            by_channel = {worker.channel: request for worker, request in requests.items()}
+            try:
+                if total := self._transport.add_up(by_channel, self._timeout):
+                    return total
+            except WorkerLost as error:
+                trouble = str(error)
+        # Asking each by itself shows which one has failed, hangs or is lost.
+        total = added(self._call(calls, requests))
+        if trouble is not None and restarts_left == self._restarts_left:
+            warnings.warn(
+                "The workers could not add up their gradients among themselves, so each sent its "
+                f"own, which is slower. Can all nodes reach each other? {trouble}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return total
 
     def name_of(self, index: int) -> str:
         return self._workers[index].name
 
     def environment(self, slot: int) -> Any:
         return attributes.RemoteMember(functools.partial(self.apply, [slot]))
+
+    def _visits(
+        self, functions: Mapping[int, Callable[[Any], Any]]
+    ) -> tuple[dict[Worker, routing.Call], dict[Worker, bytes]]:
+        calls = {self._workers[i]: (routing.visit_group, each) for i, each in functions.items()}
+        return calls, {worker: encode(call) for worker, call in calls.items()}
+
+    def _check_usable(self) -> None:
+        if not self.close.alive:
+            raise ValueError("This batch is closed. Make a new one.")
+        self._owner.check()
 
     def _call_groups(self, calls: dict[int, routing.Call]) -> list[Any]:
         by_worker = {self._workers[index]: call for index, call in calls.items()}
@@ -104,9 +135,7 @@ class WorkerPool(routing.RoutedBackend):
         requests: dict[Worker, Any],
         more_seconds: float = 0,
     ) -> list[Any]:
-        if not self.close.alive:
-            raise ValueError("This batch is closed. Make a new one.")
-        self._owner.check()
+        self._check_usable()
         results: dict[Worker, Any] = {}
         seconds = self._timeout and self._timeout + more_seconds
         try:

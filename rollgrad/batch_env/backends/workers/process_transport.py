@@ -16,11 +16,11 @@ import struct
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
-from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, Addend, WorkerLost, added
+from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, Addend, WorkerLost
 
 # Pages cost nothing until they are written. A longer answer goes through the socket.
 SHARED_BYTES = 32 * 2**20
@@ -53,10 +53,8 @@ class ProcessTransport:
         # A dead worker's socket stays open for as long as a child that it forked lives.
         return [channel for channel in channels if channel.process.poll() is not None]
 
-    def add_up(
-        self, channels: Sequence[Any], addends: Sequence[Addend], seconds: float | None
-    ) -> Addend:
-        return added(addends)
+    def add_up(self, requests: Mapping[Any, bytes], seconds: float | None) -> Addend | None:
+        return None  # These workers cannot reach each other.
 
     def close(self) -> None:
         pass

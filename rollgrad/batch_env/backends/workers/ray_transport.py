@@ -1,8 +1,9 @@
 """Workers as Ray actors."""
 
 import os
+import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollgrad.batch_env.backends.workers import service
@@ -12,29 +13,32 @@ from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, Adden
 # Enough to keep workers off nodes without CPUs. A whole CPU each would make a second batch, or
 # the replacement of a lost worker, wait for ever on a full cluster.
 _CPUS_PER_WORKER = 0.01
+# A message that travels inside its call costs the parent a fraction of one in the object store.
+# Ray's limit for that is 100 kB, and each process has its own.
+_LONGEST_DIRECT_REQUEST = 100_000
+_DIRECT_ANSWERS = {"RAY_max_direct_call_object_size": "4000000"}
+
+# An actor's request, and those for each of its children's branches.
+_Branch = tuple[bytes, list["_Branch"]]
 
 
 class _RayService(service.Service):
     def __init__(self, paths: list[str]) -> None:
         super().__init__()
         sys.path += [path for path in paths if path not in sys.path]
-        self._addend, self._children = Addend(), list[Any]()
-
-    def to_send(self, result: Any) -> Any:
-        if not isinstance(result, Addend):
-            return result
-        self._addend = result
-        return Addend()
+        self._children: list[Any] = []
 
     def adopt(self, children: list[Any]) -> None:
         self._children = children
 
-    def total(self, seconds: float | None) -> Addend:
-        """Returns the sum of its own latest addend and those of all the actors below it."""
+    def total(self, branch: _Branch, seconds: float | None) -> Addend | None:
+        """Returns the sum of its own answer and those of all the actors below it."""
         import ray
 
-        below = [child.total.remote(seconds) for child in self._children]
-        return added([self._addend, *ray.get(below, timeout=seconds)])
+        request, branches = branch
+        pairs = zip(self._children, branches, strict=True)
+        below = [child.total.remote(each, seconds) for child, each in pairs]
+        return added([pickle.loads(self.handle(request)), *ray.get(below, timeout=seconds)])
 
 
 class RayTransport:
@@ -45,7 +49,8 @@ class RayTransport:
         self._actor_class = ray.remote(_RayService).options(
             num_cpus=_CPUS_PER_WORKER,
             scheduling_strategy="SPREAD",
-            runtime_env={"env_vars": SINGLE_THREADED},
+            runtime_env={"env_vars": SINGLE_THREADED | _DIRECT_ANSWERS},
+            enable_task_events=False,
         )
 
     def default_n_workers(self) -> int:
@@ -56,30 +61,38 @@ class RayTransport:
         return RayChannel(self._ray, self._actor_class.remote(paths))
 
     def share(self, request: bytes) -> Any:
-        return self._ray.put(request)
+        return request if len(request) <= _LONGEST_DIRECT_REQUEST else self._ray.put(request)
 
     def wait(self, channels: Sequence["RayChannel"], seconds: float) -> list[Any]:
         by_answer = {channel.answer: channel for channel in channels}
-        ready, others = self._ray.wait(list(by_answer), timeout=seconds)
-        if ready and others:  # Each wait costs in step with the workers, so take all that are in.
-            ready += self._ray.wait(others, num_returns=len(others), timeout=0)[0]
+        # For all of them, since each wait costs in step with the workers.
+        ready, _ = self._ray.wait(list(by_answer), num_returns=len(by_answer), timeout=seconds)
         return [by_answer[answer] for answer in ready]
 
     def add_up(
-        self, channels: Sequence["RayChannel"], addends: Sequence[Addend], seconds: float | None
-    ) -> Addend:
-        """The actors form a binary tree, so that none, nor the parent, receives more than two."""
-        actors = [channel.actor for channel in channels]
+        self, requests: Mapping["RayChannel", bytes], seconds: float | None
+    ) -> Addend | None:
+        """The actors form a binary tree, so the parent makes one call however many they are."""
+        _check_running(self._ray)
+        channels, messages = list(requests), list(requests.values())
+
+        def children(index: int) -> range:
+            return range(len(channels))[2 * index + 1 : 2 * index + 3]
+
+        def branch(index: int) -> _Branch:
+            return messages[index], list(map(branch, children(index)))
+
         try:
-            if self._tree != list(channels):
+            if self._tree != channels:
                 self._tree = []
                 adopting = [
-                    actor.adopt.remote(actors[2 * index + 1 : 2 * index + 3])
-                    for index, actor in enumerate(actors)
+                    channel.actor.adopt.remote([channels[i].actor for i in children(index)])
+                    for index, channel in enumerate(channels)
                 ]
                 self._ray.get(adopting, timeout=seconds)
-                self._tree = list(channels)
-            return self._ray.get(actors[0].total.remote(seconds), timeout=seconds)
+                self._tree = channels
+            total = channels[0].actor.total.remote(branch(0), seconds)
+            return self._ray.get(total, timeout=seconds)
         except self._ray.exceptions.RayError as error:
             raise WorkerLost(f"Ray says: {error}") from None
 
@@ -93,9 +106,7 @@ class RayChannel:
         self.answer: Any = None
 
     def send(self, request: Any, seconds: float | None) -> None:
-        # Any Ray call after a shutdown would start a new Ray.
-        if not self._ray.is_initialized():
-            raise ValueError("Ray has been shut down, and this batch with it. Make a new one.")
+        _check_running(self._ray)
         self.answer = self.actor.handle.remote(request)
 
     def receive(self) -> bytes:
@@ -112,3 +123,9 @@ class RayChannel:
         actor, self.actor, self.answer = self.actor, None, None
         if actor is not None and self._ray.is_initialized():
             self._ray.kill(actor)
+
+
+def _check_running(ray: Any) -> None:
+    # Any Ray call after a shutdown would start a new Ray.
+    if not ray.is_initialized():
+        raise ValueError("Ray has been shut down, and this batch with it. Make a new one.")

@@ -86,13 +86,9 @@ class Service:
             function, *arguments = pickle.loads(request)
             if isinstance(function, str):
                 return cloudpickle.dumps(getattr(self, function)(*arguments))
-            result = self.to_send(function(self.group, *arguments))
-            return self._pickle(result, function, arguments)
+            return self._pickle(function(self.group, *arguments), function, arguments)
         except Exception as error:
             return cloudpickle.dumps(Failure.of(error))
-
-    def to_send(self, result: Any) -> Any:
-        return result
 
     def load(self, recipe: Recipe) -> None:
         """Unpickling a recipe may import much, so this is apart from the timed `build`."""

@@ -1,7 +1,7 @@
 """What the pool needs of a way to start workers and talk to them."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
 # Each worker has one core's worth of work; thread pools of their own would only fight.
@@ -19,15 +19,17 @@ class Addend:
     """An answer that is only wanted in the sum over the workers.
 
     Attributes:
-        arrays: With `None` in the same places for each worker. Empty if the transport has left
-            them where they are.
+        arrays: With `None` in the same places for each worker.
     """
 
-    arrays: Sequence[Any] = ()
+    arrays: Sequence[Any]
 
 
-def added(addends: Sequence[Addend]) -> Addend:
-    columns = zip(*(each.arrays for each in addends), strict=True)
+def added(answers: Sequence[Any]) -> Addend | None:
+    """Returns their sum, or `None` if any is not an `Addend`."""
+    if not all(isinstance(each, Addend) for each in answers):
+        return None
+    columns = zip(*(each.arrays for each in answers), strict=True)
     return Addend([None if first is None else sum(rest, first) for first, *rest in columns])
 
 
@@ -61,9 +63,10 @@ class Transport(Protocol):
     def wait(self, channels: Sequence[Any], seconds: float) -> list[Any]:
         """Returns the channels that are ready or lost, waiting at most so long for one."""
 
-    def add_up(
-        self, channels: Sequence[Any], addends: Sequence[Addend], seconds: float | None
-    ) -> Addend:
-        """Takes the channels' latest answers. Raises `WorkerLost` if a part cannot be had."""
+    def add_up(self, requests: Mapping[Any, bytes], seconds: float | None) -> Addend | None:
+        """Has the workers answer these, by channel, and `added` the answers among themselves.
+
+        It returns `None` if they have no way to, and raises `WorkerLost` if a part cannot be had.
+        """
 
     def close(self) -> None: ...
