@@ -59,11 +59,7 @@ def start_up_rows():
 
 
 class Cost(NamedTuple):
-    """Of one collection and its gradient.
-
-    `received` leaves the workers' gradients out. `busy_cpu` is `cpu` without what the parent takes
-    merely to wait as long, which grows with the workers only because they share its cores here.
-    """
+    """Of one collection and its gradient. `received` leaves the workers' gradients out."""
 
     steps: int
     sent: int
@@ -71,52 +67,50 @@ class Cost(NamedTuple):
     gradients: int
     waiting: float
     cpu: float
-    busy_cpu: float
 
 
-class Meter:
+def cost_of(env, run):
     """Measures the parent of one batch."""
+    requests, answers, waits = [], [], []
 
-    def __init__(self, env):
-        self._backend, self._idle_rate = env.batch_core.backend, 0.0
-        seconds = 0.1 if harness.TINY.value else 3.0
-        idle = self(lambda: len(self._backend.run(lambda _: time.sleep(seconds))))
-        self._idle_rate = idle.cpu / idle.waiting
+    def spy(owner, name, note):
+        original = getattr(owner, name)
 
-    def __call__(self, run):
-        requests, answers, waits = [], [], []
+        def call(*arguments):
+            result, seconds = harness.timed(lambda: original(*arguments))
+            note(result, seconds)
+            return result
 
-        def spy(owner, name, note):
-            original = getattr(owner, name)
+        return mock.patch.object(owner, name, call)
 
-            def call(*arguments):
-                result, seconds = harness.timed(lambda: original(*arguments))
-                note(result, seconds)
-                return result
+    def note_answer(answer, _):
+        answers.append((len(answer), Addend.__name__.encode() in answer[:100]))
 
-            return mock.patch.object(owner, name, call)
-
-        def note_answer(answer, _):
-            answers.append((len(answer), Addend.__name__.encode() in answer[:100]))
-
-        with (
-            spy(pool, "encode", lambda request, _: requests.append(len(request))),
-            spy(Worker, "receive", note_answer),
-            spy(self._backend._transport, "wait", lambda _, seconds: waits.append(seconds)),
-        ):
-            start = time.process_time()
-            n_steps = run()
-            cpu, waiting = time.process_time() - start, sum(waits)
-        sizes = (sum(size for size, flag in answers if flag == each) for each in (False, True))
-        return Cost(n_steps, sum(requests), *sizes, waiting, cpu, cpu - self._idle_rate * waiting)
+    transport = env.batch_core.backend._transport
+    with (
+        spy(pool, "encode", lambda request, _: requests.append(len(request))),
+        spy(Worker, "receive", note_answer),
+        spy(transport, "wait", lambda _, seconds: waits.append(seconds)),
+        spy(transport, "add_up", lambda _, seconds: waits.append(seconds)),
+    ):
+        start = time.process_time()
+        n_steps = run()
+        cpu = time.process_time() - start
+    sizes = (sum(size for size, flag in answers if flag == each) for each in (False, True))
+    return Cost(n_steps, sum(requests), *sizes, sum(waits), cpu)
 
 
-def median_costs(metered_runs, rounds):
+def nap(env, seconds):
+    """Returns a run in which the parent only waits."""
+    return lambda: len(env.batch_core.backend.run(lambda _: time.sleep(seconds)))
+
+
+def median_costs(envs_and_runs, rounds):
     """They take turns, so that a slow spell of the machine falls on all of them."""
-    for _, run in metered_runs:
+    for _, run in envs_and_runs:
         run()
     rounds = 1 if harness.TINY.value else rounds
-    costs = [[meter(run) for meter, run in metered_runs] for _ in range(rounds)]
+    costs = [[cost_of(env, run) for env, run in envs_and_runs] for _ in range(rounds)]
     return [Cost(*each) for each in np.median(costs, axis=0)]
 
 
@@ -135,9 +129,8 @@ def step_row(env_id):
     if harness.TINY.value:
         n_workers, n_slots, lengths = 1, 1, (2, 4)
     with make(env_id, n_workers, n_slots=n_slots) as env:
-        meter = Meter(env)
         runs = [
-            (meter, harness.gradient_step(env, scoring=scoring, max_steps=length))
+            (env, harness.gradient_step(env, scoring=scoring, max_steps=length))
             for scoring in SCORINGS
             for length in lengths
         ]
@@ -153,15 +146,22 @@ def step_row(env_id):
 
 
 def limit_rows(env_id, backend):
-    """Compares one worker with several, each of which runs as many episodes."""
+    """Compares one worker with several, each of which runs as many episodes.
+
+    Several take longer only because they share the cores here, so what the parent spends on merely
+    waiting that much longer is taken off.
+    """
     more, options = (1, {"max_steps": 5}) if harness.TINY.value else (MORE_WORKERS, {})
+    naps = 0.1, 0.2 if harness.TINY.value else 2.1
     with contextlib.ExitStack() as stack:
         envs = [stack.enter_context(make(env_id, n, backend)) for n in (1, 1 + more)]
-        meters = list(map(Meter, envs))
         for scoring in SCORINGS:
-            runs = [harness.gradient_step(env, scoring=scoring, **options) for env in envs]
-            one, many = median_costs(list(zip(meters, runs, strict=True)), 15)
-            cpu, back = (many.busy_cpu - one.busy_cpu) / more, one.received + one.gradients
+            runs = [(env, harness.gradient_step(env, scoring=scoring, **options)) for env in envs]
+            runs += [(envs[1], nap(envs[1], seconds)) for seconds in naps]
+            one, many, short, long = median_costs(runs, 25)
+            idle_rate = (long.cpu - short.cpu) / (long.waiting - short.waiting)
+            cpu = (many.cpu - one.cpu - idle_rate * (many.waiting - one.waiting)) / more
+            back = one.received + one.gradients
             network = (one.sent + back) / NETWORK_BYTES_PER_SECOND if backend == "ray" else 0
             yield (
                 env_id,
