@@ -4,6 +4,7 @@ scripts/loopback-only python -m benchmarks.soak
 """
 
 import gc
+import os
 
 import gymnasium as gym
 import psutil
@@ -23,6 +24,10 @@ CASES = {
         {"scoring": "workers", "differentiates": False},
     ),
     "ray, scoring in workers": ("ray", {"scoring": "workers"}),
+    "ray, scoring in workers, no gradient": (
+        "ray",
+        {"scoring": "workers", "differentiates": False},
+    ),
     "ray": ("ray", {}),
 }
 _BACKENDS = flags.DEFINE_list("backends", [each for each, _ in CASES.values()], "Which to run.")
@@ -30,15 +35,19 @@ _COLLECTIONS = flags.DEFINE_integer("collections", 2000, "How many, after the wa
 WARM_UP = 300
 
 
-def held():
+def megabytes(processes):
+    # Without pages of files, which the kernel may drop at any time, and so hide a leak.
+    infos = [process.memory_info() for process in processes]
+    return sum(info.rss - info.shared for info in infos) // 2**20
+
+
+def held(worker_ids):
     gc.collect()
     parent = psutil.Process()
     children = parent.children(recursive=True)
-    # Without pages of files, which the kernel may drop at any time, and so hide a leak.
-    infos = [process.memory_info() for process in (parent, *children)]
-    memory = [(info.rss - info.shared) // 2**20 for info in infos]
-    n_files = sum(process.num_fds() for process in (parent, *children))
-    return memory[0], sum(memory[1:]), n_files, len(children)
+    workers = [child for child in children if child.pid in worker_ids]
+    memory = map(megabytes, ([parent], workers, set(children) - set(workers)))
+    return *memory, sum(process.num_fds() for process in (parent, *children)), len(children)
 
 
 def row(name):
@@ -48,12 +57,13 @@ def row(name):
     else:
         env = batch_env.make_batch_env("CartPole-v1", 8, backend=backend, n_workers=2)
     with env:
+        worker_ids = env.batch_core.backend.run(lambda _: os.getpid())
         make_run = harness.compiled_step if name.startswith("compiled") else harness.gradient_step
         run, readings = make_run(env, **options), []
         for count in (1, 2) if harness.TINY.value else (WARM_UP, _COLLECTIONS.value):
             for _ in range(count):
                 run()
-            readings.append(held())
+            readings.append(held(worker_ids))
     return name, *(f"{before} to {after}" for before, after in zip(*readings, strict=True))
 
 
@@ -63,7 +73,7 @@ def main(_):
     names = [name for name, (backend, _) in CASES.items() if backend in _BACKENDS.value]
     if harness.TINY.value:  # Their workers take long to start, and other benchmarks run them.
         names = [name for name in names if "," not in name]
-    header = ("case", "parent, MB", "children, MB", "open files", "children")
+    header = ("case", "parent, MB", "workers, MB", "other children, MB", "open files", "children")
     harness.print_table(header, map(row, names))
 
 
