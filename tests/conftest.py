@@ -16,6 +16,8 @@ os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 # Each full garbage collection would walk the millions of objects that the imports make.
 gc.set_threshold(50_000)
+sys.path.append(_CHILDREN := os.path.join(os.path.dirname(__file__), "children"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _CHILDREN]))
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
