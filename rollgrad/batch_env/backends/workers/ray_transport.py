@@ -74,24 +74,19 @@ class RayTransport:
     ) -> Addend | None:
         """The actors form a binary tree, so the parent makes one call however many they are."""
         _check_running(self._ray)
-        channels, messages = list(requests), list(requests.values())
-
-        def children(index: int) -> range:
-            return range(len(channels))[2 * index + 1 : 2 * index + 3]
-
-        def branch(index: int) -> _Branch:
-            return messages[index], list(map(branch, children(index)))
-
+        channels = list(requests)
         try:
             if self._tree != channels:
                 self._tree = []
                 adopting = [
-                    channel.actor.adopt.remote([channels[i].actor for i in children(index)])
+                    channel.actor.adopt.remote(
+                        [channels[i].actor for i in _children(channels, index)]
+                    )
                     for index, channel in enumerate(channels)
                 ]
                 self._ray.get(adopting, timeout=seconds)
                 self._tree = channels
-            total = channels[0].actor.total.remote(branch(0), seconds)
+            total = channels[0].actor.total.remote(_branch(list(requests.values()), 0), seconds)
             return self._ray.get(total, timeout=seconds)
         except self._ray.exceptions.RayError as error:
             raise WorkerLost(f"Ray says: {error}") from None
@@ -123,6 +118,14 @@ class RayChannel:
         actor, self.actor, self.answer = self.actor, None, None
         if actor is not None and self._ray.is_initialized():
             self._ray.kill(actor)
+
+
+def _children(nodes: Sequence[Any], index: int) -> range:
+    return range(len(nodes))[2 * index + 1 : 2 * index + 3]
+
+
+def _branch(requests: Sequence[bytes], index: int) -> _Branch:
+    return requests[index], [_branch(requests, child) for child in _children(requests, index)]
 
 
 def _check_running(ray: Any) -> None:

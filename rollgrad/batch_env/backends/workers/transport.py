@@ -61,7 +61,7 @@ class Transport(Protocol):
         """Prepares a request that many workers will get."""
 
     def wait(self, channels: Sequence[Any], seconds: float) -> list[Any]:
-        """Returns the channels that are ready or lost, waiting at most so long for one."""
+        """Returns the channels that are ready or lost, after at most so long; sooner if all are."""
 
     def add_up(self, requests: Mapping[Any, bytes], seconds: float | None) -> Addend | None:
         """Has the workers answer these, by channel, and `added` the answers among themselves.
