@@ -16,11 +16,10 @@ from rollgrad.batch_env.backends import attributes
 
 class SB3Adapter(VecEnv):
     def __init__(self, env: BatchEnv, episode_infos: bool) -> None:
-        self._view = AutoResetEnv(env)
+        self._view, self.batch = AutoResetEnv(env), env
         # A monitor inside knows best where an episode ends: a lost life is no end to it.
-        monitors: Any = (Monitor, RecordEpisodeStatistics)
-        self._adds_episode = [episode_infos and not has for has in env.env_is_wrapped(monitors)]
-        self.batch = env
+        monitors = map(self.env_is_wrapped, (Monitor, RecordEpisodeStatistics))
+        self._adds_episode = [episode_infos and not any(has) for has in zip(*monitors, strict=True)]
         super().__init__(len(env), env.observation_space, env.action_space)
         if hasattr(env, "metadata"):
             self.metadata = env.metadata
@@ -79,4 +78,10 @@ class SB3Adapter(VecEnv):
         return self.batch.env_method(method_name, *args, indices=indices, **kwargs)
 
     def env_is_wrapped(self, wrapper_class: type, indices: Any = None) -> list[bool]:
-        return self.batch.env_is_wrapped(wrapper_class, indices)
+        if wrapper_class is not Monitor:
+            return self.batch.env_is_wrapped(wrapper_class, indices)
+        # To unpickle this class, each worker would spend seconds on loading PyTorch.
+        check = functools.partial(
+            attributes.is_wrapped_by_name, module=Monitor.__module__, name=Monitor.__name__
+        )
+        return self.batch.batch_core.apply(indices, check)

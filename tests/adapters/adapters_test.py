@@ -159,3 +159,6 @@ class StableBaselinesTest(parameterized.TestCase):
         self.assertGreater(mean, 80)  # A random policy gets 22.
         self.assertGreater(callback.best_mean_reward, 0)
         self.assertNotEmpty(model.ep_info_buffer)
+        self.assertEqual(env.env_is_wrapped(monitor.Monitor, 0), [False])
+        ((modules, _),) = env.unwrapped.batch.batch_core.apply(0, envs.process_facts)
+        self.assertNotIn("torch", modules)

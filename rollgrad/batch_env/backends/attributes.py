@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -64,6 +65,12 @@ def call_method(env: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, An
 
 def is_wrapped(env: Any, wrapper_class: type) -> bool:
     return any(isinstance(layer, wrapper_class) for layer in list(layers(env))[:-1])
+
+
+def is_wrapped_by_name(env: Any, module: str, name: str) -> bool:
+    """Imports nothing: where the module is not loaded, none of its classes is in use."""
+    wrapper_class = getattr(sys.modules.get(module), name, None)
+    return wrapper_class is not None and is_wrapped(env, wrapper_class)
 
 
 class RemoteMember:
