@@ -9,8 +9,9 @@ import dataclasses
 import functools
 import os
 import pickle
+import sys
 import zlib
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ from rollgrad.batch_env.backends.workers.transport import Addend
 
 _RECORDS, _ROUTES = "records", "routes"
 _MOST_ROUTES = 8
+_KERAS_ENTRY = "keras.src.optimizers"
 
 
 class Terms(NamedTuple):
@@ -171,7 +173,8 @@ def ask(name: str, checksum: int, method: Any, arguments: tuple[Any, ...], group
 def _load_tensorflow() -> Any:
     def load() -> Any:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-        import tensorflow as tf
+        with _without_keras():
+            import tensorflow as tf
 
         # A worker has one core, and leaves any GPU to the parent.
         with contextlib.suppress(RuntimeError):  # An environment has started TensorFlow its way.
@@ -183,3 +186,14 @@ def _load_tensorflow() -> Any:
     # In a thread, since a call that was cancelled in mid-import would leave half a TensorFlow.
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(load).result()
+
+
+@contextlib.contextmanager
+def _without_keras() -> Iterator[None]:
+    """TensorFlow loads Keras if it can. That takes a third of its time, and a graph needs none."""
+    modules: dict[str, Any] = sys.modules
+    with contextlib.ExitStack() as stack:
+        if "keras" not in modules:
+            modules[_KERAS_ENTRY] = None  # Python's way to make an import fail.
+            stack.callback(modules.pop, _KERAS_ENTRY)
+        yield
