@@ -71,11 +71,10 @@ def learn(out, seed, resume, estimator, steps):
     training.train(env, policy, learner=learner, seed=seed, out=out, resume=resume, **options)
 
 
-def main(out, n_batches, seeds, steps):
+def main(out, n_batches, seeds, steps, jobs=None):
     print(exact := measure(n_batches))
-    study = studies.run(
-        learn, out, seeds=seeds, vary={"estimator": ESTIMATORS}, settings={"steps": steps}
-    )
+    vary = {"estimator": ESTIMATORS}
+    study = studies.run(learn, out, seeds=seeds, vary=vary, settings={"steps": steps}, jobs=jobs)
     runs = dict(zip(ESTIMATORS, study.runs.values(), strict=True))
     print(studies.compare(runs))
 
@@ -92,4 +91,5 @@ if __name__ == "__main__":
     parser.add_argument("--n_batches", type=int, default=2000)
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument("--steps", type=int, default=40_000)
+    parser.add_argument("--jobs", type=int, help="Runs at a time; one for each core by default.")
     main(**vars(parser.parse_args()))

@@ -38,7 +38,7 @@ class TrainingExamplesTest(absltest.TestCase):
     def test_the_study_of_baselines_makes_its_tables_and_its_figure(self):
         out = pathlib.Path(self.create_tempdir())
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            baselines_study.main(out, n_batches=3, seeds=1, steps=1)
+            baselines_study.main(out, n_batches=3, seeds=1, steps=1, jobs=1)
         self.assertRegex(printed.getvalue(), r"(?s)GAE .*bootstrap.*learned value +1 .*GAE +1 ")
         self.assertTrue((out / "baselines.png").exists())
 
