@@ -18,6 +18,8 @@ os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 gc.set_threshold(50_000)
 sys.path.append(_CHILDREN := os.path.join(os.path.dirname(__file__), "children"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _CHILDREN]))
+# pytest's own workers are children too, but need the extras.
+sys.meta_path[:] = [each for each in sys.meta_path if each.__module__ != "sitecustomize"]
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -25,7 +27,9 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def _seed_python():
-    # Keras's initialisers, and batches without a seed, draw from here.
+    # Keras's initialisers, and batches without a seed, draw from here. Tests that seed again do so
+    # with `global_random.seed`: `keras.utils.set_random_seed` also drops all that TensorFlow has
+    # compiled.
     random.seed(0)
 
 

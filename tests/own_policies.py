@@ -8,6 +8,7 @@ from gymnasium import spaces
 from keras import layers
 
 from rollgrad import policies
+from rollgrad._core import global_random
 from tests import custom_policies, envs
 
 tfd, tfb = tfp.distributions, tfp.bijectors
@@ -114,7 +115,7 @@ KINDS = {
 
 def make(name):
     """Returns a policy with seeded weights, and the arguments of an `envs.AnySpaces` for it."""
-    keras.utils.set_random_seed(1)
+    global_random.seed(1)
     kind, observation_space, action_space = KINDS[name]
     return kind(), {"observation_space": observation_space, "action_space": action_space}
 

@@ -5,7 +5,6 @@ import json
 import os
 import pathlib
 import shutil
-import subprocess
 import sys
 import time
 
@@ -58,11 +57,8 @@ class StudyCommandsTest(parameterized.TestCase):
             runs.assert_same_files(killed / folder.relative_to(self.out), folder)
 
         alone, last = self.folder / "alone", self.out / "baseline=mean" / "seed-1"
-        subprocess.run(
-            [*ROLLGRAD, "train", *flags, "--baseline=mean", "--seed=1", f"--out={alone}"],
-            env=os.environ | {"TF_NUM_INTRAOP_THREADS": "1"},
-            check=True,
-        )
+        status, printed = command("train", *flags, "--baseline=mean", "--seed=1", f"--out={alone}")
+        self.assertEqual(status, 0, printed)
         runs.assert_same_run(last, alone)
         self.assertEqual(*((each / "settings.flags").read_text() for each in (last, alone)))
 

@@ -1,4 +1,3 @@
-import keras
 import numpy as np
 import tensorflow as tf
 import tensorflow_probability as tfp
@@ -6,13 +5,14 @@ from absl.testing import parameterized
 from scipy import special
 
 from rollgrad import batch_env, gradient_checks, policies, trajectory_collector
+from rollgrad._core import global_random
 from tests import custom_policies, envs
 
 BOX, DISCRETE = envs.SPACES["box"], envs.SPACES["discrete"]
 
 
 def collect(make_policy, actions=DISCRETE, n_episodes=4):
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     env = batch_env.BatchEnv([envs.AnySpaces(BOX, actions) for _ in range(4)])
     policy = make_policy(env)
     result = trajectory_collector.repeat_collect_trajectories(env, policy, n_episodes, seed=0)
@@ -139,7 +139,7 @@ class FisherTest(parameterized.TestCase):
         np.testing.assert_allclose(product, fisher @ vector, atol=1e-5)
 
     def test_fisher_without_a_kl_formula_is_the_mean_square_of_the_score(self):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         policy, env = (
             custom_policies.GaussianMixture(),
             batch_env.BatchEnv([envs.AnySpaces(BOX, BOX)]),

@@ -2,7 +2,6 @@
 
 import itertools
 
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,6 +9,7 @@ from absl.testing import parameterized
 
 from examples import maml
 from rollgrad import datasets, gradient_checks, objectives, param_utils, policies, rl_utils
+from rollgrad._core import global_random
 from rollgrad.trajectory_collector import Collector, score_trajectories
 
 DISCOUNT = 0.9
@@ -210,7 +210,7 @@ class HigherOrderTest(parameterized.TestCase):
 
     @pytest.mark.slow
     def test_maml_gradient_through_hidden_layers_is_the_exact_one(self):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         task, size = maml.corridor(4), 0.5
         policy = policies.make_policy(task, hidden_sizes=(4, 4))
         start = param_utils.get_flat_params(policy).numpy()

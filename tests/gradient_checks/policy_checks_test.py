@@ -8,6 +8,7 @@ import tensorflow_probability as tfp
 from absl.testing import parameterized
 
 from rollgrad import batch_env, gradient_checks, policies, trajectory_collector, wrappers
+from rollgrad._core import global_random
 from rollgrad.gradient_checks._checks import signal_to_noise
 from tests import custom_policies, envs
 
@@ -39,7 +40,7 @@ class Opaque(tf.Module):
 
 
 def make_env(actions=DISCRETE):
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     return batch_env.BatchEnv([envs.AnySpaces(BOX, actions) for _ in range(8)])
 
 
@@ -158,7 +159,7 @@ class SignalToNoiseTest(parameterized.TestCase):
         self.assertBetween(np.sqrt(np.mean(errors**2)) / ratios.std(), 0.95, 1.3)
 
     def test_no_signal_gives_no_batch_size(self):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         env = batch_env.BatchEnv([envs.Counter() for _ in range(4)])
         report = gradient_checks.measure_signal_to_noise(
             env, policies.make_policy(env), batch_sizes=(4,), n_trajectories=80, seed=0

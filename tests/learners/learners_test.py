@@ -13,6 +13,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, gradient_checks, learners, param_utils, policies, rl_utils
+from rollgrad._core import global_random
 from rollgrad.learners import _minibatch_update
 from rollgrad.training import options
 from rollgrad.trajectory_collector import Collector
@@ -263,7 +264,7 @@ class PartsTest(parameterized.TestCase):
 
     @pytest.mark.slow
     def test_only_a_critic_with_memory_explains_what_was_seen_once(self):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         env, explained = batch_env.make_batch_env(PaysForItsFirstSight, 16), []
         policy = policies.make_policy(env, recurrent="gru", recurrent_size=2)
         for network in (None, constant_values()):

@@ -1,7 +1,6 @@
 """Environments written in TensorFlow, and the `xla` actor that compiles them."""
 
 import gymnasium as gym
-import keras
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
@@ -9,6 +8,7 @@ from gymnasium import spaces
 from scipy import stats
 
 from rollgrad import batch_env, gradient_checks, native_envs, param_utils, policies, wrappers
+from rollgrad._core import global_random
 from rollgrad.native_envs import _classic_control as classic_control
 from rollgrad.trajectory_collector import Collector
 from rollgrad.trajectory_collector import _buckets as buckets
@@ -106,7 +106,7 @@ class NativeEnvsTest(parameterized.TestCase):
         ("Pendulum-v1", {"squash": True, "recurrent": "lstm", "recurrent_size": 3}),
     )
     def test_xla_gradient_equals_per_step_taping_on_gymnasium(self, env_id, options):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         env = make(env_id)
         policy = policies.make_policy(env, **options)
         fast, found = gradient_of(env, policy, max_steps=15)

@@ -5,7 +5,6 @@ import pathlib
 import warnings
 
 import hypothesis
-import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -23,7 +22,7 @@ from rollgrad import (
     wrappers,
 )
 from rollgrad import trajectory_collector as collectors
-from rollgrad._core import trees
+from rollgrad._core import global_random, trees
 from tests import envs
 from tests.custom_policies import tfd
 
@@ -101,7 +100,7 @@ class SavedPolicyTest(parameterized.TestCase):
     )
     def test_it_acts_as_the_live_one_does(self, set_up, algorithm):
         observation_space, action_space, names = set_up
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         out = pathlib.Path(self.create_tempdir())
         raw = batch_env.BatchEnv([envs.AnySpaces(observation_space, action_space)])
         env = stacked(raw, names)
@@ -141,7 +140,7 @@ class CueTest(parameterized.TestCase):
         ("board_of_bits", spaces.Box(0, 1, (3, 3), np.uint8), 0, 1, 1),
     )
     def test_it_is_solved_and_stays_solved_once_saved(self, space, base, size, pay):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         raw = batch_env.make_batch_env(lambda: envs.Cue(space, base, size, pay), 16)
         env, out = wrappers.Normalize(raw), pathlib.Path(self.create_tempdir())
         policy = policies.make_policy(env, hidden_sizes=(64, 64))
@@ -156,7 +155,7 @@ class CueTest(parameterized.TestCase):
 
     @parameterized.parameters((False, "reinforce"), (True, "ppo"))
     def test_an_image_in_a_dict_gets_a_cnn(self, beside, algorithm):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         image = spaces.Box(0, 255, (32, 32, 3), np.uint8)
         env = batch_env.make_batch_env(lambda: envs.InDict(envs.Cue(image, 0, 255), beside), 16)
         policy = policies.make_policy(env)

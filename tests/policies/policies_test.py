@@ -8,8 +8,8 @@ from absl.testing import parameterized
 from gymnasium import spaces
 
 from rollgrad import batch_env, env_spec, param_utils, policies, trajectory_collector
+from rollgrad._core import global_random, trees
 from rollgrad._core import spaces as space_tools
-from rollgrad._core import trees
 from rollgrad._rollout import dense
 from tests import custom_policies, envs
 
@@ -25,7 +25,7 @@ class PoliciesTest(parameterized.TestCase):
         (lambda: policies.SquashedNormalPolicy(4, hidden_sizes=(5, 5)), 7, (3, 4), True),
     )
     def test_call_builds_the_policy_and_scores_its_action(self, make, n_variables, shape, is_real):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         policy = make()
         action, log_prob, entropy = policy(FEATURES)
         self.assertEqual((action.shape, log_prob.shape, entropy.shape), (shape, (3,), (3,)))

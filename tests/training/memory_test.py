@@ -10,6 +10,7 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, policies, trajectory_collector
+from rollgrad._core import global_random
 from rollgrad._core.records import EpisodeBatch
 from rollgrad.learners import _minibatch_update, padding
 from tests import envs
@@ -49,7 +50,7 @@ class PaddingTest(parameterized.TestCase):
     @parameterized.parameters("a2c", "ppo")
     def test_chunks_and_blocks_take_the_steps_of_the_one_graph(self, algorithm):
         def weights():
-            keras.utils.set_random_seed(0)
+            global_random.seed(0)
             env = batch_env.BatchEnv([envs.AnySpaces() for _ in "ab"])
             policy = policies.make_policy(env, layer_arguments={"activity_regularizer": "l2"})
             options = {"minibatch_size": 8, "epochs": 2} if algorithm == "ppo" else {}

@@ -15,6 +15,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, learners, policies, training, trajectory_collector, wrappers
+from rollgrad._core import global_random
 from rollgrad.training._checkpoints import Checkpoint
 from tests import envs
 from tests.cli.run_commands_test import command
@@ -49,7 +50,7 @@ def run_mine(out, kill_at=None, fault=None, **backend):
             raw.set_attr("once", f"{out}-fault")
             raw.set_attr("fault", fault, 1)
 
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     with batch_env.make_batch_env(envs.Faulty, 3, monitor_dir=f"{out}/monitor", **backend) as raw:
         env = wrappers.FrameStack(wrappers.Normalize(raw), 2)
         policy = policies.make_policy(env, hidden_sizes=(3,))
@@ -137,7 +138,7 @@ class OwnLearnerTest(FolderTestCase):
 
     def test_an_algorithms_name_picks_its_learner_with_its_schedules(self):
         def weights(make_options):
-            keras.utils.set_random_seed(0)
+            global_random.seed(0)
             env = batch_env.make_batch_env(envs.AnySpaces, 2)
             policy = policies.make_policy(env)
             result = train(env, policy, iterations=2, n_trajectories=3, **make_options(policy))

@@ -30,8 +30,19 @@ def pendulum(**options):
     return batch_env.make_batch_env("Pendulum-v1", 2, max_episode_steps=9, **options)
 
 
+class Own(policies.Policy):
+    """Each test traces it twice, so it is plain."""
+
+    def __init__(self):
+        super().__init__()
+        self.mean = keras.layers.Dense(1, "tanh")
+
+    def get_dist(self, features):
+        return own_policies.tfd.Normal(self.mean(features), 0.5)
+
+
 def own(env):
-    return own_policies.LayerNormMLP(1)
+    return Own()
 
 
 def returns(policy, env):

@@ -4,17 +4,17 @@ import pathlib
 import shutil
 import tempfile
 
-import keras
 import numpy as np
 from absl.testing import parameterized
 
 from rollgrad import batch_env, evaluation, landscapes, param_utils, policies, training
+from rollgrad._core import global_random
 from tests.cli.run_commands_test import command
 
 
 def train(out, **options):
     """Returns the weights at the start and after each iteration."""
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     env = batch_env.make_batch_env("CartPole-v1", 4)
     policy = policies.make_policy(env)
     seen = [param_utils.get_flat_params(policy)]

@@ -8,6 +8,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, evaluation, objectives, policies, training, wrappers
+from rollgrad._core import global_random
 from tests import custom_policies, envs
 from tests.training import runs
 
@@ -38,7 +39,7 @@ class Masked(PaysForOne):
 
 
 def train(env, policy=None, **options):
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     policy = policy or policies.make_policy(env)
     return training.train(env, policy, show_progress=False, **options)
 

@@ -3,12 +3,12 @@
 import warnings
 
 import gymnasium as gym
-import keras
 import numpy as np
 import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, wrappers
+from rollgrad._core import global_random
 from tests import envs
 from tests.cli.run_commands_test import command
 from tests.envs import remembering
@@ -37,7 +37,7 @@ class EvaluationEnvTest(parameterized.TestCase):
         weights = []
         eval_env = make_eval_env and batch_env.BatchEnv([make_eval_env()])
         for options in ({}, {"eval_every": 1, "eval_env": eval_env}):
-            keras.utils.set_random_seed(0)
+            global_random.seed(0)
             with make() as env:
                 result, said = warnings_of(lambda: train(env, **SHORT, **options))  # noqa: B023
             weights.append(result.policy.get_weights())

@@ -15,6 +15,7 @@ from rollgrad import (
     rl_utils,
     trajectory_collector,
 )
+from rollgrad._core import global_random
 from tests import custom_policies, envs
 
 BOX, DISCRETE = envs.SPACES["box"], envs.SPACES["discrete"]
@@ -90,7 +91,7 @@ class GradientParityTest(parameterized.TestCase):
         ),
     )
     def test_gradient_equals_per_step_taping(self, observations, actions, make_policy, actor):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         env = batch_env.BatchEnv([envs.AnySpaces(observations, actions) for _ in range(3)])
         self.assert_parity(env, make_policy(env_spec.EnvSpec(env)), actor)
 
@@ -100,7 +101,7 @@ class GradientParityTest(parameterized.TestCase):
 
     @parameterized.parameters(None, "lstm")
     def test_second_derivative_matches_finite_differences(self, recurrent):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         env = batch_env.BatchEnv([envs.AnySpaces()])
         policy = policies.make_policy(env, hidden_sizes=(3,), recurrent=recurrent, recurrent_size=3)
         batch = trajectory_collector.repeat_collect_trajectories(env, policy, 4, seed=0).batch

@@ -13,6 +13,7 @@ from gymnasium import spaces
 from scipy import stats
 
 from rollgrad import batch_env, env_spec, gradient_checks, param_utils, trajectory_collector
+from rollgrad._core import global_random
 from rollgrad.trajectory_collector import row_passes
 from tests import custom_policies, envs, own_policies
 from tests.own_policies import FromOutputs, tfb, tfd
@@ -186,7 +187,7 @@ class OwnPoliciesTest(parameterized.TestCase):
     @parameterized.parameters(custom_policies.RunningSum, CountsSteps, NoXla)
     @pytest.mark.slow
     def test_long_episodes_of_any_lengths_have_the_same_derivatives(self, kind):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         lengths, policy = (3, 104, 1, 45), kind()
         env = batch_env.BatchEnv([envs.Counter(n, 1.0, own_policies.CHOICE) for n in lengths])
         policy.embed.kernel_initializer = keras.initializers.RandomNormal(stddev=0.02)
@@ -299,7 +300,7 @@ class OutsideTheFastPathTest(parameterized.TestCase):
         ("numpy", lambda x: tfd.Normal(x[:, :1], np.ones_like(x.numpy()[:, :1])), "traced"),
     )
     def test_the_gradient_is_right_and_one_warning_names_the_cause(self, make, cause):
-        keras.utils.set_random_seed(0)
+        global_random.seed(0)
         policy = FromOutputs(lambda x: tfd.Independent(make(x), 1), 2)
         env = batch_env.BatchEnv([envs.Counter(3, 1.0, spaces.Box(-9, 9, (1,))) for _ in "ab"])
         with warnings.catch_warnings(record=True, action="always", category=RuntimeWarning) as seen:

@@ -12,6 +12,7 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, evaluation, policies, testing, trajectory_collector, wrappers
+from rollgrad._core import global_random
 from rollgrad._rollout import segments
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
@@ -63,7 +64,7 @@ class RemembersFrom(policies.Policy):
 
 @functools.cache
 def shared(kind):
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     return RemembersFrom() if kind == "recurrent" else policies.make_policy(wandering(1))
 
 

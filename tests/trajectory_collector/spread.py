@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import batch_env, objectives, param_utils, policies, rl_utils
+from rollgrad._core import global_random
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.own_policies import tfd
@@ -40,7 +41,7 @@ class Recurrent(policies.Policy):
 @functools.cache
 def policy_of(kind):
     """They are shared, so that each is traced once."""
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     return {"dense": Dense, "cnn": own_policies.CNN, "recurrent": Recurrent}[kind]()
 
 

@@ -16,7 +16,7 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, param_utils, policies, training, wrappers
-from rollgrad._core import records
+from rollgrad._core import global_random, records
 from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel, ProcessTransport
 from rollgrad.batch_env.backends.workers.transport import WorkerLost
 from rollgrad.trajectory_collector import Collector, DriftError, _spread, score_trajectories
@@ -99,6 +99,19 @@ class SpreadTest(parameterized.TestCase):
 
         for found, expected in zip(gradients("workers"), gradients("parent"), strict=True):
             assert_same_gradient(found, expected)
+
+    def test_a_worker_scores_without_keras_and_its_environments_may_still_import_it(self):
+        env = type(self).pool(1)
+        taped(env, self.policy, "workers")[1]()
+        ((modules, _),) = env.batch_core.apply(0, envs.process_facts)
+        self.assertEqual({"tensorflow", "keras"} & set(modules), {"tensorflow"})
+
+        def uses_keras():
+            from tensorflow.keras.optimizers import SGD
+
+            return type(SGD()).__name__
+
+        self.assertEqual(env.env_method("evaluate", uses_keras, indices=0), ["SGD"])
 
     def test_a_second_derivative_is_refused_by_name(self):
         with tf.GradientTape() as outer:
@@ -204,7 +217,7 @@ class SpreadTest(parameterized.TestCase):
 
     def test_the_trainer_learns_the_same_weights(self):
         def train(scoring):
-            keras.utils.set_random_seed(0)
+            global_random.seed(0)
             policy, options = Dense(), {"iterations": 3, "entropy_weight": 0.1}
             result = training.train(
                 self.env, policy, scoring=scoring, show_progress=False, **options

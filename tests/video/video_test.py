@@ -36,7 +36,7 @@ class Lamp(envs.CoinLength):
 class Screen(Lamp):
     """Observes its own frames."""
 
-    observation_space = spaces.Box(0, 255, (64 * 64 * 3,), np.uint8)
+    observation_space = spaces.Box(0, 255, (128 * 160 * 3,), np.uint8)
 
     def observe(self):
         return self.render().ravel()
@@ -121,16 +121,16 @@ class VideoTest(parameterized.TestCase):
         frames, fps = read(path)
         self.assertEqual((len(frames), fps), (10, 50))
 
-    def test_5000_steps_keep_neither_frames_nor_observations(self):
-        env = batch_env.BatchEnv([Screen(lengths=(5000,), shape=(64, 64, 3))])
+    def test_a_long_episode_keeps_neither_frames_nor_observations(self):
+        env = batch_env.BatchEnv([Screen(lengths=(1000,), shape=(128, 160, 3))])
         policy = policies.make_policy(env)
         video.record_episodes(env, policy, self.folder, max_steps=2)
         tracemalloc.start()
         self.addCleanup(tracemalloc.stop)
-        (path,) = video.record_episodes(env, policy, self.folder, max_steps=5000)
-        all_frames = 5000 * 64 * 64 * 3
+        (path,) = video.record_episodes(env, policy, self.folder, max_steps=1000)
+        all_frames = 1000 * 128 * 160 * 3
         self.assertLess(tracemalloc.get_traced_memory()[1], all_frames / 8)
-        self.assertEqual(imageio_ffmpeg.count_frames_and_secs(str(path))[0], 5001)
+        self.assertEqual(imageio_ffmpeg.count_frames_and_secs(str(path))[0], 1001)
 
     @parameterized.parameters("mp4", "gif")
     def test_encoders_memory_does_not_grow_with_length(self, format):

@@ -4,12 +4,11 @@ import functools
 import warnings
 
 import gymnasium as gym
-import keras
 import numpy as np
 import tensorflow as tf
 
 from rollgrad import batch_env, policies, trajectory_collector
-from rollgrad._core import trees
+from rollgrad._core import global_random, trees
 from tests import envs
 from tests.trajectory_collector import fragments
 
@@ -23,7 +22,7 @@ def cartpole_policy(**options):
 @functools.cache
 def recurrent_policy():
     """Shared by the backends, so that it is traced and converted once."""
-    keras.utils.set_random_seed(0)
+    global_random.seed(0)
     return cartpole_policy(recurrent="gru", recurrent_size=3)
 
 

@@ -91,14 +91,18 @@ class LocalRayTest(contract.OwnEnvironmentsContract, absltest.TestCase):
 
 
 class ClusterTest(absltest.TestCase):
-    def start_two_nodes(self):
-        """Returns the one that may be removed."""
+    @classmethod
+    def setUpClass(cls):
+        super().setUpClass()
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-        self.cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1})
-        self.addCleanup(self.cluster.shutdown)
-        node = self.cluster.add_node(num_cpus=1)
-        self.cluster.wait_for_nodes()
-        return node
+        head = {"num_cpus": 1, "include_dashboard": False}
+        cls.cluster = Cluster(initialize_head=True, head_node_args=head)
+        cls.addClassCleanup(cls.cluster.shutdown)
+
+    def add_second_node(self):
+        """Each test removes it again."""
+        self.assertEmpty(self.cluster.worker_nodes)
+        return self.cluster.add_node(num_cpus=1)
 
     def remove_once_stuck(self, node, marker):
         def remove_node():
@@ -112,7 +116,7 @@ class ClusterTest(absltest.TestCase):
 
     def make_on_two_nodes(self, env):
         """Returns a batch with an environment for each worker, and the node that may be removed."""
-        node = self.start_two_nodes()
+        node = self.add_second_node()
         options = {"n_workers": 4, "address": self.cluster.address, "max_restarts": 4}
         return self.enter_context(batch_env.make_batch_env(env, 4, backend="ray", **options)), node
 
@@ -146,7 +150,7 @@ class ClusterTest(absltest.TestCase):
         contract.assert_same_episodes(found, expected)
 
     def test_a_study_outlasts_a_node_and_its_runs_files_come_back(self):
-        node, folder = self.start_two_nodes(), pathlib.Path(self.create_tempdir())
+        node, folder = self.add_second_node(), pathlib.Path(self.create_tempdir())
         settings = {"marker": folder / "stuck", "node": node.node_id}
         remover = self.remove_once_stuck(node, settings["marker"])
         study = studies.run(
