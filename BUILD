@@ -220,7 +220,7 @@ py_test(
     ],
     legacy_create_init = False,
     main = "tests/__main__.py",
-    tags = ["local"],  # The Ray tests make a network namespace of their own.
+    tags = ["local"],  # The tests start processes, in the caller's Python environment.
     deps = [
         ":adapters",
         ":cli",

@@ -27,9 +27,7 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def _seed_python():
-    # Keras's initialisers, and batches without a seed, draw from here. Tests that seed again do so
-    # with `global_random.seed`: `keras.utils.set_random_seed` also drops all that TensorFlow has
-    # compiled.
+    # Keras's initialisers, and batches without a seed, draw from here.
     random.seed(0)
 
 

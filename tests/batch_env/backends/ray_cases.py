@@ -1,4 +1,4 @@
-"""The tests that start Ray. `ray_test.py` runs them under `scripts/loopback-only`."""
+"""The tests that start Ray. `scripts/test-ray` runs them, under `scripts/loopback-only`."""
 
 import functools
 import os
