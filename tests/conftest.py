@@ -15,7 +15,7 @@ os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
 
 # Each full garbage collection would walk the millions of objects that the imports make.
-gc.set_threshold(50_000)
+gc.set_threshold(1_000_000)
 sys.path.append(_CHILDREN := os.path.join(os.path.dirname(__file__), "children"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), _CHILDREN]))
 # pytest's own workers are children too, but need the extras.
