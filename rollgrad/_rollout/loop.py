@@ -157,7 +157,8 @@ class Rollout:
         first_tick, columns, ages = len(log.rewards), self._columns[slots], state.ages[slots]
         observations = trees.take(state.observations, slots)
         masks = None if state.masks is None else state.masks[slots]
-        until_limit = self._plan.max_steps - max(ages.tolist())
+        # An episode from a stored state may be past the limit already. It takes one last step.
+        until_limit = max(self._plan.max_steps - max(ages.tolist()), 1)
         ticks_left = min(until_limit, most_ticks)
         self._actor.set_live(slots, ages)
         act, step = self._actor.act, self._stepper.step
@@ -175,7 +176,7 @@ class Rollout:
                     log.infos[column].append(trees.snapshot(info))
             ticks_left -= 1
             if not ticks_left and until_limit <= most_ticks:
-                truncated = truncated | ((ages == ages.max()) & ~terminated)
+                truncated = truncated | ((ages + until_limit >= self._plan.max_steps) & ~terminated)
             if masks is not None:
                 log.masks.append(masks)
                 masks = mask_sources.read(
