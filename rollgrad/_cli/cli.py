@@ -8,13 +8,14 @@ import signal
 import sys
 import textwrap
 import threading
+import types
 import warnings
 from collections.abc import Iterator, Sequence
 
 from absl import flags
 
 import rollgrad
-from rollgrad._cli import quiet
+from rollgrad._cli import own_modules, quiet
 from rollgrad._core.errors import NonFiniteError, WeightsError, WorkerError
 from rollgrad.training import flag_files
 
@@ -50,16 +51,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         quiet.silence_tensorflow()
         warnings.formatwarning = lambda message, *_, **__: f"rollgrad {name}: warning: {message}\n"
     command = importlib.import_module(f"rollgrad._cli.{name}")
-    flag_values = flags.FlagValues()
-    flag_values.set_gnu_getopt()
-    command.define_flags(flag_values)
     if "--help" in arguments or "-h" in arguments:
-        print(f"{command.__doc__}\n{_flags_help(flag_values)}")
+        print(f"{command.__doc__}\n{_flags_help(_flags_of(command))}")
         return 0
     try:
-        with _termination_as_interrupt(), _modules_of_working_directory():
-            arguments = flag_files.expand(arguments, flag_values)
-            return command.run(flag_values, flag_values([name, *arguments])[1:]) or 0
+        with _termination_as_interrupt():
+            return _run(command, [name, *arguments])
     except _USER_MISTAKES as error:
         # A worker's traceback would only show where rollgrad noticed the number.
         is_numeric = isinstance(error, NonFiniteError)
@@ -68,6 +65,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as error:
         _report(name, "interrupted.", error)
         return 130
+
+
+def _flags_of(command: types.ModuleType) -> flags.FlagValues:
+    flag_values = flags.FlagValues()
+    flag_values.set_gnu_getopt()
+    command.define_flags(flag_values)
+    return flag_values
+
+
+def _run(command: types.ModuleType, argv: list[str]) -> int:
+    flag_values, users_flags = _flags_of(command), _flags_of(command)
+    expanded = flag_files.expand(argv, flag_values)
+    arguments = flag_values([each.text for each in expanded])[1:]
+    of_runs = set(filter(own_modules.is_of_run, {x for each in expanded for x in each.sources}))
+    users_flags([each.text for each in expanded if of_runs.isdisjoint(each.sources)])
+    with own_modules.importable(flag_values, users_flags, arguments, of_runs):
+        return command.run(flag_values, arguments) or 0
 
 
 @contextlib.contextmanager
@@ -81,16 +95,6 @@ def _termination_as_interrupt() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, before)
-
-
-@contextlib.contextmanager
-def _modules_of_working_directory() -> Iterator[None]:
-    """As under `python -m`, a flag can name one; but none hides an installed package."""
-    sys.path.append(folder := os.getcwd())
-    try:
-        yield
-    finally:
-        del sys.path[len(sys.path) - 1 - sys.path[::-1].index(folder)]
 
 
 def _report(name: str, message: str, error: BaseException) -> None:

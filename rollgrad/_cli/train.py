@@ -17,7 +17,7 @@ from rollgrad._cli import own_policy
 from rollgrad._core import extras
 from rollgrad._core.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
-from rollgrad.training import run_folder, settings_flags
+from rollgrad.training import run_code, run_folder, settings_flags
 from rollgrad.training import settings as settings_module
 from rollgrad.training.settings import Settings
 
@@ -55,11 +55,11 @@ def make_run(
     """Returns its metrics."""
     with (
         prepared(settings, out, resume=resume) as trainer,
-        run_folder.claim(out, resume=resume, overwrite=overwrite) as folder,
+        run_folder.claim(out, resume=resume, overwrite=overwrite) as claim,
     ):
-        trainer.resume_from(folder)
-        settings_flags.write(settings, folder)
-        return trainer.run(folder, (), progress).metrics
+        trainer.resume_from(claim.folder)
+        settings_flags.write(settings, claim.folder)
+        return trainer.run(claim, (), progress).metrics
 
 
 @contextlib.contextmanager
@@ -112,6 +112,7 @@ def _resumed(out: pathlib.Path, given: dict[str, Any]) -> Settings:
             raise FileNotFoundError(f"{out} has no {run_folder.SETTINGS}, so no run to resume.")
         return settings_module.resolve(given)
     saved = settings_flags.read(out)
+    run_code.check(out, run_code.modules_named(saved), allowed=run_code.modules_named(given))
     if {"iterations", "total_steps"} & given.keys():
         saved |= {"iterations": None, "total_steps": None}
     try:

@@ -11,6 +11,7 @@ import numpy as np
 from rollgrad._core import checks, spaces
 from rollgrad._core.seeding import Seed
 from rollgrad._core.trees import Tree
+from rollgrad.batch_env import task
 from rollgrad.batch_env.backends import attributes, concatenation, local, protocol, serial, vector
 from rollgrad.batch_env.backends.protocol import Stepper
 from rollgrad.batch_env.core import Core, Indices
@@ -71,6 +72,8 @@ class BatchEnv:
         if all(core.recipe and not core.settings for core in cores):
             recipes: list[Any] = [core.recipe for core in cores]
             joined.recipe = lambda: concatenation.ConcatenatedBackend([make() for make in recipes])
+        described = [each for core in cores for each in core.descriptions]
+        joined.descriptions = [x for index, x in enumerate(described) if x not in described[:index]]
         for core in cores:
             core.disown()
         return BatchEnv(joined)
@@ -231,4 +234,7 @@ def _serial_core(envs: Any, seed: Seed | None, on_nonfinite: str) -> Core:
         raise ValueError("A batch needs at least one environment, but the list is empty.")
     checks.check_count("n_envs", len(listed))
     are_factories = all(map(serial.is_factory, listed))
-    return Core(lambda: local.make_group(listed), seed, on_nonfinite, can_remake=are_factories)
+    core = Core(lambda: local.make_group(listed), seed, on_nonfinite, can_remake=are_factories)
+    if are_factories and all(each is listed[0] for each in listed):
+        core.request = task.Request(listed[0])
+    return core

@@ -10,7 +10,7 @@ from gymnasium import spaces
 from rollgrad._core import checks, seeding
 from rollgrad._core.files import PathLike
 from rollgrad._core.seeding import Seed
-from rollgrad.batch_env import _backend_choice, origin
+from rollgrad.batch_env import _backend_choice, origin, task
 from rollgrad.batch_env._batch import BatchEnv
 from rollgrad.batch_env.core import Core
 
@@ -90,6 +90,9 @@ def make_batch_env(
     with contextlib.ExitStack() as on_error:
         on_error.callback(batch.close)
         batch.batch_core.origin = origin.of_request(
+            env, request.env_kwargs, request.wrappers, max_episode_steps
+        )
+        batch.batch_core.request = task.Request(
             env, request.env_kwargs, request.wrappers, max_episode_steps
         )
         if flatten_dict_observations and isinstance(batch.observation_space, spaces.Dict):

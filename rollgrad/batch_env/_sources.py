@@ -56,12 +56,12 @@ def find_spec(env_id: str) -> registration.EnvSpec:
         if module:
             importlib.import_module(module)
         try:
-            return _registered(name)
+            return registered(name)
         except gym.error.Error:
             if not has_atari:
                 raise
             importlib.import_module("ale_py")  # Its ids have many forms, and come with it.
-            return _registered(name)
+            return registered(name)
     except (gym.error.Error, ModuleNotFoundError) as error:
         cure = (
             "gym.pprint_registry() lists ids; import a module of your own first, as --import does"
@@ -70,7 +70,7 @@ def find_spec(env_id: str) -> registration.EnvSpec:
         raise ValueError(f"Unknown environment id {env_id!r}: {error} ({cure}.)") from None
 
 
-def _registered(name: str) -> registration.EnvSpec:
+def registered(name: str) -> registration.EnvSpec:
     namespace, short_name, version = registration.parse_env_id(name)
     if version is None:
         version = registration.find_highest_version(namespace, short_name)

@@ -13,6 +13,7 @@ import numpy as np
 from rollgrad._core import action_masks, checks, global_random, seeding, trees
 from rollgrad._core.seeding import Seed
 from rollgrad._core.trees import Tree
+from rollgrad.batch_env import task
 from rollgrad.batch_env.backends import attributes
 from rollgrad.batch_env.backends.protocol import Backend, Result
 from rollgrad.batch_env.origin import Origin
@@ -21,6 +22,7 @@ from rollgrad.batch_env.stepping import Stepping, Transition
 Indices = int | Iterable[int] | None
 
 NONFINITE_MODES = ("raise", "warn", "ignore")
+_MOST_DESCRIBED = 64
 
 
 class Core:
@@ -32,6 +34,7 @@ class Core:
         on_nonfinite: What a NaN or an infinity from an environment leads to.
         recipe: Makes another backend like this one; `None` if the environments were given.
         origin: How the environments were made, if `make_batch_env`'s arguments tell it.
+        request: The arguments that they were made from, if they all have the same.
         settings: The latest `set_attr` for each name and slots.
         lock: Held by whatever uses the environments, so that threads take turns.
         holder: Stands for the segments whose episodes are open, until anything else moves them.
@@ -51,6 +54,7 @@ class Core:
             self._backend = make_backend()
         self.recipe = make_backend if can_remake else None
         self.origin: Origin | None = None
+        self.request: task.Request | None = None
         self.settings: dict[tuple[str, tuple[int, ...]], Callable[[Any], Any]] = {}
         self.lock = threading.RLock()
         self.holder: object = None
@@ -117,6 +121,15 @@ class Core:
     def has_mask_method(self) -> bool:
         check = functools.partial(attributes.has_method, name=action_masks.METHOD)
         return self.layout.world_size == 1 and any(self.apply(None, check))
+
+    @functools.cached_property
+    def descriptions(self) -> list[task.Description]:
+        """One for each kind of environment among the slots, as they were when first asked."""
+        requested = {} if self.request is None else task.of_request(self.request)
+        n_slots = 1 if self.request else self.layout.n_slots
+        slots = np.unique(np.linspace(0, n_slots - 1, min(n_slots, _MOST_DESCRIBED), dtype=int))
+        found = self.apply(slots, functools.partial(task.of_environment, requested=requested))
+        return [each for index, each in enumerate(found) if each not in found[:index]]
 
     @contextlib.contextmanager
     def collecting(self, holder: object = None) -> Iterator[None]:

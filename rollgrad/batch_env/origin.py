@@ -13,7 +13,7 @@ from rollgrad._core.recipes import Recipe
 from rollgrad.batch_env.backends import attributes
 
 # They only watch the episodes.
-_OBSERVERS = frozenset(
+OBSERVERS = frozenset(
     {"HumanRendering", "Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection"}
 )
 
@@ -64,7 +64,7 @@ def of_environment(env: Any) -> Origin | None:
 
 def _origin(env_id: str, kwargs: Mapping[str, Any], wrappers: list[Recipe]) -> Origin:
     kept = {name: _if_literal(value) for name, value in kwargs.items() if name != "render_mode"}
-    return Origin(env_id, kept, tuple(each for each in wrappers if each.name not in _OBSERVERS))
+    return Origin(env_id, kept, tuple(each for each in wrappers if each.name not in OBSERVERS))
 
 
 def _recipe(kind: type, recorded: Mapping[str, Any] | None) -> Recipe:

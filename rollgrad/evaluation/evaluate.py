@@ -14,7 +14,7 @@ from rollgrad._core.seeding import Seed
 from rollgrad._core.statistics import check_confidence, standard_error
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import PolicyLike
+from rollgrad.policies import PolicyLike, policy_files
 from rollgrad.trajectory_collector import Collector
 
 
@@ -116,6 +116,7 @@ def evaluate_policy(
         deterministic=deterministic,
         learn=False,
     )
+    policy_files.check_normalizes_once(policy, collector.env)
     batch = collector.act(n_episodes, seed=seed, keep_observations=callback is not None)
     if callback is not None:
         for episode in range(len(batch)):

@@ -54,6 +54,7 @@ def save_policy(
     """
     if not str(path).endswith(".keras"):
         raise ValueError(f"A policy's file name must end in .keras, got {path}.")
+    check_normalizes_once(policy, env)
     if _needs_normalizer(write(policy, path, env, env_spec, blueprint_of(env, env_spec))):
         warnings.warn(f"The saved policy {_UNFOLDED}", UserWarning, stacklevel=2)
 
@@ -178,6 +179,17 @@ def observation_normalizers(env: BatchEnv) -> list[Normalize]:
     """Returns the wrappers that normalise observations, outermost first."""
     normalizers = (each for each in env.batch_wrappers if isinstance(each, Normalize))
     return [each for each in normalizers if not each.keeps_observations]
+
+
+def check_normalizes_once(policy: PolicyLike, env: BatchEnv) -> None:
+    """Raises if both the policy and the batch would normalise the observations."""
+    if observation_normalizers(env) and protocols.capabilities_of(policy).normalizes:
+        raise ValueError(
+            "This policy normalises raw observations itself, as a loaded one does, and the batch's "
+            "Normalize would do so a second time. Use the batch without it, or with "
+            "Normalize(env, observations=False). To resume its run, pass a new policy, made as the "
+            "first one was."
+        )
 
 
 def _interface(policy: Any, env: BatchEnv, normalizers: list[Normalize]) -> EnvInterface:

@@ -1,5 +1,6 @@
 """`checkpoint.npz`: everything that decides how a run goes on."""
 
+import contextlib
 import dataclasses
 import json
 import pathlib
@@ -11,14 +12,16 @@ import tensorflow as tf
 
 from rollgrad._core import array_files, checks, global_random, graphs
 from rollgrad._core.array_files import Arrays
-from rollgrad.batch_env import BatchEnv
+from rollgrad._core.errors import WorkerError
+from rollgrad.batch_env import BatchEnv, running_statistics
 from rollgrad.policies.variables import as_tf
-from rollgrad.training import run_folder
+from rollgrad.training import _task, run_folder
 from rollgrad.training._history import History, Row
 from rollgrad.trajectory_collector import Collector
+from rollgrad.wrappers import blueprint
 
-FORMAT_VERSION = 3
-_SEGMENTS = "segments"
+FORMAT_VERSION = 4
+_SEGMENTS, _STATISTICS = "segments", "running_statistics"
 # What JSON, and the code that takes its values, raise at those of the wrong kind.
 _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, RecursionError)
 
@@ -34,6 +37,7 @@ class Checkpoint:
         best_policy: The bytes of `best_policy.keras`, which nothing else could bring back.
         started_in: The format version of the run's first checkpoint. It decides what the default
             networks were.
+        task: What it began on; `None` before version 4.
     """
 
     arrays: Arrays
@@ -41,6 +45,7 @@ class Checkpoint:
     history: History
     best_policy: bytes | None = None
     started_in: int = FORMAT_VERSION
+    task: _task.Task | None = None
 
     @property
     def metrics(self) -> list[Row]:
@@ -52,7 +57,7 @@ class Checkpoint:
 
     def write(self, path: pathlib.Path) -> None:
         stored = self.history.store(path.with_name(run_folder.HISTORY))
-        stored |= {"options": self.options, "started_in": self.started_in}
+        stored |= {"options": self.options, "started_in": self.started_in, "task": self.task}
         texts = {"history": json.dumps(stored).encode(), "best_policy": self.best_policy}
         arrays = {name: np.frombuffer(text, np.uint8) for name, text in texts.items() if text}
         array_files.write(path, "checkpoint", FORMAT_VERSION, {**arrays, **self.arrays})
@@ -66,11 +71,24 @@ class Checkpoint:
             started_in = stored.get("started_in", 1)
             checks.check_choice("started_in", started_in, range(1, FORMAT_VERSION + 1))
             options = dict(stored["options"])
+            task = _task.as_read(stored["task"]) if stored.get("task") else None
         except _MALFORMED as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged: its history is unreadable ({cause}).") from None
         best = arrays.pop("best_policy").tobytes() if "best_policy" in arrays else None
-        return Checkpoint(arrays, options, history, best, started_in)
+        if task is None:
+            arrays |= _statistics_in(path.with_name(run_folder.POLICY))
+        return Checkpoint(arrays, options, history, best, started_in, task)
+
+
+def _statistics_in(policy: pathlib.Path) -> Arrays:
+    """Before version 4, only the policy's file had a `NormalizeObservation`'s, of one slot."""
+    stored = None
+    with contextlib.suppress(ValueError):  # A run can go on without its policy's file.
+        stored = blueprint.Blueprint.read(policy)
+    found = {} if stored is None else stored.gym_statistics
+    rows = {name: values[None] for name, values in found.items()}
+    return array_files.with_prefix(f"{_STATISTICS}/{blueprint.GYM_STATISTICS}/0", rows)
 
 
 @dataclasses.dataclass
@@ -89,6 +107,7 @@ class LiveState:
 
     def __post_init__(self) -> None:
         self._reader = graphs.Reader()
+        self._has_statistics = bool(running_statistics.get_state(self.env.batch_core))
 
     def capture(self) -> Arrays:
         named = self._named()
@@ -100,6 +119,9 @@ class LiveState:
             state = {key: np.array(value) for key, value in wrapper.get_state().items()}
             arrays |= array_files.with_prefix(name, state)
         arrays |= array_files.with_prefix(_SEGMENTS, self.collector.get_state())
+        if self._has_statistics:
+            state = running_statistics.get_state(self.env.batch_core)
+            arrays |= array_files.with_prefix(_STATISTICS, state)
         # Collections and minibatches are seeded by the iteration. These serve the user's code.
         generators = [self.env.batch_core.seeds.n_drawn, *global_random.get_state()]
         text = json.dumps(generators, default=np.ndarray.tolist)
@@ -139,6 +161,8 @@ class LiveState:
                 f"{path} is damaged: its random state is unreadable ({error})."
             ) from None
         try:
+            statistics = (array_files.under_prefix(_STATISTICS, x) for x in (arrays, present))
+            running_statistics.check_state(*statistics)
             self.restore(arrays)
         except (LookupError, ValueError) as error:
             cause = f"A wrapper's state lacks {error}." if isinstance(error, KeyError) else error
@@ -151,6 +175,12 @@ class LiveState:
         for name, wrapper in self._wrappers().items():  # First, since one may refuse.
             wrapper.set_state(array_files.under_prefix(name, arrays))
         self.collector.set_state(array_files.under_prefix(_SEGMENTS, arrays))
+        if self._has_statistics:
+            with contextlib.suppress(
+                WorkerError
+            ):  # A run is also saved after its workers are lost.
+                state = array_files.under_prefix(_STATISTICS, arrays)
+                running_statistics.set_state(self.env.batch_core, state)
         for name, variable in self._named().items():
             if name in arrays:
                 variable.assign(arrays[name])
@@ -170,7 +200,9 @@ class LiveState:
         """A wrapper judges its own state, so only whether it has one counts here."""
         variables = self._named()
         parts = (name.split("/")[:2] for name in arrays)
-        outline = {"/".join(each): "there" for each in parts if each[0] != _SEGMENTS}
+        outline = {
+            "/".join(each): "there" for each in parts if each[0] not in (_SEGMENTS, _STATISTICS)
+        }
         for name in variables.keys() & arrays.keys():
             is_text = arrays[name].dtype.kind in "SUMm"
             shape = tf.TensorShape(variables[name].shape)  # Its first axis may be open.

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollgrad._core import global_random
-from rollgrad.batch_env import BatchEnv
+from rollgrad.batch_env import BatchEnv, open_files
 from rollgrad.batch_env.backends import attributes
 from rollgrad.batch_env.backends.protocol import StageFactory
+from rollgrad.batch_env.core import Core
 from rollgrad.wrappers import BatchWrapper, GraphStage
 from rollgrad.wrappers.blueprint import GYM_STATISTICS
 
@@ -60,6 +61,19 @@ def check_is_apart(env: BatchEnv, other: BatchEnv | None) -> None:
         )
 
 
+def check_writes_no_file(core: Core) -> None:
+    """A second copy of such an environment would open the same file, and might empty it."""
+    if core.recipe is None:
+        return
+    for slot, name in enumerate(core.apply(None, open_files.first_being_written)):
+        if name is not None:
+            raise ValueError(
+                f"Environment {slot} has {name} open for writing, and the second copy that "
+                "evaluations need would write over it. Pass train(..., eval_env=), a batch that "
+                "writes elsewhere; or train without eval_every."
+            )
+
+
 class EvaluationEnv:
     """The caller's `eval_env`, or else a second batch made as the first was."""
 
@@ -74,6 +88,7 @@ class EvaluationEnv:
                 "eval_env=env if they remember nothing between episodes.",
                 stacklevel=2,
             )
+        self._is_unused = self._own is not None
         self._core = self._own or (env if given is None else given).batch_core
         self._batch = BatchEnv(self._core)
         for wrapper in reversed(env.batch_wrappers):
@@ -82,6 +97,12 @@ class EvaluationEnv:
         self._shares_statistics = self._core is not self._training and all(
             all(core.apply(None, check)) for core in (self._training, self._core)
         )
+
+    def check_before_use(self) -> None:
+        """Looks again for an open file, since an environment may open one at its first reset."""
+        if self._is_unused:
+            check_writes_no_file(self._training)
+            self._is_unused = False
 
     def up_to_date(self) -> BatchEnv:
         """Returns the batch, with the training environments' present settings and statistics."""

@@ -14,7 +14,7 @@ import tqdm
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.errors import NonFiniteError
 from rollgrad.evaluation.evaluate import Evaluation
-from rollgrad.training import _columns, run_folder
+from rollgrad.training import _columns, _task, run_folder
 from rollgrad.training import options as options_module
 from rollgrad.training._checkpoints import FORMAT_VERSION, Checkpoint, LiveState
 from rollgrad.training._history import History, Row
@@ -40,8 +40,8 @@ class _Mark:
 class Run:
     """Holds the state after the latest whole iteration, and the one before."""
 
-    def __init__(self, live: LiveState, options: dict[str, Any]) -> None:
-        self._live, self._options = live, options_module.as_stored(options)
+    def __init__(self, live: LiveState, options: dict[str, Any], task: _task.Task) -> None:
+        self._live, self._options, self._task = live, options_module.as_stored(options), task
         self._history, self._started_in = History(), FORMAT_VERSION
         # Replaced in one assignment, so that Ctrl-C never finds half of it.
         self._marks: tuple[_Mark, ...] = (_Mark({}),)
@@ -70,6 +70,7 @@ class Run:
                     f"The run in {folder} has {name}={before.get(name)}, so it cannot be "
                     f"resumed with {name}={value}. Start a new run for other settings."
                 )
+        _task.check_same(folder, saved.task or _task.of_policy_file(folder), self._task)
         if self._live.lacks_variables_of(saved.arrays):
             rehearse()
         self._live.resume(saved.arrays, path)
@@ -196,6 +197,9 @@ class Run:
             self._writer.end_row(history.metrics, has_grown=bool(added))
         counts = len(history.metrics), len(history.evaluations)
         self._marks = self._mark, _Mark(arrays, *counts, *self._pending_best)
+        if self._writer is not None and self._writer.is_waiting:
+            self._writer.replace_old_run()
+            self._writer.agree(self._checkpoint(), draw=False)
         self._keep_snapshot()
         if (
             self._writer is not None
@@ -215,7 +219,9 @@ class Run:
     def _checkpoint(self) -> Checkpoint:
         mark, history = self._mark, self._history
         del history.metrics[mark.n_iterations :], history.evaluations[mark.n_evaluations :]
-        return Checkpoint(mark.arrays, self._options, history, mark.best_policy, self._started_in)
+        return Checkpoint(
+            mark.arrays, self._options, history, mark.best_policy, self._started_in, self._task
+        )
 
     def _last(self, name: str, default: Any) -> Any:
         count = self._mark.n_iterations
@@ -237,8 +243,13 @@ class Run:
         saved = f"as it was after iteration {self.iteration - 1}"
         note = f"The run is saved {saved}."
         try:
+            if writer is not None and self._mark.n_iterations and writer.is_in_place:
+                writer.replace_old_run()  # It may have been interrupted.
             self._live.restore(self._mark.arrays)
             if writer is None:
+                return
+            if writer.is_waiting:
+                error.add_note("The run that this one was to replace is unchanged.")
                 return
             if not writer.is_in_place:
                 writer.start_anew()

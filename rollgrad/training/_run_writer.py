@@ -16,7 +16,7 @@ from rollgrad.policies import PolicyLike, policy_files
 from rollgrad.training import _curves, _metrics_file, run_folder, run_logs
 from rollgrad.training._checkpoints import Checkpoint
 from rollgrad.training._history import Row
-from rollgrad.wrappers import Normalize
+from rollgrad.wrappers import EpisodeMonitor, Normalize
 
 # evaluations.npz cannot be added to. Waiting until it lags by this share keeps its cost flat.
 _LAG_OF_EVALUATIONS = 1 / 256
@@ -26,20 +26,28 @@ class RunWriter:
     """The checkpoint is the truth: `agree` writes every other file again from it."""
 
     def __init__(
-        self, folder: pathlib.Path, policy: PolicyLike, env: BatchEnv, spec: EnvSpec, max_steps: int
+        self,
+        claim: run_folder.Claim,
+        policy: PolicyLike,
+        env: BatchEnv,
+        spec: EnvSpec,
+        max_steps: int,
     ) -> None:
-        self._folder, self._policy, self._env, self._spec = folder, policy, env, spec
+        self._claim, self._policy, self._env, self._spec = claim, policy, env, spec
         self._blueprint = policy_files.blueprint_of(env, spec, max_steps)
         # While it is open, no other folder can get its number, not even if it is deleted.
-        self._handle = os.open(folder, os.O_RDONLY) if os.name == "posix" else None
-        settings = folder / run_folder.SETTINGS
+        self._handle = os.open(claim.home, os.O_RDONLY) if os.name == "posix" else None
+        settings = claim.folder / run_folder.SETTINGS
         self._settings = settings.read_bytes() if settings.exists() else None
         self._summaries: Any = None
         self._n_summarized: int | None = None
         self._n_evaluations = self._last_row_start = 0
         self._columns: list[str] = []
+        self._first_folder = claim.folder
+        self._lead_monitors(claim.home, claim.folder)
 
     def close(self) -> None:
+        self._lead_monitors(self._first_folder, self._claim.home)
         if self._summaries is not None:
             self._summaries.close()
         if self._handle is not None:
@@ -48,9 +56,25 @@ class RunWriter:
     @property
     def is_in_place(self) -> bool:
         """Whether the path still leads to the folder that the run began in."""
-        if not self._folder.is_dir():
+        home = self._claim.home
+        if not home.is_dir():
             return False
-        return self._handle is None or os.path.samestat(os.fstat(self._handle), self._folder.stat())
+        return self._handle is None or os.path.samestat(os.fstat(self._handle), home.stat())
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the run that this one replaces is still there."""
+        return self._claim.is_waiting
+
+    def replace_old_run(self) -> None:
+        """Takes its place. `agree` must follow."""
+        self._n_summarized = None
+        if self._summaries is not None:
+            self._summaries.close()
+        # The monitors come last, since they read the files that they find.
+        if self.is_waiting:
+            self._claim.replace_old_run()
+        self._lead_monitors(self._first_folder, self._claim.home)
 
     def start_anew(self) -> None:
         """Makes way for a whole copy of the run, where its folder was."""
@@ -117,8 +141,17 @@ class RunWriter:
     def check_in_place(self) -> None:
         if not self.is_in_place:
             raise FileNotFoundError(
-                f"{self._folder} was moved or deleted while the run wrote to it."
+                f"{self._claim.home} was moved or deleted while the run wrote to it."
             )
+
+    @property
+    def _folder(self) -> pathlib.Path:
+        return self._claim.folder
+
+    def _lead_monitors(self, old: pathlib.Path, new: pathlib.Path) -> None:
+        for each in self._env.batch_wrappers if old != new else ():
+            if isinstance(each, EpisodeMonitor):
+                each.follow_files(old / run_folder.MONITOR, new / run_folder.MONITOR)
 
     def _save(self, state: Checkpoint) -> None:
         state.write(self._folder / run_folder.CHECKPOINT)

@@ -7,7 +7,7 @@ import difflib
 import pathlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from absl import flags
 
@@ -22,6 +22,13 @@ _END = "# end of settings"
 _LINE = re.compile(r"--?([A-Za-z][\w-]*)(?:\s*=\s*(.*)|\s+(.*))?")
 
 
+class Argument(NamedTuple):
+    """One argument of a command, and the flag files through which it came, outermost first."""
+
+    text: str
+    sources: tuple[pathlib.Path, ...] = ()
+
+
 def write(path: pathlib.Path, values: Mapping[str, Any]) -> None:
     lines = [f"# rollgrad settings, version {FORMAT_VERSION}"]
     for name, value in values.items():
@@ -32,26 +39,26 @@ def write(path: pathlib.Path, values: Mapping[str, Any]) -> None:
         partial.write_text("\n".join([*lines, _END, ""]), encoding="utf-8")
 
 
-def expand(arguments: Sequence[str], flag_values: flags.FlagValues) -> list[str]:
+def expand(arguments: Sequence[str], flag_values: flags.FlagValues) -> list[Argument]:
     """Replaces each `--flagfile` by the flags in it, checked against `flag_values`."""
-    expanded: list[str] = []
+    expanded: list[Argument] = []
     opened: list[pathlib.Path] = []
     remaining = iter(arguments)
     for argument in remaining:
         name, has_value, value = argument.partition("=")
         if argument == "--":
-            expanded += [argument, *remaining]
+            expanded += map(Argument, [argument, *remaining])
         elif name in ("--flagfile", "-flagfile"):
             path = value if has_value else next(remaining, "")
             expanded += _read(pathlib.Path(path).expanduser(), flag_values, opened)
         else:
-            expanded.append(argument)
+            expanded.append(Argument(argument))
     return expanded
 
 
 def _read(
     path: pathlib.Path, flag_values: flags.FlagValues, opened: list[pathlib.Path]
-) -> Iterator[str]:
+) -> Iterator[Argument]:
     opened.append(path)
     if len(opened) > MAX_FILES:
         raise ValueError(f"{path}: over {MAX_FILES} flag files are named. Does one name itself?")
@@ -68,12 +75,12 @@ def _read(
         name = match[1].lower().replace("-", "_")
         value = _unquote(match[3] if match[2] is None else match[2])
         if name == "flagfile":
-            yield from _read(
-                path.parent / pathlib.Path(value or "").expanduser(), flag_values, opened
-            )
+            inner = path.parent / pathlib.Path(value or "").expanduser()
+            for text, sources in _read(inner, flag_values, opened):
+                yield Argument(text, (path, *sources))
             continue
         try:
-            yield _checked(name, value, flag_values)
+            yield Argument(_checked(name, value, flag_values), (path,))
         except ValueError as error:
             raise ValueError(f"{path}, line {number}: {error}") from None
 

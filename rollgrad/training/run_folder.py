@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pathlib
+import shutil
 import sys
 from collections.abc import Iterator
 
@@ -29,6 +30,8 @@ _RESULTS = (
     *(EVENTS, _SNAPSHOT_FILES),
 )
 MONITOR_FILES = f"{MONITOR}/*.monitor.csv"
+_ALL = (CHECKPOINT, SETTINGS, *_RESULTS, MONITOR_FILES)
+_WAITING = ".next-run"
 
 
 def snapshot_path(folder: PathLike, iteration: int) -> pathlib.Path:
@@ -92,18 +95,53 @@ def check(out: PathLike, *, resume: bool, overwrite: bool) -> None:
         )
 
 
+class Claim:
+    """The right to write a run. One that replaces another is written beside it at first.
+
+    Attributes:
+        home: The run's folder.
+        folder: Where its files go for now.
+    """
+
+    def __init__(self, home: pathlib.Path, old_files: list[pathlib.Path]) -> None:
+        self.home, self._old_files = home, old_files
+        self.folder = home / _WAITING if old_files else home
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether the run has yet to take the place of the one that it replaces."""
+        return self.folder != self.home
+
+    def replace_old_run(self) -> None:
+        """Moves the new run's files home. After an interruption, it may be called again."""
+        while self._old_files:
+            self._old_files[-1].unlink(missing_ok=True)
+            self._old_files.pop()
+        for path in _find(self.folder, *_ALL):
+            target = self.home / path.relative_to(self.folder)
+            target.parent.mkdir(exist_ok=True)
+            shutil.move(path, target)
+        self.folder = self.home
+        shutil.rmtree(self.home / _WAITING, ignore_errors=True)
+
+
 @contextlib.contextmanager
-def claim(out: PathLike, *, resume: bool, overwrite: bool) -> Iterator[pathlib.Path]:
-    """Yields the folder, which no other run can claim meanwhile. Only a run's own files go."""
+def claim(out: PathLike, *, resume: bool, overwrite: bool) -> Iterator[Claim]:
+    """Holds the folder, which no other run can claim meanwhile. Only a run's own files go."""
     check(out, resume=resume, overwrite=overwrite)
     folder = pathlib.Path(out).absolute()  # A callback may change the working directory.
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder, f"Another run is training in {folder}."):
         check(folder, resume=resume, overwrite=overwrite)
-        stale = (*_RESULTS, MONITOR_FILES, CHECKPOINT, SETTINGS) if overwrite else ()
-        for path in _find(folder, ".*.partial-*", f"{SNAPSHOTS}/.*.partial-*", *stale):
+        for path in _find(folder, ".*.partial-*", f"{SNAPSHOTS}/.*.partial-*"):
             path.unlink()
-        yield folder
+        shutil.rmtree(folder / _WAITING, ignore_errors=True)
+        held = Claim(folder, _find(folder, *_ALL) if overwrite else [])
+        try:
+            held.folder.mkdir(exist_ok=True)
+            yield held
+        finally:
+            shutil.rmtree(folder / _WAITING, ignore_errors=True)
 
 
 def _find(folder: pathlib.Path, *patterns: str) -> list[pathlib.Path]:

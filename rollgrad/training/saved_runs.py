@@ -12,7 +12,7 @@ from rollgrad._core import array_files, recipes
 from rollgrad._core.files import PathLike
 from rollgrad._core.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
-from rollgrad.training import run_folder, settings_flags
+from rollgrad.training import run_code, run_folder, settings_flags
 from rollgrad.training import settings as settings_module
 from rollgrad.training.settings import Settings
 from rollgrad.wrappers import Normalize, blueprint
@@ -59,6 +59,8 @@ def load_run(
 ) -> SavedRun:
     """Opens the folder of a run. It imports the modules that the run names.
 
+    A module that lies in the folder itself is refused, unless it has been imported already.
+
     Args:
         folder: The `out` of a run.
         best: Take the policy with the best evaluation in place of the last.
@@ -77,6 +79,10 @@ def load_run(
     path = run_folder.policy_path(folder, best=best, snapshot=snapshot)
     stored, given = Blueprint.read(path), list(map(Recipe.parse, wrappers))
     saved, saved_kwargs = _saved_settings(folder, stored, env)
+    named = run_code.modules_named(saved | ({} if env is None else {"env": None}))
+    named += [] if stored is None else [layer.recipe.module for layer in stored.layers]
+    asked = {"env": env if isinstance(env, str) else None, "wrapper": wrappers}
+    run_code.check(folder, named, allowed=run_code.modules_named(asked))
     changes = {"n_envs": len(env) if isinstance(env, BatchEnv) else n_envs}
     changes |= {"env": env} if isinstance(env, str) else {}  # type: ignore[dict-item]
     saved |= {name: value for name, value in changes.items() if value is not None}

@@ -62,5 +62,5 @@ def read(folder: PathLike) -> dict[str, Any]:
     flag_values = flags.FlagValues()
     define(flag_values)
     arguments = flag_files.expand([f"--flagfile={path}"], flag_values)
-    flag_values(["rollgrad", *arguments])
+    flag_values(["rollgrad", *(each.text for each in arguments)])
     return given(flag_values)

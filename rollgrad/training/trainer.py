@@ -25,6 +25,7 @@ from rollgrad.training import (
     _evaluation_env,
     _learner_choice,
     _learner_state,
+    _task,
     _watchdog,
     run_folder,
 )
@@ -74,7 +75,8 @@ def train(
             policy's first weights follow `keras.utils.set_random_seed`.
         out: A folder for the metrics, the checkpoint, the policy and the learning curve.
         resume: Go on from the checkpoint in `out`, or start if there is no run there yet.
-        overwrite: Replace the run in `out`. Other files there are kept.
+        overwrite: Replace the run in `out`, once the first iteration is done. Other files there
+            are kept.
         callbacks: Called after each iteration. One that returns true stops the run.
         env_spec: Converts observations, actions and rewards; `EnvSpec(env)` by default.
         value_network: For an algorithm that has one: see `learners.Critic`.
@@ -99,9 +101,9 @@ def train(
             raise ValueError("resume, overwrite and snapshot_every need out, the run's folder.")
         return trainer.run(None, callbacks, show_progress)
     trainer.check_can_be_saved()
-    with run_folder.claim(out, resume=resume, overwrite=overwrite) as folder:
-        trainer.resume_from(folder)
-        return trainer.run(folder, callbacks, show_progress)
+    with run_folder.claim(out, resume=resume, overwrite=overwrite) as claim:
+        trainer.resume_from(claim.folder)
+        return trainer.run(claim, callbacks, show_progress)
 
 
 class Trainer:
@@ -135,10 +137,13 @@ class Trainer:
         self._collector = self._make_collector(spec, learn=True)
         self._spec = self._collector.spec
         _check_trainable(policy)
+        policy_files.check_normalizes_once(policy, env)
         if eval_env is not None:
             if not options["eval_every"]:
                 raise ValueError("eval_env is for evaluations: also pass eval_every.")
             _evaluation_env.check_fits(env, eval_env)
+        elif options["eval_every"]:
+            _evaluation_env.check_writes_no_file(env.batch_core)
         if options["eval_every"] and options["segment_steps"]:
             _evaluation_env.check_is_apart(env, eval_env)
         self._eval_env = eval_env
@@ -164,7 +169,8 @@ class Trainer:
         _watchdog.warn_of_idle_layers((policy, self._value_network))
         self._watchdog = _watchdog.Watchdog(policy, self._spec, options)
         names = {"seed": self._seed, "learner": None if learner is None else type(learner).__name__}
-        self._run = Run(LiveState(variables, env, self._collector), options | names)
+        live = LiveState(variables, env, self._collector)
+        self._run = Run(live, options | names, _task.describe(env, policy, self._spec))
 
     def check_can_be_saved(self) -> None:
         if isinstance(self._policy, keras.Model):
@@ -184,16 +190,16 @@ class Trainer:
 
     def run(
         self,
-        folder: pathlib.Path | None,
+        claim: run_folder.Claim | None,
         callbacks: Sequence[Callable[[Progress], object]],
         show_progress: bool,
     ) -> TrainingResult:
         run, finish = self._run, getattr(self._learner, "finish", lambda: None)
         with contextlib.ExitStack() as stack:
             writer = eval_env = None
-            if folder is not None:
+            if claim is not None:
                 writer = RunWriter(
-                    folder, self._policy, self._env, self._spec, self._options["max_steps"]
+                    claim, self._policy, self._env, self._spec, self._options["max_steps"]
                 )
                 stack.callback(writer.close)
             if self._options["eval_every"]:
@@ -279,6 +285,7 @@ class Trainer:
         return getattr(self._learner, "value_network", None)
 
     def _evaluate(self, eval_env: _evaluation_env.EvaluationEnv) -> Evaluation:
+        eval_env.check_before_use()
         # Training goes on as it would have without, even in environments that share a generator.
         with global_random.left_as_found():
             try:

@@ -9,7 +9,7 @@ import numpy as np
 from rollgrad._core import spaces
 from rollgrad._core.recipes import Recipe
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv
+from rollgrad.batch_env import BatchEnv, task
 from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
@@ -40,11 +40,13 @@ class BatchWrapper(BatchEnv):
     keeps_observations = False
     runs_in_workers = True
     batch_recipe: Recipe  # How a run's folder makes it again.
+    batch_arguments: dict[str, str]  # What a resumed run compares.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
         others = {name: value for name, value in kwargs.items() if not isinstance(value, BatchEnv)}
         wrapper.batch_recipe = Recipe.of(cls, args[1:], others)
+        wrapper.batch_arguments = task.arguments_of(cls, args, kwargs)
         return wrapper
 
     def __init__(self, env: BatchEnv, observation_space: spaces.Space | None = None) -> None:

@@ -55,6 +55,7 @@ class EpisodeMonitor(BatchWrapper):
             raise ValueError(
                 f"info_keywords must be a list of names other than r, l and t: {info_keywords!r}."
             )
+        self.batch_arguments = {}  # It only watches, so a resumed run may log elsewhere.
         self._keywords = tuple(info_keywords)
         self.episode_returns: list[float] = []
         self.episode_lengths: list[int] = []
@@ -89,6 +90,10 @@ class EpisodeMonitor(BatchWrapper):
         if self._files:
             for slot, rows in by_slot.items():
                 self._files[slot].append(rows)
+
+    def follow_files(self, old: pathlib.Path, new: pathlib.Path) -> None:
+        """Goes on in the folder `new`, if it has logged in `old` so far. It moves no file."""
+        self._files = [file.in_folder(new) if file.is_in(old) else file for file in self._files]
 
     def get_state(self) -> Arrays:
         return {"file_sizes": np.array([file.size() for file in self._files], np.int64)}

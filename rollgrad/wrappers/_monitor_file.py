@@ -27,6 +27,13 @@ class MonitorFile:
         if self.size():
             self._read_header()
 
+    def is_in(self, folder: pathlib.Path) -> bool:
+        return self._path.parent.resolve() == folder.resolve()
+
+    def in_folder(self, folder: pathlib.Path) -> "MonitorFile":
+        """Returns the log of the same name there."""
+        return MonitorFile(folder / self._path.name, self._columns, self._env_id, self._own_start)
+
     def size(self) -> int:
         return self._path.stat().st_size if self._path.exists() else 0
 

@@ -241,4 +241,6 @@ def _set_gym_statistics(statistics: Arrays, env: Any) -> None:
         raise ValueError("The saved policy needs gym.wrappers.NormalizeObservation. Add it to env.")
     found = attributes.get_attr(env, GYM_STATISTICS)
     found.mean, found.var, found.count = (statistics[name] for name in ("mean", "var", "count"))
-    attributes.set_attr(env, "update_running_mean", False)
+    # NormalizeReward has a switch of the same name.
+    owner = next(each for each in attributes.layers(env) if hasattr(each, GYM_STATISTICS))
+    owner.update_running_mean = False
