@@ -25,6 +25,20 @@ def refuse(distribution: str) -> NoReturn:
     )
 
 
+def check_obeyed(action_space: Space, masks: np.ndarray, actions: np.ndarray) -> None:
+    """Raises if a callable policy, which no mask reaches, has made a forbidden raw choice."""
+    sizes = spaces.choice_sizes(action_space)
+    choices = np.reshape(actions, (len(masks), -1)).astype(np.intp)
+    are_allowed = np.take_along_axis(masks, choices + np.cumsum(sizes) - sizes, 1).all(axis=1)
+    if not are_allowed.all():
+        row = are_allowed.argmin()
+        raise ValueError(
+            f"The policy chose {actions[row].tolist()}, which the environment's action mask "
+            f"{masks[row].astype(int).tolist()} forbids. A callable cannot be masked: give a "
+            "policy with get_dist, or pass use_action_masks=False to let such choices through."
+        )
+
+
 def flatten(mask: Any) -> np.ndarray | None:
     """Puts the masks of a MultiDiscrete's parts end to end."""
     if isinstance(mask, tuple | list):

@@ -16,6 +16,9 @@ from rollgrad._core.checks import all_finite
 
 Parameters = Sequence[Any]
 
+# A value that is this near to a point, times one plus its size, counts as that point.
+SLACK = 1e-3
+
 _LOG_SQRT_TWO_PI = 0.5 * math.log(2 * math.pi)
 # Each try at a gamma variate succeeds 95 times in 100 or more, so all fail once in 10**8 draws.
 _N_TRIES = 6
@@ -70,18 +73,29 @@ class Normal(Family):
 
 
 class Uniform(Family):
-    """Of a lower and an upper bound. Equal ones give a constant, which has probability 1."""
+    """Of a lower and an upper bound."""
 
     def draw_noise(self, generator: np.random.Generator, n_steps: int) -> np.ndarray:
         return generator.random((n_steps, self.size), np.float32)
 
     def draw(self, xp: Any, parameters: Parameters, noise: Any) -> Any:
         low, high = parameters
-        return low + noise * (high - low)
+        return xp.minimum(low + noise * (high - low), high)
 
     def log_prob(self, parameters: Parameters, draws: np.ndarray) -> np.ndarray:
         low, high = parameters
-        return np.zeros_like(draws) - np.log(np.where(low == high, 1, high - low))
+        return np.where((low <= draws) & (draws <= high), -np.log(high - low), -np.inf)
+
+
+class Point(Uniform):
+    """Of its only value. It takes noise all the same, and leaves it unused."""
+
+    def draw(self, xp: Any, parameters: Parameters, noise: Any) -> Any:
+        return parameters[0] + 0 * noise
+
+    def log_prob(self, parameters: Parameters, draws: np.ndarray) -> np.ndarray:
+        (point,) = parameters
+        return np.where(np.abs(draws - point) <= SLACK * (1 + np.abs(point)), 0.0, -np.inf)
 
 
 class Bernoulli(Family):
@@ -140,6 +154,13 @@ class Categorical(Family):
         # A logit of -inf is fine, as long as its choice has a finite one.
         logits = parameters[0]
         return all_finite(logits) or all(all_finite(part.max(-1)) for part in self._split(logits))
+
+    def allowed(self, parameters: Parameters, choices: np.ndarray) -> np.ndarray:
+        """Returns the choices, with the likeliest in place of any whose logit is -inf."""
+        logits = np.broadcast_to(parameters[0], (len(choices), self.noise_size))
+        starts = np.cumsum(self.n_choices) - self.n_choices
+        is_forbidden = np.take_along_axis(logits, choices + starts, -1) == -np.inf
+        return np.where(is_forbidden, self.draw(np, [logits], 0), choices)
 
     def _split(self, values: Any) -> list[Any]:
         ends = itertools.accumulate(self.n_choices, initial=0)

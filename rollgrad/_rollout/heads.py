@@ -142,13 +142,16 @@ class Head:
         return draws, self._nest(actions)
 
     def take(self, parameters: Parameters, modes: Sequence[Any]) -> tuple[list[Any], Tree]:
-        """Returns what `sample` does, for given `[B, size]` actions."""
-        draws = []
+        """Returns what `sample` does, for given `[B, size]` actions, unless they are masked."""
+        draws, actions = [], []
         for (part, own, of_family, _), values in zip(self._places, modes, strict=True):
+            if isinstance(part.family, Categorical) and not part.bends:
+                values = part.family.allowed(parameters[of_family], values)
+            actions.append(part.as_action(values))
             draws.append(part.draws_of(parameters[own], values))
             if not part.family.is_sound(parameters[of_family], draws[-1]):
                 conversions.raise_not_finite(part.family.subject)
-        return draws, self._nest(list(map(Part.as_action, self.parts, modes)))
+        return draws, self._nest(actions)
 
     def finish(
         self, parameters: Parameters, draws: Sequence[Any], actions: Tree

@@ -132,7 +132,8 @@ class MinibatchUpdate:
             taken, scores = Data(*trees.take(tuple(data), minibatch.rows)), {}
             if call.policy is not None:
                 own = minibatch.spans(spans, call.policy.view.capabilities.is_recurrent)
-                scores = named(scoring.SCORING.over(call.policy, own, taken.inputs, taken.columns))
+                scored = scoring.SCORING.over(call.policy, own, taken.inputs, taken.columns)
+                scores = named(scoring.guard_support(call.policy, scored))
             if self._descent.critic is not None:
                 scores["values"] = self._descent.critic.values(minibatch)
             added = [added_losses.mean_over(each, taken.inputs) for each in adding]
@@ -199,7 +200,7 @@ class MinibatchUpdate:
             with added_losses.collecting(*(each.view.policy for each in call.networks)) as added:
                 if call.policy is not None:
                     scored = scoring.score_step(call.policy.view, (), features, *taken.columns)
-                    scores = named(scored[0])
+                    scores = named(scoring.guard_support(call.policy, scored[0]))
                 if call.critic is not None:
                     scores["values"] = call.critic.view.step(features, None, ())[0]
             return *self._loss(call, scores, taken, numbers), added_losses.total(added)

@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from rollgrad._core import records, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad._scoring.lanes import Spans
 from rollgrad._scoring.rows import columns_of
-from rollgrad.policies import PolicyLike, distributions, variables
-from rollgrad.policies.distributions import tfd
+from rollgrad.learners import _kl_formulas
+from rollgrad.policies import PolicyLike, distributions, supports, variables
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes, scoring
 
@@ -25,7 +24,7 @@ _MOST_NUMBERS = 2**22
 class TrustRegion:
     """A policy's distributions on a record, as they are now.
 
-    The divergence is analytic where TensorFlow Probability has a formula. Otherwise it is the mean
+    The divergence is analytic for the common families, and for choices. Otherwise it is the mean
     of `ratio - 1 - log(ratio)` at the record's actions, which is unbiased if this policy took them.
     """
 
@@ -67,7 +66,8 @@ class TrustRegion:
         arguments = Spans.of(batch), steps.observations, columns_of(steps)
         with tf.GradientTape(persistent=True) as outer:
             with tf.GradientTape() as inner:
-                divergence = tf.reduce_mean(_FROM_ITSELF.over(policy, *arguments)[0])
+                by_row = _FROM_ITSELF.over(policy, *arguments)
+                divergence = tf.reduce_mean(scoring.guard_support(policy, by_row)[0])
             gradients = [
                 each if each is None else tf.convert_to_tensor(each)
                 for each in inner.gradient(divergence, own)
@@ -96,22 +96,23 @@ class _Anchor:
             distributions.log_prob, actions=actions, unsquashed=unsquashed
         )
         self._log_probs, self._bounds = tf.stop_gradient(self._score(dist)), _bounds_of(dist)
-        try:
-            self._parts = {name: _constant(part) for name, part in _parts_of(dist).items()}
-        except NotImplementedError:
-            self._parts = {}
+        self._formulas = {
+            name: _kl_formulas.starting_from(part) for name, part in _parts_of(dist).items()
+        }
 
     def divergence_to(self, dist: Any) -> tf.Tensor:
         """Returns one for each row."""
+        found = self._divergence_to(dist)
+        return supports.guarded(found, dist) if tf.executing_eagerly() else found
+
+    def _divergence_to(self, dist: Any) -> tf.Tensor:
         bounds, parts = _bounds_of(dist), _parts_of(dist)
         if bounds and self._bounds and not all(map(_are_equal, bounds, self._bounds)):
             raise ValueError("The policies are squashed into different bounds; use equal ones.")
-        if len(bounds) == len(self._bounds) and parts.keys() == self._parts.keys():
-            try:
-                terms = [old.kl_divergence(parts[name]) for name, old in self._parts.items()]
+        if len(bounds) == len(self._bounds) and parts.keys() == self._formulas.keys():
+            terms = [formula(parts[name]) for name, formula in self._formulas.items()]
+            if all(each is not None for each in terms):
                 return tf.add_n([distributions.sum_by_row(each, 1) for each in terms])
-            except NotImplementedError:
-                pass
         log_ratios = self._score(dist) - self._log_probs
         return tf.math.expm1(log_ratios) - log_ratios
 
@@ -138,21 +139,3 @@ def _parts_of(dist: Any) -> dict[str, Any]:
     # One bijection on both sides leaves the divergence as it is.
     inner = dist.distribution if _bounds_of(dist) else dist
     return dict(trees.named_leaves(distributions.split(inner)))
-
-
-def _constant(value: Any) -> Any:
-    """Returns a distribution, or one of its parameters, cut off from any tape."""
-    is_whole = isinstance(value, distributions.SquashedNormal | tfd.JointDistribution)
-    # The formula for a transformed distribution would miss what is learned in its bijector.
-    if is_whole or (isinstance(value, tfp.bijectors.Bijector) and _may_learn(value)):
-        raise NotImplementedError
-    if isinstance(value, tfd.Distribution):
-        return value.copy(**{name: _constant(each) for name, each in value.parameters.items()})
-    is_deferred = isinstance(value, tfp.util.DeferredTensor) or hasattr(value, "trainable")
-    return tf.stop_gradient(value) if tf.is_tensor(value) or is_deferred else value
-
-
-def _may_learn(value: Any) -> bool:
-    if isinstance(value, tfp.bijectors.Bijector):
-        return any(map(_may_learn, tf.nest.flatten(dict(value.parameters))))
-    return not isinstance(value, np.ndarray | np.generic | int | float | str | tf.DType | None)

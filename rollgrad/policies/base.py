@@ -127,7 +127,7 @@ class Policy(keras.Model):
         dist = self.get_dist(features)
         actions = trees.map_leaves(tf.stop_gradient, actions)
         try:
-            return distributions.log_prob(dist, actions, self._batch_rank(features))
+            return distributions.score(dist, actions, self._batch_rank(features))
         except tf.errors.InvalidArgumentError as error:
             shapes = trees.map_leaves(lambda leaf: leaf.shape.as_list(), actions)
             raise ValueError(

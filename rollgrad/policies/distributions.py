@@ -1,6 +1,7 @@
 """What rollgrad asks of any TensorFlow Probability distribution over a batch of actions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -9,17 +10,17 @@ from gymnasium import spaces as gym_spaces
 
 from rollgrad._core import action_masks, spaces, trees
 from rollgrad._core.trees import Tree
+from rollgrad._rollout.families import SLACK
 from rollgrad._rollout.heads import EDGE
-from rollgrad.policies import squashing
+from rollgrad.policies import modes, squashing, structure, supports
+from rollgrad.policies.structure import IMPOSSIBLE, innermost, is_a, is_plain, tfd
 
-tfd = tfp.distributions
-
-# Stands in for a logit of -inf: its probability is exactly 0, and 0 times it is not NaN.
-IMPOSSIBLE = -1e30
-MODES = ("mode", "_mode")
+# With more choices than this, an estimate stands in for asking a user's class about each.
+_MOST_LISTED = 64
+_SLACK_IN_16_BITS = 0.1
 
 
-class SquashedNormal(tfd.TransformedDistribution):  # type: ignore[name-defined]
+class SquashedNormal(tfd.TransformedDistribution):
     """A diagonal Normal pushed through a tanh and stretched over `low .. high`."""
 
     def __init__(self, normal: Any, low: Any, high: Any) -> None:
@@ -51,7 +52,7 @@ class SquashedNormal(tfd.TransformedDistribution):  # type: ignore[name-defined]
         raise NotImplementedError("A squashed Normal has no analytic entropy.")
 
 
-class MultiCategorical(tfd.Independent):  # type: ignore[name-defined]
+class MultiCategorical(tfd.Independent):
     """Independent choices, whose logits stand side by side in the last axis."""
 
     def __init__(self, flat_logits: tf.Tensor, sizes: tuple[int, ...]) -> None:
@@ -69,6 +70,20 @@ class MultiCategorical(tfd.Independent):  # type: ignore[name-defined]
 
     def _batch_shape_tensor(self) -> tf.Tensor:
         return tf.shape(self.flat_logits)[:-1]
+
+
+class _Preferring(tfd.Categorical):
+    """A masked Categorical that keeps a user's mode wherever that is allowed."""
+
+    preferred: Callable[[], tf.Tensor]
+
+    def _mode(self) -> tf.Tensor:
+        logits = self.logits_parameter()
+        is_preferred = tf.equal(
+            tf.cast(self.preferred(), tf.int32)[..., None], list(range(logits.shape[-1]))
+        )
+        raised = tf.where(is_preferred & (logits > IMPOSSIBLE), -IMPOSSIBLE, logits)
+        return tf.cast(tf.argmax(raised, -1), self.dtype)
 
 
 def diagonal_normal(mean: tf.Tensor, std: tf.Tensor) -> Any:
@@ -96,7 +111,9 @@ def join(parts: Tree) -> Any:
 
 def split(dist: Any) -> Tree:
     """The inverse of `join`. A distribution whose parts depend on each other stays whole."""
-    if not isinstance(dist, tfd.JointDistributionSequential | tfd.JointDistributionNamed):
+    if not is_plain(dist, tfd.JointDistributionSequential, tfd.JointDistributionNamed):
+        return dist
+    if structure.has_own(dist, "mode") or structure.has_own(dist, "entropy"):
         return dist
     model = dist.model
     parts = list(model.values()) if isinstance(model, dict) else list(model)
@@ -110,16 +127,52 @@ def with_action_masks(dist: Any, masks: tf.Tensor | None) -> Any:
     """Takes the choices that `masks` forbids out of a categorical distribution."""
     if masks is None:
         return dist
-    if isinstance(dist, MultiCategorical):
+    if is_plain(dist, MultiCategorical):
         return MultiCategorical(tf.where(masks, dist.flat_logits, IMPOSSIBLE), tuple(dist.sizes))
-    if isinstance(dist, tfd.Independent):
-        inner = with_action_masks(dist.distribution, masks)
-        return tfd.Independent(inner, dist.reinterpreted_batch_ndims)
-    if not isinstance(dist, tfd.Categorical):
-        action_masks.refuse(type(dist).__name__)
-    logits = tf.cast(dist.logits_parameter(), tf.float32)
-    masks = tf.reshape(masks, tf.shape(logits))
-    return tfd.Categorical(logits=tf.where(masks, logits, IMPOSSIBLE), dtype=dist.dtype)
+    inner = innermost(dist)
+    if not isinstance(inner, tfd.Categorical):
+        action_masks.refuse(type(inner).__name__)
+    logits = tf.cast(structure.listed(inner).logits_parameter(), tf.float32)
+    logits = tf.where(tf.reshape(masks, tf.shape(logits)), logits, IMPOSSIBLE)
+    if modes.is_users(dist):
+        masked = _Preferring(logits, dtype=dist.dtype)
+        masked.preferred = lambda: modes.most_likely(dist)
+    else:
+        masked = tfd.Categorical(logits, dtype=dist.dtype)
+    return masked if inner is dist else tfd.Independent(masked, dist.event_shape.rank)
+
+
+def scorable(dist: Any) -> Any:
+    """Returns the same distribution, in a form whose `log_prob` fits the samples of any engine."""
+    if (point := _point_of(dist)) is not None:
+        # Two runs of a network round apart, and a point has no width to take that up.
+        slack = SLACK if point.dtype.size > 2 else _SLACK_IN_16_BITS
+        widened = tfd.Deterministic(point, atol=slack, rtol=slack)
+        return tfd.Independent(widened, dist.event_shape.rank)
+    if is_plain(dist, tfd.MixtureSameFamily):
+        # A mixture draws from its Categorical, but scores by that one's bare logits.
+        held = dist.mixture_distribution, dist.components_distribution
+        gate, components = structure.listed(held[0]), scorable(held[1])
+        is_same = gate is held[0] and components is held[1]
+        return dist if is_same else tfd.MixtureSameFamily(gate, components)
+    if is_plain(dist, tfd.Independent, tfd.TransformedDistribution):
+        if (inner := scorable(dist.distribution)) is dist.distribution:
+            return dist
+        if is_a(dist, tfd.Independent):
+            return tfd.Independent(inner, dist.reinterpreted_batch_ndims)
+        return tfd.TransformedDistribution(inner, dist.bijector)
+    return dist
+
+
+def _point_of(dist: Any) -> tf.Tensor | None:
+    """Returns the only value of a distribution over real numbers, if it has but one."""
+    inner = innermost(dist)
+    if is_plain(inner, tfd.Deterministic, tfd.VectorDeterministic) and inner.dtype.is_floating:
+        return tf.convert_to_tensor(inner.loc)
+    if is_plain(inner, tfd.TransformedDistribution):
+        point = _point_of(inner.distribution)
+        return None if point is None else inner.bijector.forward(point)
+    return None
 
 
 def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree]:
@@ -141,14 +194,16 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree
 
 def choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
     """Is `choose` for one of the parts that `split` gives, without the stop to the gradient."""
+    if not modes.is_users(part) and (point := _point_of(part)) is not None:
+        return point, None
     bent = squashing.peel(part)
     if bent is not None and bent.kind is not None:
-        has_own_mode = not squashing.is_plain(part, object, MODES)
-        if deterministic and (has_own_mode or _is_mixture_of_betas(bent.inner)):
-            return (action := _mode(part)), tf.zeros_like(action)  # Scoring inverts it.
+        if deterministic and modes.is_users(part):
+            action = modes.most_likely(part)
+            return action, tf.zeros_like(action)  # Scoring inverts it.
         before = choose_part(bent.inner, seed, deterministic)[0]
         return bent.forward(before), before
-    action = _mode(part) if deterministic else part.sample(seed=seed)
+    action = modes.most_likely(part) if deterministic else part.sample(seed=seed)
     n_choices = _n_choices(part)
     if n_choices is not None:
         # NaN logits sample one past the end. In range, they show as a NaN log-probability.
@@ -156,29 +211,43 @@ def choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
     return tuple(action) if type(action) is list else action, None
 
 
-def _is_mixture_of_betas(dist: Any) -> bool:
-    components = getattr(innermost(dist), "components_distribution", None)
-    return isinstance(innermost(components), tfd.SigmoidBeta)
-
-
 def act(
     dist: Any, deterministic: bool, seed: Any = None, batch_rank: int = 1
 ) -> tuple[Tree, tf.Tensor]:
     """Returns an action for each row, as a constant, and its log-probability."""
     actions, unsquashed = choose(dist, deterministic, seed)
-    return actions, log_prob(dist, actions, batch_rank, unsquashed)
+    return actions, score(dist, actions, batch_rank, unsquashed)
+
+
+def score(dist: Any, actions: Tree, batch_rank: int = 1, unsquashed: Tree = None) -> tf.Tensor:
+    """Is `log_prob` for a policy gradient, which it refuses where the weights move the support."""
+    return supports.guarded(log_prob(dist, actions, batch_rank, unsquashed), dist)
 
 
 def log_prob(dist: Any, actions: Tree, batch_rank: int = 1, unsquashed: Tree = None) -> tf.Tensor:
     """Returns one log-probability for each row, summed over the parts of its action."""
 
     def of_part(part: Any, action: Tree, before: Any = None) -> tf.Tensor:
+        if is_plain(part, tfd.JointDistribution):
+            return of_joint(part, action)
+        part = scorable(part)
         bent = None if before is None else squashing.peel(part)
         if bent is None or bent.kind is None:
             return sum_by_row(part.log_prob(_conform(part, action)), batch_rank)
         shaped = (_conform(part, each, tf.float32) for each in (action, before))
         inner, slopes = (sum_by_row(x, batch_rank) for x in squashing.log_prob(bent, *shaped))
         return inner - slopes
+
+    def of_joint(joint: Any, action: Tree) -> tf.Tensor:
+        """Its own `log_prob` would broadcast parts of unlike shapes against each other."""
+        values, terms = structure.in_walking_order(joint, _conform(joint, action)), []
+
+        def note(part: Any) -> Tree:
+            terms.append(of_part(part, value := _conform(part, next(values))))
+            return value
+
+        structure.walk(joint, note)
+        return tf.add_n(terms)
 
     given = (actions,) if unsquashed is None else (actions, unsquashed)
     return tf.add_n(
@@ -192,11 +261,23 @@ def entropy(dist: Any, log_probs: tf.Tensor) -> tf.Tensor:
     The estimate is `-log p(a)` times a ratio that equals 1 but has the gradient of `log p(a)`.
     For `a` drawn from `dist`, its value and its derivatives are unbiased.
     """
-    try:
-        parts = [_analytic_entropy(part) for part in trees.leaves(split(dist))]
-    except (NotImplementedError, ValueError):  # Joint distributions raise the latter.
+    if (parts := exact_entropies(dist)) is None:
         return -log_probs * tf.exp(log_probs - tf.stop_gradient(log_probs))
     return tf.add_n([sum_by_row(part, log_probs.shape.rank) for part in parts])
+
+
+def exact_entropies(dist: Any) -> list[tf.Tensor] | None:
+    """Returns the entropy of each part; or `None`, unless each has a formula that holds for it."""
+    try:
+        return [_exact_entropy(part) for part in trees.leaves(split(dist))]
+    except (NotImplementedError, ValueError):  # Joint distributions raise the latter.
+        return None
+
+
+def listed_if_few(dist: Any) -> Any:
+    """Is `structure.listed`, where that takes little time."""
+    is_few = is_plain(dist, tfd.Distribution) or (structure.n_choices(dist) or 0) <= _MOST_LISTED
+    return structure.listed(dist) if is_few else dist
 
 
 def normal_moments(dist: Any, n_rows: Any) -> tuple[tf.Tensor, tf.Tensor]:
@@ -206,15 +287,17 @@ def normal_moments(dist: Any, n_rows: Any) -> tuple[tf.Tensor, tf.Tensor]:
         while (bent := squashing.peel(part)) is not None and bent.kind is not None:
             part = bent.inner
         part = innermost(part)
-        size = squashing.sample_shape(part)[1:].num_elements() if _is_normal(part) else None
+        size = structure.sample_shape(part)[1:].num_elements() if is_normal(part) else None
         for found, moment in zip(columns, (part.mean, part.stddev) if size else (), strict=False):
             found.append(tf.cast(tf.reshape(moment(), (n_rows, size)), tf.float32))
     means, stds = (found[-1] if len(found) <= 2 else tf.concat(found, 1) for found in columns)
     return means, stds
 
 
-def _is_normal(dist: Any) -> bool:
-    return isinstance(dist, tfd.Normal | tfd.MultivariateNormalDiag)
+def is_normal(dist: Any) -> bool:
+    """Says whether it is a diagonal Normal with the `mean()` and the `stddev()` that it gives."""
+    is_kind = isinstance(dist, tfd.Normal | tfd.MultivariateNormalDiag)
+    return is_kind and not structure.is_outdated(dist, "stddev")
 
 
 def check_fits(dist: Any, space: spaces.Space, n_rows: int) -> None:
@@ -240,7 +323,9 @@ def check_fits(dist: Any, space: spaces.Space, n_rows: int) -> None:
 
 
 def _check_kind(part: Any, leaf: Any, name: str) -> None:
-    inner = innermost(part)
+    inner = part
+    while is_a(inner, tfd.Independent):
+        inner = inner.distribution
     if isinstance(leaf, gym_spaces.Box):
         if leaf.dtype.kind == "f" and part.dtype.is_integer:
             raise _misfit(leaf, f"{name} is a choice, where a real number is needed")
@@ -261,42 +346,47 @@ def _misfit(space: spaces.Space, problem: str) -> ValueError:
     )
 
 
-def innermost(dist: Any) -> Any:
-    return innermost(dist.distribution) if isinstance(dist, tfd.Independent) else dist
-
-
 def _n_choices(dist: Any) -> int | None:
-    inner = innermost(dist)
-    return inner.logits_parameter().shape[-1] if isinstance(inner, tfd.Categorical) else None
+    return structure.n_choices(innermost(dist))
 
 
-def _analytic_entropy(dist: Any) -> tf.Tensor:
-    inner = innermost(dist)
-    if type(inner) is not tfd.Categorical:
+def _exact_entropy(dist: Any) -> tf.Tensor:
+    """Returns terms that sum to it, in each row."""
+    if structure.is_outdated(dist, "entropy"):
+        if (plain := listed_if_few(dist)) is dist:
+            raise NotImplementedError
+        return _exact_entropy(plain)
+    if structure.has_own(dist, "entropy"):
         return dist.entropy()
-    # Fewer operations than TensorFlow Probability's own, which guards each against -inf.
-    logits = tf.cast(inner.logits_parameter(), tf.float32)
-    log_probs = tf.nn.log_softmax(tf.maximum(logits, IMPOSSIBLE))
-    return -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
+    if is_a(dist, tfd.Independent):
+        return _exact_entropy(dist.distribution)
+    if (point := _point_of(dist)) is not None:
+        return tf.zeros_like(point)
+    if isinstance(dist, tfd.Categorical):
+        # Fewer operations than TensorFlow Probability's own, which guards each against -inf.
+        logits = tf.cast(dist.logits_parameter(), tf.float32)
+        log_probs = tf.nn.log_softmax(tf.maximum(logits, IMPOSSIBLE))
+        return -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=-1)
+    if not _wraps_faithfully(dist):
+        raise NotImplementedError
+    return dist.entropy()
 
 
-def _mode(dist: Any) -> tf.Tensor:
-    if isinstance(beta := innermost(dist), tfd.SigmoidBeta):
-        # The logit of the Beta's mode, or of its mean where it peaks at a bound.
-        first, second = beta.concentration1, beta.concentration0
-        peaks = tf.cast((first > 1) & (second > 1), beta.dtype)
-        return tf.math.log(first - peaks) - tf.math.log(second - peaks)
-    try:
-        return dist.mode()
-    except NotImplementedError:
-        pass
-    try:
-        return dist.mean()
-    except NotImplementedError:
-        raise ValueError(
-            f"A {type(dist).__name__} has neither a mode nor a mean, so the policy cannot act "
-            "deterministically. Let it sample."
-        ) from None
+def _wraps_faithfully(dist: Any) -> bool:
+    """Says whether the entropy that a wrapper works out from what it holds is right."""
+    if isinstance(dist, tfd.JointDistribution):
+        return False
+    if is_a(dist, tfd.TransformedDistribution):
+        steps = structure.steps(dist.bijector)
+        if not all(is_plain(step, tfp.bijectors.Bijector) for step in steps):
+            return False
+        if structure.is_discrete(dist.distribution):  # It would add the slope, as for a density.
+            return all(isinstance(step, tfp.bijectors.Shift) for step in steps)
+    return all(
+        not structure.is_outdated(each, "entropy")
+        and (structure.has_own(each, "entropy") or _wraps_faithfully(each))
+        for each in structure.held_by(dist)
+    )
 
 
 def _conform(part: Any, action: Tree, dtype: Any = None) -> Tree:
@@ -306,7 +396,7 @@ def _conform(part: Any, action: Tree, dtype: Any = None) -> Tree:
     # A reshape refuses the wrong number of values, where log_prob would broadcast them.
     shape = tf.concat([part.batch_shape_tensor(), part.event_shape_tensor()], 0)
     shaped = tf.reshape(tf.cast(action, dtype or part.dtype), shape)
-    return tf.ensure_shape(shaped, squashing.sample_shape(part))
+    return tf.ensure_shape(shaped, structure.sample_shape(part))
 
 
 def sum_by_row(values: tf.Tensor, batch_rank: int) -> tf.Tensor:

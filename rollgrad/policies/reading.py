@@ -9,9 +9,8 @@ import tensorflow as tf
 
 from rollgrad._core import spaces, trees
 from rollgrad._rollout import families, heads
-from rollgrad.policies import distributions, squashing
-from rollgrad.policies.distributions import tfd
-from rollgrad.policies.squashing import is_plain
+from rollgrad.policies import distributions, modes, squashing, structure
+from rollgrad.policies.structure import is_a, is_plain, tfd
 
 Shape = tuple[int, ...]
 
@@ -56,14 +55,13 @@ def read(dist: Any, action_space: spaces.Space, choice_dtype: Any = None) -> Rea
 
 
 def _has_plain_mode(dist: Any, part: heads.Part) -> bool:
-    is_normal = isinstance(part.family, families.Normal) and is_plain(
-        dist, object, distributions.MODES
-    )
-    return is_normal or isinstance(part.family, families.Categorical | families.Bernoulli)
+    kinds = families.Normal, families.Categorical, families.Bernoulli, families.Point
+    return isinstance(part.family, kinds) and not modes.is_users(dist)
 
 
 def _read_part(dist: Any, choice_dtype: Any) -> tuple[heads.Part, list[tf.Tensor]]:
-    found = squashing.sample_shape(dist)[1:]
+    dist = distributions.scorable(dist)
+    found = structure.sample_shape(dist)[1:]
     if not found.is_fully_defined():
         raise UnknownFamilyError(f"{_name(dist)} whose shape is known only when it runs")
     shape, dtype = tuple(found), np.dtype(dist.dtype.as_numpy_dtype)
@@ -89,7 +87,7 @@ def _read_family(dist: Any, shape: Shape) -> tuple[Callable[[int], Any], list[tf
     def flat(*values: Any) -> list[tf.Tensor]:
         return [_flat(each, shape) for each in values]
 
-    if isinstance(dist, distributions.MultiCategorical):
+    if is_plain(dist, distributions.MultiCategorical):
         sizes = tuple(dist.sizes)
         return lambda size: families.Categorical(size, sizes), [dist.flat_logits]
     if is_plain(dist, tfd.Independent):
@@ -97,7 +95,9 @@ def _read_family(dist: Any, shape: Shape) -> tuple[Callable[[int], Any], list[tf
     if is_plain(dist, tfd.Normal):
         return families.Normal, flat(dist.loc, dist.scale)
     if is_plain(dist, tfd.MultivariateNormalDiag):
-        mean, std = dist.loc, dist.parameters.get("scale_diag")
+        # A subclass's parameters are those of its own constructor.
+        given = dist.parameters if type(dist) is tfd.MultivariateNormalDiag else {}
+        mean, std = dist.loc, given.get("scale_diag")
         std = dist.stddev() if std is None else tf.abs(std)
         return families.Normal, flat(0.0 if mean is None else mean, std)
     if is_plain(dist, tfd.SigmoidBeta):
@@ -105,7 +105,7 @@ def _read_family(dist: Any, shape: Shape) -> tuple[Callable[[int], Any], list[tf
     if is_plain(dist, tfd.Uniform):
         return families.Uniform, flat(dist.low, dist.high)
     if is_plain(dist, tfd.Deterministic):
-        return families.Uniform, flat(dist.loc, dist.loc)
+        return families.Point, flat(dist.loc)
     if is_plain(dist, tfd.Bernoulli):
         return families.Bernoulli, flat(dist.logits_parameter())
     if is_plain(dist, tfd.Categorical) and (n := (logits := dist.logits_parameter()).shape[-1]):
@@ -118,7 +118,7 @@ def _read_family(dist: Any, shape: Shape) -> tuple[Callable[[int], Any], list[tf
 def _read_mixture(dist: Any, shape: Shape) -> tuple[Callable[[int], Any], list[tf.Tensor]]:
     logits, components = dist.mixture_distribution.logits_parameter(), dist.components_distribution
     n_components, n_axes = logits.shape[-1], len(shape) - dist.event_shape.rank
-    is_nested = isinstance(distributions.innermost(components), tfd.MixtureSameFamily)
+    is_nested = is_a(structure.innermost(components), tfd.MixtureSameFamily)
     if n_components is None or is_nested:
         raise UnknownFamilyError(f"{_name(dist)} of mixtures, or of an unknown number of parts")
     groups, n_groups = (*shape[:n_axes], n_components), math.prod(shape[:n_axes])

@@ -7,15 +7,11 @@ import math
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-import tensorflow_probability as tfp
 
 from rollgrad._rollout.heads import EDGE
+from rollgrad.policies import structure
+from rollgrad.policies.structure import is_plain, sample_shape, tfb, tfd
 
-tfd, tfb = tfp.distributions, tfp.bijectors
-
-SAMPLING = ("sample", "_sample_n", "log_prob", "_log_prob", "_prob")
-_MAPPING = ("forward", "_forward", "inverse", "_inverse")
-_OURS = ("tensorflow_probability.", "tensorflow.", "rollgrad.")
 # An action that is this near to its squashed value, as a share of the bounds, came from it.
 _NEAR = 1e-5
 
@@ -40,30 +36,28 @@ class Bent(NamedTuple):
         return bent * _like(self.scale, values) + _like(self.shift, values)
 
 
-def is_plain(value: Any, kind: Any, methods: tuple[str, ...] = SAMPLING) -> bool:
-    """Says whether a distribution or a bijector is of a kind, with none of a user's `methods`."""
-    return isinstance(value, kind) and not any(
-        name in vars(owner)
-        for owner in type(value).__mro__
-        if not owner.__module__.startswith(_OURS)
-        for name in methods
-    )
+class LogitOfBeta(tfd.SigmoidBeta):
+    """What stands before the sigmoid of a Beta, whose mode it keeps."""
 
 
 def peel(dist: Any) -> Bent | None:
     """Takes the last bend, and any shifts and scales after it, off a distribution."""
     if is_plain(dist, tfd.Beta):
-        return Bent(tfd.SigmoidBeta(dist.concentration1, dist.concentration0), "sigmoid", 0.0, 1.0)
+        return Bent(LogitOfBeta(dist.concentration1, dist.concentration0), "sigmoid", 0.0, 1.0)
     if is_plain(dist, tfd.Independent):
-        bent = peel(dist.distribution)
-        return bent and bent._replace(inner=dist.copy(distribution=bent.inner))
+        bent, n_axes = peel(dist.distribution), dist.reinterpreted_batch_ndims
+        return bent and bent._replace(inner=tfd.Independent(bent.inner, n_axes))
     if is_plain(dist, tfd.MixtureSameFamily):
         bent, rank = peel(dist.components_distribution), dist.event_shape.rank
         if bent is None or any(tf.convert_to_tensor(x).shape.rank > rank for x in bent[2:]):
             return None  # Each component may have bounds of its own.
         return bent._replace(inner=tfd.MixtureSameFamily(dist.mixture_distribution, bent.inner))
     if is_plain(dist, tfd.TransformedDistribution) and dist.dtype.is_floating:
-        return _peel_steps(dist, _steps(dist.bijector))
+        steps = structure.steps(dist.bijector)
+        only_moves = all(is_plain(step, tfb.Shift, tfb.Identity) for step in steps)
+        # A slope changes a density, but not the probability of a choice.
+        if only_moves or not structure.is_discrete(dist.distribution):
+            return _peel_steps(dist, steps)
     return None
 
 
@@ -102,13 +96,6 @@ def _like(value: Any, model: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.convert_to_tensor(value), model.dtype)
 
 
-def _steps(bijector: Any) -> list[Any]:
-    """Returns the links of a chain, in the order in which they are applied."""
-    if is_plain(bijector, tfb.Chain, _MAPPING):
-        return [step for link in reversed(bijector.bijectors) for step in _steps(link)]
-    return [bijector]
-
-
 def _peel_steps(dist: Any, steps: list[Any]) -> Bent | None:
     shift, scale, inner = tf.zeros((), dist.dtype), tf.ones((), dist.dtype), dist.distribution
 
@@ -117,18 +104,18 @@ def _peel_steps(dist: Any, steps: list[Any]) -> Bent | None:
 
     while steps:
         step = steps.pop()
-        if is_plain(step, tfb.Shift, _MAPPING):
+        if is_plain(step, tfb.Shift):
             shift, scale = then(step.shift, 1)
-        elif is_plain(step, tfb.Scale, _MAPPING):
+        elif is_plain(step, tfb.Scale):
             shift, scale = then(0, tf.exp(step.log_scale) if step.scale is None else step.scale)
-        elif is_plain(step, (tfb.Tanh, tfb.Sigmoid), _MAPPING):
+        elif is_plain(step, tfb.Tanh, tfb.Sigmoid):
             if getattr(step, "low", None) is not None:
                 shift, scale = then(step.low, step.high - step.low)
             if steps:
                 inner = tfd.TransformedDistribution(inner, tfb.Chain(steps[::-1]))
             kind = "tanh" if isinstance(step, tfb.Tanh) else "sigmoid"
             return Bent(inner, kind, shift, scale) if _has_shape_of(inner, dist) else None
-        elif not is_plain(step, tfb.Identity, _MAPPING):
+        elif not is_plain(step, tfb.Identity):
             return None
     bent = peel(inner) if _has_shape_of(inner, dist) else None
     if bent is None:
@@ -139,7 +126,3 @@ def _peel_steps(dist: Any, steps: list[Any]) -> Bent | None:
 def _has_shape_of(inner: Any, dist: Any) -> bool:
     """A bijector's parameters may have more rows than the distribution that it maps."""
     return sample_shape(inner).is_compatible_with(sample_shape(dist))
-
-
-def sample_shape(dist: Any) -> tf.TensorShape:
-    return dist.batch_shape.concatenate(dist.event_shape)

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, forks, global_random, graphs, hyperparameters, seeding
+from rollgrad._core import (
+    action_masks,
+    checks,
+    forks,
+    global_random,
+    graphs,
+    hyperparameters,
+    seeding,
+)
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad._rollout import streams
@@ -40,7 +48,8 @@ class Collector:
     Args:
         env: The batch. To step it by hand after a collection, reset it first.
         policy: A `Policy`; any object with `get_dist(features)`; or a callable from features to
-            `(action, log_prob, entropy)`, which is taped step by step and sees no action masks.
+            `(action, log_prob, entropy)`, which is taped step by step. It sees no action masks,
+            and a choice that one forbids is an error.
         env_spec: Converts observations, actions and rewards; `EnvSpec(env)` by default.
         seed: An integer or a tuple of them. Episode `k` takes its reset seed and its action noise
             from `(seed, k)`, and `k` counts on from call to call. Without it, the batch's own
@@ -303,13 +312,17 @@ class Collector:
         default_max_steps: int | None,
         keep_observations: bool = True,
     ) -> Plan:
+        # A callable is only held to masks, so those that no policy could obey are left unread.
+        reads_masks = policy.view.capabilities.has_dist or action_masks.can_be_masked(
+            self.env.action_space
+        )
         return Plan(
             n_episodes,
             len(self.env),
             self._max_steps or default_max_steps or _NEVER,
             seeding.as_tuple(seed),
             keep_infos=self._keep_infos,
-            use_action_masks=self._use_action_masks and policy.view.capabilities.has_dist,
+            use_action_masks=self._use_action_masks and reads_masks,
             keep_observations=keep_observations,
             info_keywords=self._info_keywords,
             first_episode=first_episode,

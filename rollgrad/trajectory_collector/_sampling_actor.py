@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import conversions, graphs, spaces, trees
+from rollgrad._core import action_masks, conversions, graphs, spaces, trees
 from rollgrad._core.conversions import Conversions
 from rollgrad._core.trees import Tree
 from rollgrad._rollout.actors import Paused
@@ -73,6 +73,8 @@ class SamplingActor:
             for each in (actions, unsquashed)
         )
         conversions.check_raw_actions(self._policy.spec.action_space, actions)
+        if masks is not None and not self._policy.view.capabilities.has_dist:
+            action_masks.check_obeyed(self._policy.spec.action_space, masks, actions)
         tick = {"actions": actions, "log_probs": log_probs, "unsquashed_actions": unsquashed}
         self._ticks.append(tick)
         return self._conversions.convert_action(actions)
@@ -125,7 +127,7 @@ def _sample(
 ) -> tuple[Any, Any]:
     dist, state = view.step(features, masks, state)
     actions, unsquashed = distributions.choose(dist, deterministic, tf.ensure_shape(seed, [2]))
-    log_probs = distributions.log_prob(dist, actions, unsquashed=unsquashed)
+    log_probs = distributions.score(dist, actions, unsquashed=unsquashed)
     entropies = distributions.entropy(dist, log_probs) if with_entropy else None
     return (actions, unsquashed, log_probs, entropies), state
 

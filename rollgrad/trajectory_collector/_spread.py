@@ -92,6 +92,7 @@ class Spread:
         scores = graphs.with_gradient(
             policy.values(), lambda _: list(map(tf.constant, arrays)), self._backward
         )
+        scores = scoring.guard_support(policy, scores)
         narrowness = next(filter(None, (each.narrowness for each in scored.values())), None)
         return remote_records.completed(stripped, self), scores, narrowness
 

@@ -47,7 +47,7 @@ class TapedActor:
         if isinstance(self._inner, HeadActor):
             dist, taken = distributions.with_action_masks(inner.engine.dist, masks), inner.latest()
             raw, unsquashed = taken["actions"], taken["unsquashed_actions"]
-            log_probs = distributions.log_prob(dist, raw, unsquashed=unsquashed)
+            log_probs = distributions.score(dist, raw, unsquashed=unsquashed)
             self._scores.append((log_probs, distributions.entropy(dist, log_probs)))
         else:
             self._scores.append(inner.scores)

@@ -100,12 +100,12 @@ class PoliciesTest(parameterized.TestCase):
     )
     def test_deterministic_copy_is_independent(self, make):
         policy = make()
-        mean = policy.get_dist(FEATURES).mean()
-        policy(FEATURES)
+        with policy.evaluation_mode():
+            mode = policy(FEATURES)[0]
         copy = policy.get_deterministic_copy()
         self.assertFalse(policy.deterministic)
         param_utils.set_flat_params(policy, 0 * param_utils.get_flat_params(policy))
-        np.testing.assert_allclose(copy(FEATURES)[0], mean, rtol=1e-6)
+        np.testing.assert_allclose(copy(FEATURES)[0], mode, rtol=1e-6)
 
     def test_subclass_keeps_its_arguments_in_a_copy_and_in_a_file(self):
         class Shifted(policies.Policy):

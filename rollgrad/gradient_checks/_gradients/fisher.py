@@ -19,7 +19,7 @@ def mean_kl(
 ) -> tf.Tensor:
     """Returns `KL(old || new)`, averaged over the batch's steps. Only `new` gets a gradient.
 
-    It is analytic where TensorFlow Probability has a formula. Otherwise it is the mean of
+    It is analytic for the common families, and for choices. Otherwise it is the mean of
     `ratio - 1 - log(ratio)` at the batch's actions, which is unbiased if `old_policy` took them.
     """
     return TrustRegion(old_policy, records.record_of(batch)).mean_kl(new_policy)

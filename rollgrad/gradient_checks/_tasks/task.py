@@ -12,7 +12,6 @@ from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._gradients import sampling
 from rollgrad.policies import Policy, PolicyLike, distributions
-from rollgrad.policies.distributions import tfd
 from rollgrad.policies.view import PolicyView
 
 
@@ -70,7 +69,7 @@ class Task(gym.Env[Any, Any]):
     def _normal_moments(self, policy: PolicyLike, features: Any) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a Normal policy's float64 means and standard deviations, a row for each input."""
         dist = self._distribution(policy, features)
-        if not isinstance(distributions.innermost(dist), tfd.Normal | tfd.MultivariateNormalDiag):
+        if not distributions.is_normal(distributions.innermost(dist)):
             raise ValueError(
                 f"The closed form of {type(self).__name__} holds for a diagonal Normal policy, "
                 f"but this one gives a {type(dist).__name__}."

@@ -52,11 +52,12 @@ class Scorer:
         scored = known or context.constants_of(
             lambda: self._forward(weights, _CHUNK_ROWS), jit_compile=self.jit_compile
         )
-        return graphs.with_gradient(
+        scores = graphs.with_gradient(
             weights,
             lambda _: [masked(self.batch.masks > 0, each) for each in scored[:2]],
             lambda weights, upstream: self._backward(weights, upstream, scored),
         )
+        return scoring.guard_support(self.policy, scores)
 
     def _backward(self, weights: Sequence[Any], upstream: Sequence[Any], scored: Scored) -> Any:
         # An entropy that the loss ignores costs nothing, and cannot turn `0 * inf` into NaN.
