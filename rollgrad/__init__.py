@@ -4,7 +4,16 @@ Modules load at first use, so `import rollgrad` does not import TensorFlow.
 """
 
 import importlib
+import os
+import sys
 from types import ModuleType
+
+# ONNX Runtime reads this once, when it loads, and otherwise queues events for upload. Every worker
+# and job imports this package before it. If the user's program did not, the rest can be stopped.
+if "ORT_DISABLE_TELEMETRY" not in os.environ:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    if "onnxruntime" in sys.modules:
+        sys.modules["onnxruntime"].disable_telemetry_events()
 
 __version__ = "0.1.0"
 
