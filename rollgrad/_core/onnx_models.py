@@ -1,6 +1,7 @@
 """From a TensorFlow graph to an ONNX model."""
 
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -10,25 +11,11 @@ import numpy as np
 import onnx
 import tensorflow as tf
 import tf2onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
-from rollgrad._core import graphs
+from rollgrad._core import graphs, onnx_operations
 
 _OPSET = 18
-# Each step is what it makes, what it takes, an operation and its attributes. `x` and `y` are given.
-_ONE = [("float", "Constant", {"value_float": 1.0}), ("one", "float", "x", "CastLike", {})]
-_STEPS: dict[str, list[Any]] = {
-    "Erfc": [*_ONE, ("erf", "x", "Erf", {}), ("result", "one", "erf", "Sub", {})],
-    "Expm1": [*_ONE, ("exp", "x", "Exp", {}), ("result", "exp", "one", "Sub", {})],
-    "BroadcastArgs": [
-        ("first", "x", "Cast", {"to": onnx.TensorProto.INT64}),
-        ("second", "y", "Cast", {"to": onnx.TensorProto.INT64}),
-        ("zeros", "first", "ConstantOfShape", {}),
-        ("both", "zeros", "second", "Expand", {}),
-        ("shape", "both", "Shape", {}),
-        ("result", "shape", "x", "CastLike", {}),
-    ],
-}
 
 
 class ConversionError(ValueError):
@@ -41,14 +28,17 @@ def convert(graph: graphs.Graph, inputs: Sequence[str], outputs: Sequence[str]) 
         tf.TensorSpec(spec.shape, spec.dtype, f"input_{i}") for i, spec in enumerate(graph.specs)
     ]
     function = tf.function(lambda *tensors: graph.flat(tensors), autograph=False)
+    lacking: set[str] = set()
+    mend = functools.partial(onnx_operations.mend, lacking)
     try:
         with tf.init_scope(), _quiet():
-            model, _ = tf2onnx.convert.from_function(function, specs, opset=_OPSET)
+            model, _ = tf2onnx.convert.from_function(
+                function, specs, opset=_OPSET, custom_rewriter=[mend]
+            )
     except Exception as error:
         raise ConversionError(" ".join(str(error).split())[:300]) from error
-    _fill_gaps(model.graph)
-    if missing := sorted({node.op_type for node in _nodes(model.graph) if _is_unknown(node)}):
-        raise ConversionError(f"it lacks the operation {', '.join(missing)}")
+    if lacking := lacking or {node.op_type for node in _nodes(model.graph) if _is_unknown(node)}:
+        raise ConversionError(f"it lacks the operation {', '.join(sorted(lacking))}")
     names = dict(zip((spec.name for spec in specs), inputs, strict=True))
     _rename(model.graph, names, outputs)
     return model
@@ -103,19 +93,6 @@ def _nodes(graph: onnx.GraphProto) -> list[Any]:
 
 def _is_unknown(node: Any) -> bool:
     return not onnx.defs.has(node.op_type, node.domain)
-
-
-def _fill_gaps(whole: onnx.GraphProto) -> None:
-    """Writes out the operations in `_STEPS`, which tf2onnx lacks."""
-    for graph in list(_graphs(whole)):
-        for index in reversed(range(len(graph.node))):
-            if (steps := _STEPS.get(graph.node[index].op_type)) is None:
-                continue
-            node = graph.node.pop(index)
-            names = dict(zip("xy", node.input, strict=False)) | {"result": node.output[0]}
-            for *values, operation, attributes in reversed(steps):
-                made, *taken = (names.get(each, f"{node.output[0]}/{each}") for each in values)
-                graph.node.insert(index, helper.make_node(operation, taken, [made], **attributes))
 
 
 def _rename(graph: onnx.GraphProto, inputs: dict[str, str], outputs: Sequence[str]) -> None:
