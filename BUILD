@@ -10,9 +10,11 @@ exports_files(["LICENSE"])
 
 # The part of _core that needs TensorFlow.
 GRAPHS = [
+    "rollgrad/_core/agreement.py",
     "rollgrad/_core/graph_spaces.py",
     "rollgrad/_core/graphs.py",
     "rollgrad/_core/onnx_models.py",
+    "rollgrad/_core/onnx_operations.py",
     "rollgrad/_core/recomputing.py",
 ]
 

@@ -1,20 +1,19 @@
 """Functions traced once and then called with little overhead."""
 
+import contextlib
 import functools
 import hashlib
-import itertools
 import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context, record
 
-from rollgrad._core import forks
+from rollgrad._core import forks, graph_digests
 
-# They hold names that differ from trace to trace, or follow from the rest.
-_INCIDENTAL = ("_gradient_op_type", "_output_shapes", "_class")
 # By then, reading variables one by one has taken as long as tracing a graph of it does.
 _OFTEN = 24
 
@@ -89,26 +88,48 @@ class Graph:
     @functools.cached_property
     def operations(self) -> set[str]:
         """The kinds of operation in it, at any depth."""
-        return {node.op for node in self._nodes()}
+        return {node.op for node in graph_digests.nodes_of(self._definition())}
+
+    @functools.cached_property
+    def forward_digest(self) -> bytes:
+        """It is equal for two traces of the same computation, whatever their layers are named."""
+        return graph_digests.of_definition(self._definition(), [x.name for x in self.outputs])
 
     @functools.cached_property
     def digest(self) -> bytes:
-        """It is equal for two traces of the same computation, whatever their layers are named."""
-        graph = self.concrete.graph
-        numbers = {operation.name: i for i, operation in enumerate(graph.get_operations())}
-        digest = hashlib.sha256(str([numbers[each.op.name] for each in self.outputs]).encode())
-        for node in self._nodes():
-            sources = (name.lstrip("^").partition(":") for name in node.input)
-            digest.update(f"{node.op}{[(numbers.get(n, n), i) for n, _, i in sources]}".encode())
-            for name in sorted(node.attr.keys() - _INCIDENTAL):
-                digest.update(name.encode() + node.attr[name].SerializeToString())
-        return digest.digest()
+        """The same, where the derivatives are equal too.
 
-    def _nodes(self) -> Iterator[Any]:
-        definition = self.concrete.graph.as_graph_def()
-        yield from definition.node
-        for function in definition.library.function:
-            yield from function.node_def
+        A custom gradient is Python code that the graph only names, so it is traced here.
+        """
+        forward, custom = self.forward_digest, graph_digests.custom_gradients(self._definition())
+        if not custom:
+            return forward
+        with tf.init_scope():
+            # Held, so that no other object gets the id of one that it captured.
+            self._product = product = Graph(self._differentiate, (self.specs, self.outputs))
+        captured = [x for x in product._captured if not any(x is y for y in self._captured)]
+        # A custom gradient of a custom gradient makes the digest unique, by its name.
+        deeper = graph_digests.custom_gradients(product._definition()) - custom
+        rest = str([*map(id, captured), *sorted(deeper)]).encode()
+        return hashlib.sha256(forward + product.forward_digest + rest).digest()
+
+    def is_same_as(self, other: "Graph") -> bool:
+        """Says whether it computes the same, from the very same captured variables and tensors."""
+        ours, theirs = (list(map(id, each.concrete.captured_inputs)) for each in (self, other))
+        return ours == theirs and self.digest == other.digest
+
+    def _differentiate(self, inputs: list[tf.Tensor], upstream: list[tf.Tensor]) -> list[Any]:
+        sources = [*(each for each in inputs if each.dtype.is_floating), *self.concrete.variables]
+        pairs = zip(self.flat(inputs), upstream, strict=True)
+        real = [pair for pair in pairs if pair[0].dtype.is_floating]
+        try:
+            found = tf.gradients([y for y, _ in real], sources, [up for _, up in real])
+        except LookupError:  # An operation has no gradient, so neither has the graph.
+            return []
+        return [each if each is None else tf.convert_to_tensor(each) for each in found]
+
+    def _definition(self) -> Any:
+        return self.concrete.graph.as_graph_def()
 
 
 class Reader:
@@ -155,6 +176,17 @@ def with_gradient(
     return call(*inputs)
 
 
+@contextlib.contextmanager
+def eagerly_with_tapes() -> Iterator[None]:
+    """Leaves any graph that is being traced, and lets tapes record, which `init_scope` stops."""
+    with tf.init_scope():
+        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()  # Private calls of TensorFlow's.
+        try:
+            yield
+        finally:
+            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
+
+
 def unconverted(function: Function) -> Function:
     """Keeps a caller's AutoGraph, which is slow and noisy, out of a function and all it calls."""
     return tf.autograph.experimental.do_not_convert(function)
@@ -185,7 +217,7 @@ def _imported(
     functions, suffix = definition.library.function, uuid.uuid4().hex
     # TensorFlow would take a function of this process for one of the same name.
     names = {each.signature.name: f"{each.signature.name}_{suffix}" for each in functions}
-    for node in itertools.chain(definition.node, *(each.node_def for each in functions)):
+    for node in graph_digests.nodes_of(definition):
         node.op = names.get(node.op, node.op)
         for value in node.attr.values():
             for called in [value.func] if value.HasField("func") else value.list.func:

@@ -9,6 +9,7 @@ import numpy as np
 from rollgrad._core import conversions, trees
 from rollgrad._core.errors import PolicyNotFiniteError
 from rollgrad._core.trees import Tree
+from rollgrad._core.visits import Rows, Visits
 from rollgrad._rollout import heads, noise
 
 
@@ -45,6 +46,9 @@ class Actor(Protocol):
 
     def finish(self) -> dict[str, Tree]:
         """Returns the record's `actions` and `log_probs`, for all the rows acted on, in turn."""
+
+    def visited(self) -> Rows:
+        """Returns the features and the state's leaves for a sample of those rows, or `()`."""
 
 
 class Engine(Protocol):
@@ -116,12 +120,14 @@ class HeadActor:
     convert_action: Callable[[Tree], Tree]
     deterministic: bool
     make_states: type[SlotStates] = SlotStates
+    n_visits: int = 0
 
     def begin(self, n_slots: int) -> None:
         self.engine.begin(n_slots)
         self._noise = noise.NoiseRing(self.head, n_slots)
         self._states = self.make_states(self.engine.first_state, n_slots)
         self._ticks: list[tuple[Any, ...]] = []
+        self._visits = Visits(self.n_visits)
 
     def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None:
         if not self.deterministic:
@@ -143,6 +149,8 @@ class HeadActor:
 
     def act(self, observations: Tree, masks: np.ndarray | None) -> Tree:
         features, states, head = self.featurize(observations), self._states, self.head
+        if self.n_visits:
+            self._visits.note(features, *states.live)
         parameters, states.live = self.engine(features, states.live)
         if masks is not None:
             parameters = head.masked(parameters, masks)
@@ -157,6 +165,9 @@ class HeadActor:
             raise
         self._ticks.append((parameters, draws, actions))
         return self.convert_action(actions)
+
+    def visited(self) -> Rows:
+        return self._visits.sample()
 
     def latest(self) -> dict[str, Tree]:
         """Returns what `finish` does, for the latest tick alone."""

@@ -1,12 +1,13 @@
 """Runs the rollout loop on a batch's groups and joins what they return."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rollgrad._core.records import EpisodeBatch
+from rollgrad._core.visits import Rows
 from rollgrad._rollout import blas, loop, stages
 from rollgrad._rollout.actors import Actor
 from rollgrad._rollout.schedule import Plan
@@ -15,12 +16,15 @@ from rollgrad.batch_env import BatchEnv
 Job = Callable[[Any], Any]
 # Stands in for `backend.run`. It also takes what makes the job again, for a new worker.
 Runner = Callable[[Job, Callable[[], Job]], list[Any]]
+# Takes the rows that each group's actor visited. If it raises, no wrapper hears of the episodes.
+Check = Callable[[Sequence[Rows]], None]
 
 
 class Share(NamedTuple):
     episodes: np.ndarray
     batch: EpisodeBatch | None
     reports: list[Any]
+    visited: Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +36,12 @@ class _Job:
     def __call__(self, group: Any) -> Share:
         around = stages.Stages(group, self.layers)
         batch = loop.run_episodes(around.top, self.actor, self.plan)
-        return Share(self.plan.episodes_of(group.layout), batch, around.report())
+        visited = () if batch is None else self.actor.visited()
+        return Share(self.plan.episodes_of(group.layout), batch, around.report(), visited)
 
 
 def roll_out(
-    env: BatchEnv, actor: Actor, plan: Plan, *, runner: Runner | None, learn: bool
+    env: BatchEnv, actor: Actor, plan: Plan, *, runner: Runner | None, learn: bool, check: Check
 ) -> EpisodeBatch:
     """Returns the plan's episodes in order.
 
@@ -47,12 +52,14 @@ def roll_out(
         runner: Sends the actor to the environments. Without one it stays here, and each step goes
             to them.
         learn: Whether wrappers may update their statistics afterwards.
+        check: It may refuse the episodes.
     """
     job = _Job(stages.Layers.of(env, plan.use_action_masks), actor, plan)
     with blas.one_thread():
         results = runner(job, lambda: job) if runner else [job(env.batch_core.backend)]
-    episodes, batches, reports = zip(*results, strict=True)
+    episodes, batches, reports, visited = zip(*results, strict=True)
     del results
+    check(visited)
     stages.hand_in(env, reports, learn=learn)
     if len(batches) == 1 and len(batches[0]) == plan.n_episodes:
         return batches[0]

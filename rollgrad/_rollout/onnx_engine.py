@@ -1,6 +1,7 @@
 """A policy's traced step on ONNX Runtime, which workers run without TensorFlow."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -49,8 +50,17 @@ class OnnxEngine:
     first_state: Sequence[np.ndarray]
     gives_modes: bool
 
+    @functools.cached_property
+    def _session(self) -> Any:
+        return self.model.start(self.values)
+
+    def outputs_for(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Returns the model's outputs for any rows of features and of the state's leaves."""
+        named = dict(zip(self.model.inputs, inputs, strict=True))
+        return self._session.run(self.model.outputs, named)
+
     def begin(self, n_slots: int) -> None:
-        self._session, self._n_slots = self.model.start(self.values), n_slots
+        self._n_slots = n_slots
         self._n_parameters = len(self.model.outputs) - len(self.first_state)
         self._shared: dict[int, np.ndarray] = {}
         self._bound: _Bound | None = None
@@ -62,9 +72,7 @@ class OnnxEngine:
         if is_full and self._bound is not None:
             outputs = self._bound(inputs)
         else:
-            outputs = self._session.run(
-                self.model.outputs, dict(zip(self.model.inputs, inputs, strict=True))
-            )
+            outputs = self.outputs_for(inputs)
             # The very same arrays at each step tell the actor that they need no row for each.
             for place in self.model.shared:
                 outputs[place] = self._shared.setdefault(place, outputs[place])

@@ -81,6 +81,7 @@ class Segments:
         *,
         runner: dispatch.Runner | None,
         learn: bool,
+        check: dispatch.Check,
     ) -> tuple[EpisodeBatch, dict[str, int]]:
         """Also returns, for each cause, how many open episodes were started afresh."""
         layers, after = stages.Layers.of(env, plan.use_action_masks), uuid.uuid4().hex
@@ -102,7 +103,8 @@ class Segments:
                     else [call(env.batch_core.backend, self._kept)]
                 )
             answers = [answers[i] if each == _DONE else each for i, each in enumerate(new)]
-        batches, standings, actions, reports, losses = zip(*answers, strict=True)
+        batches, standings, actions, reports, losses, visited = zip(*answers, strict=True)
+        check(visited)
         stages.hand_in(env, reports, learn=learn)
         batch = batches[0]
         if len(batches) > 1:

@@ -13,6 +13,7 @@ import numpy as np
 from rollgrad._core import spaces, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
+from rollgrad._core.visits import Rows
 from rollgrad._rollout.actors import Actor, Paused
 from rollgrad._rollout.loop import Rollout, Slots
 from rollgrad._rollout.schedule import Plan, Upcoming
@@ -44,6 +45,7 @@ class Segment(NamedTuple):
     actions: The leaves of what the environments were told, `[slots, ticks, ...]`.
     reports: Of the stages.
     lost: For each cause, how many open episodes were started afresh.
+    visited: The actor's sample of its rows.
     """
 
     batch: EpisodeBatch
@@ -51,6 +53,7 @@ class Segment(NamedTuple):
     actions: tuple[np.ndarray, ...]
     reports: list[Any]
     lost: dict[str, int]
+    visited: Rows
 
 
 class Stream:
@@ -116,7 +119,8 @@ class Stream:
         self._paused = actor.pause()
         lost, self._lost, self._has_replayed = self._lost, {}, False
         self._marks = self._read_marks()
-        return Segment(batch, self._standing(), self._diary.actions(), self._stages.report(), lost)
+        standing, actions, reports = self._standing(), self._diary.actions(), self._stages.report()
+        return Segment(batch, standing, actions, reports, lost, actor.visited())
 
     def _standing(self) -> Standing:
         state = self._slots

@@ -191,7 +191,7 @@ class _AsPolicy:
         self.network = network
         is_recurrent = hasattr(network, "get_values_and_state")
         layers = variables.layers_in(network)
-        is_pure = isinstance(network, keras.Layer) and all(map(_is_stock, layers))
+        is_pure = isinstance(network, keras.Layer) and all(map(variables.is_stock, layers))
         self.capabilities = Capabilities(is_recurrent=is_recurrent, is_pure=is_pure)
 
     def initial_state(self, batch_size: Any) -> Any:
@@ -203,13 +203,6 @@ class _AsPolicy:
     def get_dist_and_state(self, features: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
         values, state = self.network.get_values_and_state(tf.cast(features, tf.float32), state)
         return _as_values(values), state
-
-
-def _is_stock(layer: Any) -> bool:
-    """Says whether it runs no code of the user's, which might read anything."""
-    parts = type(layer), getattr(layer, "activation", None) or keras.activations.linear
-    is_ours = all(getattr(x, "__module__", "").startswith(("keras.", "rollgrad.")) for x in parts)
-    return is_ours and not isinstance(layer, keras.layers.Lambda)
 
 
 def _as_values(outputs: tf.Tensor) -> tf.Tensor:

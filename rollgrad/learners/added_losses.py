@@ -75,7 +75,5 @@ def _step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Te
     return [tf.fill(tf.shape(features)[:1], total(added))], state
 
 
-# What layers add is no part of a trace's digest, and is a mean over a chunk's rows.
-_ADDED = row_passes.Pass(
-    "added losses", _step, carries_state=False, follows_digest=False, may_pad=False
-)
+# What layers add is a mean over a chunk's rows.
+_ADDED = row_passes.Pass("added losses", _step, carries_state=False, may_pad=False)

@@ -14,8 +14,18 @@ from rollgrad.native_envs._protocol import NativeEnv
 
 Step = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
+_FIXED = int | float | str | None | np.generic | spaces.Space | tf.Variable
 
-class CartPole(NativeEnv):
+
+class _Classic(NativeEnv):
+    @property
+    def is_pure(self) -> bool:
+        """A subclass may read anything, and an array may be changed in place."""
+        is_ours = type(self).__module__ == __name__
+        return is_ours and all(isinstance(each, _FIXED) for each in vars(self).values())
+
+
+class CartPole(_Classic):
     """CartPole-v1: the cart and pole of Barto, Sutton and Anderson (1983)."""
 
     max_episode_steps = 500
@@ -55,7 +65,7 @@ class CartPole(NativeEnv):
         return states, tf.ones_like(speed), off_track | has_fallen
 
 
-class Pendulum(NativeEnv):
+class Pendulum(_Classic):
     """Pendulum-v1: swing a rod upright with a weak motor."""
 
     max_episode_steps = 200
@@ -86,7 +96,7 @@ class Pendulum(NativeEnv):
         return states, -costs, tf.zeros_like(spin, tf.bool)
 
 
-class _Valley(NativeEnv):
+class _Valley(_Classic):
     """The car in a valley of Moore (1990)."""
 
     goal_position: float
@@ -142,7 +152,7 @@ class MountainCarContinuous(_Valley):
         return states, rewards, has_arrived
 
 
-class Acrobot(NativeEnv):
+class Acrobot(_Classic):
     """Acrobot-v1: two links of unit mass, length and inertia, as in Sutton and Barto's book."""
 
     max_episode_steps = 500

@@ -30,6 +30,14 @@ class NativeEnv:
     reset_noise_size: int = 0
     render_mode: str | None = None
 
+    @property
+    def is_pure(self) -> bool:
+        """Whether it reads only variables, and attributes that are never changed in place.
+
+        Its graphs are then not compared with it, and stepping by hand uses them too.
+        """
+        return False
+
     def reset(self, generator: np.random.Generator) -> Any:
         """Returns one episode's first state: a vector of numbers, drawn with NumPy."""
         raise NotImplementedError

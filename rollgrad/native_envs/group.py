@@ -1,21 +1,20 @@
 """The `"tensorflow"` backend: a batch of states, and one `NativeEnv` that steps them."""
 
-import functools
 import warnings
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core.graphs import Graph, any_rows
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env.backends import attributes, protocol
 from rollgrad.batch_env.backends.protocol import Infos, Layout, Outcome, Result
-from rollgrad.native_envs import _classic_control
+from rollgrad.native_envs import _classic_control, calls
 from rollgrad.native_envs._protocol import NativeEnv
+from rollgrad.native_envs.dynamics import Dynamics
 
 
 def make(
@@ -40,26 +39,18 @@ class NativeGroup(protocol.LocalBackend):
     """Steps from Python, for every actor but `xla`, which reads `env` and compiles it whole.
 
     Attributes:
-        graphs: Compiled functions that have the environment's attributes frozen into them.
-        users_graphs: The same for a user's `tf.function`s, which cannot be traced again from here.
+        dynamics: The environment's graphs.
+        users_graphs: The user's `tf.function`s that collect. They cannot be traced again from here.
     """
 
     def __init__(self, env: NativeEnv, n_slots: int) -> None:
         self.env = env
         self.layout = Layout(n_slots, env.observation_space, env.action_space)
         self._generators = [np.random.default_rng(0)] * n_slots
-        self._states = first_states(env, self._generators)
+        self._states = calls.first_states(env, self._generators)
         self._ages = np.zeros(n_slots, np.int64)
-        self._graphs: dict[Hashable, Any] = {}
-        self._compiled_with: list[Any] = []
+        self.dynamics = Dynamics(env, self._states)
         self.users_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
-
-    @property
-    def graphs(self) -> dict[Hashable, Any]:
-        values = [*vars(self.env).values()]
-        if list(map(id, values)) != list(map(id, self._compiled_with)):
-            self._graphs, self._compiled_with = {}, values
-        return self._graphs
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
@@ -69,17 +60,18 @@ class NativeGroup(protocol.LocalBackend):
         for slot, seed in zip(slots.tolist(), seeds, strict=True):
             if seed is not None:
                 self._generators[slot] = np.random.default_rng(seed)
-        self._states[slots] = first_states(self.env, [self._generators[slot] for slot in slots])
+        self._states[slots] = calls.first_states(
+            self.env, [self._generators[slot] for slot in slots]
+        )
         self._ages[slots] = 0
-        (observations,) = self._run(_observe, self._states[slots])
-        return observations, [{} for _ in slots]
+        return self.dynamics.observe(self._states[slots]), [{} for _ in slots]
 
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
         noise = np.zeros((len(slots), self.env.noise_size), np.float32)
         if self.env.noise_size:
             noise[:] = [self._generators[slot].random(self.env.noise_size) for slot in slots]
-        self._states[slots], observations, rewards, terminated = self._run(
-            _step_and_observe, self._states[slots], actions, noise
+        self._states[slots], observations, rewards, terminated = self.dynamics.step(
+            self._states[slots], actions, noise
         )
         self._ages[slots] += 1
         truncated = self._ages[slots] >= (self.env.max_episode_steps or np.inf)
@@ -102,83 +94,4 @@ class NativeGroup(protocol.LocalBackend):
         return self.env
 
     def close(self) -> None:
-        self._graphs.clear()
-
-    def _run(self, function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
-        cache = self.graphs
-        if function not in cache:
-            cache[function] = Graph(functools.partial(function, self.env), any_rows(arrays))
-        return [np.array(result) for result in cache[function](*arrays)]
-
-
-def first_states(env: NativeEnv, generators: Sequence[np.random.Generator]) -> np.ndarray:
-    if "reset" not in _ways_to_reset(env):
-        noise = [generator.random(env.reset_noise_size) for generator in generators]
-        return np.array(reset_from_noise(env, tf.constant(np.array(noise, np.float32))))
-    states = np.array([env.reset(generator) for generator in generators], np.float32)
-    if states.ndim != 2:
-        raise ValueError(
-            f"{type(env).__name__}.reset must return a vector, got {states.shape[1:]}."
-        )
-    return states
-
-
-def reset_from_noise(env: NativeEnv, noise: tf.Tensor) -> tf.Tensor:
-    """Calls `env.reset_from_noise`, and checks what it gives."""
-    if "reset_from_noise" not in _ways_to_reset(env):
-        raise ValueError(
-            f"{type(env).__name__} has no way to reset from tensors. Add reset_from_noise(self, "
-            "noise), which turns [B, reset_noise_size] uniform numbers into [B, state size] first "
-            "states, and set reset_noise_size."
-        )
-    states = _checked(env, "first states", env.reset_from_noise(noise), (None,), tf.float32)
-    if states.shape[0] not in (None, noise.shape[0]):
-        raise ValueError(
-            f"{type(env).__name__} gave first states of shape {states.shape}; it must give a row "
-            f"for each of the noise's {noise.shape[0]}."
-        )
-    return tf.ensure_shape(states, (noise.shape[0], None))
-
-
-def observe(env: NativeEnv, states: tf.Tensor) -> tf.Tensor:
-    """Calls `env.observe`, and checks what it gives."""
-    space = env.observation_space
-    return _checked(env, "observations", env.observe(states), space.shape, space.dtype)
-
-
-def step(
-    env: NativeEnv, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor
-) -> list[tf.Tensor]:
-    """Calls `env.step`, and checks what it gives."""
-    next_states, rewards, terminated = env.step(states, actions, noise)
-    return [
-        _checked(env, "states", next_states, states.shape[1:], tf.float32),
-        _checked(env, "rewards", rewards, (), tf.float32),
-        _checked(env, "terminated flags", terminated, (), tf.bool),
-    ]
-
-
-def _ways_to_reset(env: NativeEnv) -> set[str]:
-    """Only the latest class to define one counts: an inherited one would give the old states."""
-    owners = [each for each in (env, *type(env).__mro__) if each is not NativeEnv]
-    ways = (vars(owner).keys() & {"reset", "reset_from_noise"} for owner in owners)
-    return next(filter(None, ways), set())
-
-
-def _observe(env: NativeEnv, states: tf.Tensor) -> list[tf.Tensor]:
-    return [observe(env, states)]
-
-
-def _step_and_observe(env: NativeEnv, *arguments: tf.Tensor) -> list[tf.Tensor]:
-    states, rewards, terminated = step(env, *arguments)
-    return [states, observe(env, states), rewards, terminated]
-
-
-def _checked(env: NativeEnv, name: str, values: Any, shape: Any, dtype: Any) -> tf.Tensor:
-    values = tf.convert_to_tensor(values)
-    if not values.shape.is_compatible_with((None, *shape)):
-        raise ValueError(
-            f"{type(env).__name__} gave {name} of shape {values.shape}; it must be "
-            f"{(None, *shape)}, with the batch first."
-        )
-    return tf.cast(values, dtype)
+        self.dynamics.graphs.clear()

@@ -6,17 +6,17 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import action_masks as masks_module
-from rollgrad._core import files, graph_spaces, graphs, onnx_models, spaces, trees
+from rollgrad._core import agreement, files, graph_spaces, graphs, onnx_models, spaces, trees
 from rollgrad._core.files import PathLike
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import distributions, tracing
+from rollgrad.policies import distributions
 from rollgrad.policies.protocols import PolicyLike
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.wrappers import BatchWrapper, GraphStage
 
-_N_PROBES = 5
+_N_PROBES = 64
 
 
 def export_policy(
@@ -87,13 +87,13 @@ class _Step:
         features = view.features_of(self._spec).in_graph(trees.leaves(in_order))
         # The file's state is the distance from the first, so that zeros start any episode.
         first = tf.nest.flatten(view.initial_state(1))
-        state = tf.nest.pack_sequence_as(self._first, list(map(tf.add, offsets, first)))
+        state = tf.nest.pack_sequence_as(self._first, list(map(_moved, offsets, first)))
         dist, state = view.step(
             features, inputs[-1] if self._has_masks else self._masks(raw), state
         )
         chosen = trees.with_keys_of(self._acted, distributions.choose(dist, deterministic=True)[0])
         actions = trees.map_leaves(graph_spaces.as_action, self._acted, chosen)
-        offsets = tuple(map(tf.subtract, tf.nest.flatten(state), first))
+        offsets = tuple(map(_distance, tf.nest.flatten(state), first))
         return trees.leaves((actions, *after, offsets))
 
     def _masks(self, raw: Tree) -> tf.Tensor | None:
@@ -102,6 +102,14 @@ class _Step:
         parts = trees.leaves(raw[masks_module.KEY])
         flat = [tf.reshape(each, (-1, each.shape[1:].num_elements())) for each in parts]
         return tf.concat([tf.cast(each, tf.float32) for each in flat], axis=1) != 0
+
+
+def _moved(distance: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    return distance != first if first.dtype == tf.bool else distance + first
+
+
+def _distance(state: tf.Tensor, first: tf.Tensor) -> tf.Tensor:
+    return state != first if first.dtype == tf.bool else state - first
 
 
 def _stage_of(wrapper: BatchWrapper) -> GraphStage:
@@ -129,7 +137,7 @@ def _check(content: bytes, step: _Step, expected: list[Any], rounding: float) ->
         found = session.run(step.outputs, dict(zip(step.inputs, step.example, strict=True)))
     except Exception as error:  # Its errors share no other base.
         raise ValueError(f"ONNX Runtime cannot run the exported policy: {error}") from None
-    if not tracing.are_close(expected, found, 10 * rounding):
+    if not agreement.are_close(expected, found, 10 * rounding):
         raise ValueError(
             "The exported policy would act otherwise than the policy: none is written."
         )

@@ -14,6 +14,7 @@ _lock = threading.RLock()
 _in_force: contextvars.ContextVar[Sequence[tuple[Any, Any]]] = contextvars.ContextVar(
     "substitutions", default=()
 )
+_innermost: contextvars.ContextVar["Reads"] = contextvars.ContextVar("reads")
 
 
 class Reads(keras.StatelessScope):
@@ -24,10 +25,19 @@ class Reads(keras.StatelessScope):
             may be on a caller's tape.
     """
 
-    def __init__(self, pairs: Sequence[tuple[Any, Any]] = (), **options: Any) -> None:
-        super().__init__([pair for pair in pairs if isinstance(pair[0], keras.Variable)], **options)
+    def __init__(self, pairs: Sequence[tuple[Any, Any]] = ()) -> None:
+        own = [pair for pair in pairs if isinstance(pair[0], keras.Variable)]
+        super().__init__(own, collect_losses=True)
         self.found: dict[int, Any] = {}
         self.written: list[Any] = []
+
+    def __enter__(self) -> "Reads":
+        self._token = _innermost.set(self)
+        return super().__enter__()
+
+    def __exit__(self, *details: Any) -> None:
+        _innermost.reset(self._token)
+        super().__exit__(*details)
 
     def get_current_value(self, variable: Any) -> Any:
         self.found[id(variable)] = variable
@@ -72,8 +82,13 @@ def tracing_with(sources: Sequence[Any], values: Sequence[tf.Tensor]) -> Iterato
 @contextlib.contextmanager
 def collecting_losses() -> Iterator[list[tf.Tensor]]:
     """Yields a list that gets what layers add to the loss. A trace's values stay in place."""
-    with Reads(_in_force.get(), collect_losses=True) as scope:
+    with Reads(_in_force.get()) as scope:
         yield scope.losses
+
+
+def added_losses() -> list[tf.Tensor]:
+    """Returns what layers have added to the loss so far, under the `Reads` that is open."""
+    return list(map(tf.convert_to_tensor, _innermost.get().losses))
 
 
 def _override_reads(stack: contextlib.ExitStack, variable: Any, value: Any) -> None:

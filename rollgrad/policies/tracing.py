@@ -1,21 +1,24 @@
 """A policy as a pure function of its variables' values, and the check that it still is that."""
 
+import contextlib
 import re
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import graphs, trees
+from rollgrad._core import agreement, graphs, trees
+from rollgrad._core.recomputing import Recomputing
 from rollgrad.policies import distributions, substitution, variables
 from rollgrad.policies.distributions import tfd
 
 _WRITES = re.compile(r"Assign\w*VariableOp|ResourceScatter\w+|RngReadAndSkip")
-# How far two runs of one network may differ, as a share of its largest output.
-_ROUNDING = {tf.float32: 1e-4, tf.float16: 2e-2, tf.bfloat16: 1e-1}
+
+# Features, and a state for them.
+Arguments = tuple[tf.Tensor, Any]
 
 
 class UntraceableError(Exception):
@@ -27,27 +30,34 @@ class Trace:
 
     Args:
         view: A `PolicyView`.
-        features: A few rows, on which the graph is compared with the policy.
+        arguments: The rows on which the graph is compared with the policy. Without a state, they
+            get the one after a first step.
 
     Attributes:
         sources: The Keras variables, bare variables and eager tensors that the step reads.
-        cache: For whatever else is derived from this trace, or from another with its digest.
-        own_cache: For what the digest does not decide.
+        cache: For whatever is derived from this trace, or from another with its digest.
+        left_engines: By name, those that computed it wrongly, each with the cause.
         rounding: What share of a value its least precise dtype may lose in a network.
+        probe_arguments: The rows on which it was last compared.
+        digest: It is equal for policies that differ only in their values.
     """
 
-    def __init__(self, view: Any, features: tf.Tensor) -> None:
+    def __init__(self, view: Any, arguments: Arguments) -> None:
         self.cache: dict[Hashable, Any] = {}
-        self.own_cache: dict[Hashable, Any] = {}
-        self._features, self._state = features, view.initial_state(len(features))
+        self.left_engines: dict[str, str] = {}
+        features, state = arguments
+        self.probe_arguments = features, view.first_state(features) if state is None else state
         self.sources: list[Any] = []
         self._reader = graphs.Reader()
         self._actions: trees.Tree = None
-        _, reads, watched = self._run_eagerly(view, watches=True)
+        with tf.GradientTape() as tape, substitution.Reads() as reads:
+            self._observe(view, *self.probe_arguments[::-1])
         self._add([*reads.found.values()])
-        self._add(watched or (), unless=map(variables.as_tf, self.sources))
+        self._add(tape.watched_variables(), unless=map(variables.as_tf, self.sources))
+        self._read = _identities(reads, tape)
+        examples = graphs.any_rows(self.probe_arguments[::-1])
         for _ in range(2):
-            self._probe, found = self._trace(view, self._observe, graphs.any_rows(self._arguments))
+            self._probe, found = self._trace(view, self._observe, examples)
             if not self._add(found):
                 break
         else:
@@ -58,11 +68,12 @@ class Trace:
         ]:
             raise UntraceableError(f"it changes a variable ({written[0]})")
         operations = self._probe.concrete.graph.get_operations()
-        self.rounding = rounding_of(each.dtype for op in operations for each in op.outputs)
-        # A state that is not the first shows more of a recurrent policy.
-        self._state = self._run_traced()[1]
-        self._signature: dict[str, Any] = {}
-        if not self.agrees_with(view):
+        self.rounding = agreement.rounding_of(x.dtype for op in operations for x in op.outputs)
+        self.digest = self._probe.digest
+        self._differentiable = Recomputing(self._probe, len(self._probe.specs) - 1)
+        if state is None:  # A state that is not the first shows more of a recurrent policy.
+            state = self._run_traced(self.values())[1]
+        if not self.agrees_with(view, (features, state), gradient=False):
             raise UntraceableError(
                 "it gives other outputs when traced; it may be random or stateful"
             )
@@ -76,43 +87,85 @@ class Trace:
         """XLA takes the cost of each small operation away, but is slow at convolutions."""
         return not any("Conv" in name or "PyFunc" in name for name in self.operations)
 
-    @property
-    def digest(self) -> bytes:
-        """It is equal for policies that differ only in their values."""
-        return self._probe.digest
+    def is_same_as(self, other: "Trace") -> bool:
+        ours, theirs = (list(map(id, each.sources)) for each in (self, other))
+        return ours == theirs and self.digest == other.digest
 
-    @property
-    def probe_arguments(self) -> tuple[tf.Tensor, Any]:
-        """A few rows of features, and a state for them."""
-        return self._arguments
+    def arguments_of(self, features: Any, *leaves: Any) -> Arguments:
+        """Returns rows as tensors. Without the leaves of a state, they borrow the latest ones."""
+        form, places = self.probe_arguments[1], np.arange(len(features))
+        if not leaves:
+            leaves = tuple(tf.gather(each, places % len(each)) for each in tf.nest.flatten(form))
+        return tf.constant(features), tf.nest.pack_sequence_as(form, list(map(tf.constant, leaves)))
 
-    def agrees_with(self, view: Any) -> bool:
-        """Says whether the policy, run eagerly, still reads the sources and gives these outputs."""
-        others = [each for each in self.sources if not isinstance(each, keras.Variable)]
-        outputs, reads, reached = self._run_eagerly(view, watches=False, others=others)
-        found = {"read": set(reads.found), "reached": reached and set(map(id, reached))}
-        for name, value in found.items():
-            if value is not None and self._signature.setdefault(name, value) != value:
-                return False
-        return are_close(outputs, tf.nest.flatten(self._run_traced()), self.rounding)
+    def agrees_with(self, view: Any, arguments: Arguments, *, gradient: bool) -> bool:
+        """Says whether the eager policy reads the same variables, and gives the same on these rows.
 
-    def _observe(self, view: Any, features: tf.Tensor, state: Any) -> tuple[list[tf.Tensor], Any]:
+        Args:
+            view: Of the policy.
+            arguments: The rows.
+            gradient: Compare a vector-Jacobian product too. A `stop_gradient`, a custom gradient
+                or a factor on a weight of 0 can change while the outputs stay as they are.
+        """
+        features, state = self.probe_arguments = arguments
+        with keras.StatelessScope():
+            inputs = [*map(variables.as_tf, self.sources), *tf.nest.flatten(state)]
+            with tf.init_scope():
+                values = self.values()
+        real = [index for index, each in enumerate(inputs) if each.dtype.is_floating]
+        with tf.GradientTape() as tape, substitution.Reads() as reads:
+            tape.watch([inputs[index] for index in real if isinstance(inputs[index], tf.Tensor)])
+            expected = tf.nest.flatten(self._observe(view, state, features))
+        found = tf.nest.flatten(self._run_traced(values))
+        if _identities(reads, tape) != self._read:
+            return False
+        if not agreement.are_close(expected, found, self.rounding):
+            return False
+        if not gradient:
+            return True
+        upstream = list(map(_generic_like, expected))
+        with tf.init_scope():
+            try:
+                flat = [*values, *tf.nest.flatten(state)]
+                found = self._differentiable.backward(flat, upstream, lambda: [features], 0)
+            except LookupError:  # An operation has no gradient. Whoever asks for one is told.
+                return True
+            pairs = [pair for pair in zip(expected, upstream, strict=True) if pair[1] is not None]
+            outputs, upstream = [x for x, _ in pairs], [x for _, x in pairs]
+            expected = tape.gradient(outputs, [inputs[index] for index in real], upstream)
+        return all(
+            # A variable that is not trainable is on no tape.
+            not getattr(inputs[index], "trainable", True)
+            or agreement.are_close([_dense(ours)], [_dense(found[index])], 10 * self.rounding)
+            for index, ours in zip(real, expected, strict=True)
+        )
+
+    def _observe(self, view: Any, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
         """Returns all that decides a step's distribution, in as few operations as can be."""
         dist, state = view.step(features, None, state)
         parts = list(_parameters_of(dist))
         texts = [each for each in parts if isinstance(each, str)]
         tensors = [tf.convert_to_tensor(each) for each in parts if not isinstance(each, str)]
-        if "function" in texts:  # What it closes over shows only in its effect.
-            if self._actions is None:  # Drawn once: a graph's samplers give other draws.
-                drawn = distributions.choose(dist, False, seed=[0, 0])[0]
-                self._actions = trees.map_leaves(np.asarray, drawn)
-            tensors.append(distributions.log_prob(dist, self._actions))
+        if "function" in texts:  # What it closes over shows only in its effects.
+            tensors += self._effects_of(dist, tf.shape(features)[0])
+        tensors += substitution.added_losses()
         kinds = tf.constant(zlib.crc32("".join(texts).encode()), tf.int64)
         return [kinds, *tensors, *tf.nest.flatten(view.initial_state(1))], state
 
-    def _run_traced(self) -> Any:
-        with tf.init_scope(), keras.StatelessScope():
-            return self._probe(self.values(), *self._arguments)
+    def _effects_of(self, dist: Any, n_rows: tf.Tensor) -> list[tf.Tensor]:
+        if self._actions is None:  # Drawn once: a graph's samplers give other draws.
+            drawn = distributions.choose(dist, False, seed=[0, 0])[0]
+            self._actions = trees.map_leaves(np.asarray, drawn)
+        actions = trees.map_leaves(lambda x: tf.gather(x, tf.range(n_rows) % len(x)), self._actions)
+        log_probs = distributions.log_prob(dist, actions)
+        effects = [log_probs, distributions.entropy(dist, log_probs)]
+        with contextlib.suppress(ValueError):  # It may have no mode.
+            effects += trees.leaves(distributions.choose(dist, deterministic=True)[0])
+        return effects
+
+    def _run_traced(self, values: Sequence[tf.Tensor]) -> Any:
+        with tf.init_scope():
+            return self._probe(values, *self.probe_arguments[::-1])
 
     def values(self, replacements: dict[int, Any] | None = None) -> list[tf.Tensor]:
         """Reads the sources, under any tape and any `keras.StatelessScope` that is open."""
@@ -135,10 +188,6 @@ class Trace:
         """Returns `function(view, *arguments)` as a graph of the values and the arguments."""
         with tf.init_scope():
             return self._trace(view, function, examples)[0]
-
-    @property
-    def _arguments(self) -> tuple[tf.Tensor, Any]:
-        return self._features, self._state
 
     def _add(self, found: Sequence[Any], unless: Any = ()) -> bool:
         known = {*map(id, self.sources), *map(id, unless)}
@@ -165,53 +214,22 @@ class Trace:
             raise UntraceableError(f"it reads or changes {name} through the variable's handle")
         return graph, [*found, *graph.concrete.variables]
 
-    def _run_eagerly(
-        self, view: Any, watches: bool, others: Sequence[Any] = ()
-    ) -> tuple[list[Any], substitution.Reads, list[Any] | None]:
-        """Returns the outputs, the reads, and the variables watched or the `others` reached.
 
-        The last is `None` where a caller has paused all tapes.
-        """
-        tape = tf.GradientTape(watch_accessed_variables=watches)
-        real = [each for each in others if each.dtype.is_floating]
-        if not watches and not real:
-            with tf.init_scope(), substitution.Reads() as reads:
-                return tf.nest.flatten(self._observe(view, *self._arguments)), reads, []
-        marker = tf.zeros(())
-        with substitution.Reads() as reads, tape:
-            tape.watch([marker, *real])
-            outputs, marked = tf.nest.flatten(self._observe(view, *self._arguments)), -marker
-        if watches:
-            return outputs, reads, list(tape.watched_variables())
-        targets = [marked, *(each for each in outputs if each.dtype.is_floating)]
-        of_marker, gradients = tape.gradient(targets, (marker, real))
-        reached = [x for x, each in zip(real, gradients, strict=True) if each is not None]
-        return outputs, reads, None if of_marker is None else reached
+def _identities(reads: substitution.Reads, tape: tf.GradientTape) -> set[int]:
+    """Returns the ids of the Keras variables that were read, and of the bare ones that were."""
+    return {*reads.found, *map(id, tape.watched_variables())}
 
 
-def rounding_of(dtypes: Iterable[tf.DType]) -> float:
-    """Returns how far two runs of a network in these dtypes may differ, as a share."""
-    has_gpu = bool(tf.config.list_logical_devices("GPU"))
-    # A GPU's TensorFloat-32 products keep as few bits as float16 has.
-    is_short = has_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
-    return max(_ROUNDING.get(each, 0) for each in {tf.float16 if is_short else tf.float32, *dtypes})
+def _generic_like(output: tf.Tensor) -> tf.Tensor | None:
+    """Returns an upstream gradient in which no two of the output's numbers cancel."""
+    if not output.dtype.is_floating:
+        return None
+    numbers = 1.5 + np.cos(np.arange(output.shape.num_elements()))
+    return tf.constant(numbers.reshape(output.shape).astype(output.dtype.as_numpy_dtype))
 
 
-def are_close(expected: Sequence[Any], found: Sequence[Any], rounding: float) -> bool:
-    if len(expected) != len(found):
-        return False
-    for ours, theirs in zip(map(np.asarray, expected), map(np.asarray, found), strict=True):
-        if ours.shape != theirs.shape:
-            return False
-        if ours.tobytes() != theirs.tobytes():
-            if ours.dtype.kind in "biu":
-                return False
-            ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            # The size of a masked logit says nothing of the others' rounding.
-            size = np.abs(ours, where=np.abs(ours) < 1e8, out=np.zeros_like(ours)).max(initial=1e-2)
-            if not np.allclose(ours, theirs, rounding, rounding * size, equal_nan=True):
-                return False
-    return True
+def _dense(gradient: Any) -> Any:
+    return () if gradient is None else tf.convert_to_tensor(gradient)
 
 
 def _read(value: Any) -> tf.Tensor:

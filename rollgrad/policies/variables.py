@@ -12,6 +12,8 @@ import tensorflow as tf
 
 # Keras's and TensorFlow's own lists of what an object holds under other names too.
 _BOOKKEEPING = ("_layers", "_trainable_variables", "_non_trainable_variables", "_self_", "_tracked")
+_CODE_OF_A_LAYER = ("call", "activation", "recurrent_activation", "activity_regularizer")
+_LIBRARIES = ("keras.", "rollgrad.", "tensorflow.")
 
 
 def trainable(policy: Any) -> list[Any]:
@@ -73,6 +75,18 @@ def layers_in(model: Any) -> list[Any]:
         elif value is model or isinstance(value, keras.Layer | tf.Module):
             waiting += getattr(value, "__dict__", {}).values()
     return [value for value in found.values() if isinstance(value, keras.Layer)]
+
+
+def is_stock(layer: Any) -> bool:
+    """Says whether a layer, apart from those in it, runs no code of the user's.
+
+    Such code might read anything, so nothing short of running it shows whether it has changed.
+    """
+    parts = (type(layer), *map(vars(layer).get, _CODE_OF_A_LAYER))
+    return not isinstance(layer, keras.layers.Lambda) and all(
+        part is None or (getattr(part, "__module__", None) or "").startswith(_LIBRARIES)
+        for part in parts
+    )
 
 
 def _own_name(variable: Any) -> str:

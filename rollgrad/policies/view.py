@@ -1,9 +1,7 @@
-"""One interface to every kind of policy, and the trace that is kept for it."""
+"""One interface to every kind of policy, and the policy as it is for the length of one call."""
 
-import collections
 import contextlib
 import functools
-import threading
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,42 +11,16 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import forks, graphs, spaces
+from rollgrad._core import agreement, forks, graphs, remote_records, spaces, visits
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.features import Features
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import distributions, fingerprints, protocols, tracing, variables
+from rollgrad.policies import distributions, kept_traces, protocols, tracing, variables
 from rollgrad.policies.base import Policy, check_keras_backend
 from rollgrad.policies.protocols import PolicyLike
 
-_PROBE_ROWS = 5
-_MANY_TRACES = 4
-_MOST_HELD = 8
-_MOST_SHARED = 16
-
-
-class _Memory:
-    """What lasts as long as a policy does."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.checked_spec: Any = None
-        self.checked_kind: Any = None
-        self.trace: tracing.Trace | None = None
-        self.marks: list[Any] | None = None
-        self.changes_itself = True  # Until a run of it leaves its marks as they were.
-        self.n_changes_in_a_row = 0
-        self.checked_for: Callable[[], Any] = lambda: None  # A weak reference to a record.
-        self.warned: set[str] = set()
-
-
-# By the policy's id, and dropped with the policy: not every `tf.Module` can be hashed.
-_memories: dict[int, _Memory] = {}
-# The latest policies that allow no weak reference, and so must be held for their ids to last.
-_held: collections.deque[Any] = collections.deque()
-# What was derived from the latest pure traces, for other policies that differ only in their values.
-_shared: dict[Any, dict[Hashable, Any]] = {}
-_sharing = threading.Lock()
+# Of a record's steps, so many are compared.
+_N_VISITS = 128
 
 
 class PolicyView:
@@ -60,11 +32,12 @@ class PolicyView:
 
     Attributes:
         policy: The policy.
+        name: As given.
         capabilities: As they were when the view was made.
     """
 
     def __init__(self, policy: PolicyLike, name: str = "policy") -> None:
-        self.capabilities, self._name = protocols.capabilities_of(policy), name
+        self.capabilities, self.name = protocols.capabilities_of(policy), name
         self.policy: Any = policy
         if isinstance(policy, keras.Layer):
             check_keras_backend()
@@ -96,118 +69,103 @@ class PolicyView:
         dist, after = _call(self.policy.get_dist_and_state, features, state)
         return distributions.with_action_masks(dist, masks), _in_form_of(state, after)
 
+    @property
+    def kept(self) -> kept_traces.KeptTrace:
+        return kept_traces.of(self.policy)
+
     @graphs.unconverted
     def prepare(self, spec: EnvSpec) -> None:
         """Builds the policy and checks that it fits the spec, once for each kind of spec."""
-        memory = self._memory()
-        if not self.capabilities.has_dist or memory.checked_spec is spec:
+        kept = self.kept
+        if not self.capabilities.has_dist or kept.checked_spec is spec:
             return
         kind = (type(spec), spec.total_obs_dim, spec.observation_space, spec.action_space)
-        if memory.checked_kind != kind:
+        if kept.checked_kind != kind:
             forks.TENSORFLOW.check()
-            with _out_of_graph():
+            with graphs.eagerly_with_tapes():
                 self._check(spec)
-            memory.marks = None
-        memory.checked_spec, memory.checked_kind = spec, kind
+            kept.forget_attributes()
+        kept.checked_spec, kept.checked_kind = spec, kind
 
-    def at(self, spec: EnvSpec, weights: Sequence[Any] | None = None) -> "Snapshot":
-        """Returns the policy as it is now, or with `weights` for its trainable variables."""
+    def at(
+        self, spec: EnvSpec, weights: Sequence[Any] | None = None, *, compare: bool = True
+    ) -> "Snapshot":
+        """Returns the policy as it is now, or with `weights` for its trainable variables.
+
+        Its trace is compared with it on the latest rows; or else the caller calls `hold_trace`.
+        """
         self.prepare(spec)
-        return Snapshot(self, spec, weights)
+        return Snapshot(self, spec, weights, compare=compare)
+
+    def scoring(self, batch: EpisodeBatch, weights: Sequence[Any] | None = None) -> "Snapshot":
+        """Is `at`, with the trace compared on the record's rows."""
+        self.kept.checked_for = lambda: None
+        return self.learning_from(batch, weights)
 
     def learning_from(
         self, batch: EpisodeBatch, weights: Sequence[Any] | None = None
     ) -> "Snapshot":
-        """Is `at`, but runs the policy eagerly against its trace only once for each record."""
+        """Is `scoring`, but compares only once for each record."""
         self.prepare(batch.spec)
         return Snapshot(self, batch.spec, weights, batch)
 
     def note_check_for(self, batch: EpisodeBatch) -> None:
-        self._memory().checked_for = weakref.ref(batch)
+        self.kept.checked_for = weakref.ref(batch)
 
     @graphs.unconverted
-    def current_trace(self, spec: EnvSpec, batch: EpisodeBatch | None) -> tracing.Trace | None:
-        """Returns a trace that agrees with the policy; `None` if there can be none."""
-        memory = self._memory()
-        with memory.lock, _out_of_graph():
-            marks = fingerprints.take(self.policy)
-            trace, is_unchanged = memory.trace, memory.marks == marks
+    def current_trace(
+        self, spec: EnvSpec, batch: EpisodeBatch | None, *, compare: bool
+    ) -> tracing.Trace | None:
+        """Returns the trace, made again if need be; `None` if there can be none."""
+        kept = self.kept
+        with kept.lock, graphs.eagerly_with_tapes():
+            is_new = kept.follow_attributes(self, spec)
             if batch is not None:
-                if is_unchanged and memory.checked_for() is batch:
-                    return trace
+                compare = kept.checked_for() is not batch
+            if compare and not is_new and not self.capabilities.is_pure and kept.trace is not None:
+                arguments = kept.trace.probe_arguments
+                if batch is not None:
+                    seen = remote_records.at_hand(batch.packed, "observations", _N_VISITS)
+                    features = self.features(spec, visits.spread_over(seen, _N_VISITS))
+                    arguments = kept.trace.arguments_of(features)
+                kept.hold_to_policy(self, arguments, gradient=True)
+            if batch is not None:
                 self.note_check_for(batch)
-            if is_unchanged and (trace is None or self.capabilities.is_pure):
-                memory.n_changes_in_a_row = 0
-                return trace
-            forks.TENSORFLOW.check()
-            if is_unchanged and trace is not None and trace.agrees_with(self):
-                memory.n_changes_in_a_row = 0
-                if memory.changes_itself:
-                    memory.marks = fingerprints.take(self.policy)
-                    memory.changes_itself = memory.marks != marks
-            else:
-                self._trace_again(memory, spec)
-                memory.marks, memory.changes_itself = fingerprints.take(self.policy), True
-            return memory.trace
+            return kept.trace
+
+    def hold_trace(
+        self, trace: tracing.Trace, arguments: tracing.Arguments | None, *, gradient: bool
+    ) -> bool:
+        """Says whether a trace computes the policy on these rows, or else on its latest ones.
+
+        If it does not, a new snapshot gets another.
+        """
+        kept = self.kept
+        with kept.lock, graphs.eagerly_with_tapes():
+            if kept.trace is not None:
+                kept.hold_to_policy(self, arguments or trace.probe_arguments, gradient=gradient)
+            return kept.trace is not None and kept.trace.is_same_as(trace)
+
+    def look_again(self, trace: tracing.Trace) -> bool:
+        """Traces the policy again, and says whether it has changed since this trace."""
+        kept = self.kept
+        with kept.lock, graphs.eagerly_with_tapes():
+            if kept.trace is trace:
+                kept.look_again(self)
+            return kept.trace is not trace
 
     def warn_once(self, message: str) -> None:
-        if message not in (warned := self._memory().warned):
-            warned.add(message)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-
-    def _trace_again(self, memory: _Memory, spec: EnvSpec) -> None:
-        before, memory.marks = memory.trace, None
-        features = self.features(spec, spaces.varied(spec.observation_space, _PROBE_ROWS))
-        if before is not None:  # A new layer is built here, outside any scope.
-            self.step(features, None, self.initial_state(_PROBE_ROWS))
-        try:
-            with keras.StatelessScope():  # It hides the caller's.
-                memory.trace = tracing.Trace(self, features)
-        except Exception as error:
-            # A fault that is not of the tracing shows here.
-            self.step(features, None, self.initial_state(_PROBE_ROWS))
-            cause = " ".join(str(error).split())[:300]
-            self.warn_once(
-                f"The {self._name} cannot be traced, so it runs eagerly and slowly: {cause}"
-            )
-            memory.trace = None
-            return
-        if self.capabilities.is_pure:
-            key = type(self.policy), self.capabilities.choice_dtype, memory.trace.digest
-            with _sharing:
-                memory.trace.cache = _shared[key] = _shared.pop(key, memory.trace.cache)
-                if len(_shared) > _MOST_SHARED:
-                    del _shared[next(iter(_shared))]
-        elif before is not None and before.digest == memory.trace.digest:
-            memory.trace.cache = before.cache
-        elif before is not None:
-            memory.n_changes_in_a_row += 1
-            if memory.n_changes_in_a_row == _MANY_TRACES:
-                self.warn_once(
-                    f"The {self._name} reads a Python value that changes between collections, so "
-                    "it is traced again for each, which is slow. Hold the value in a variable: "
-                    "self.add_weight(..., trainable=False), and assign to it."
-                )
-
-    def _memory(self) -> _Memory:
-        key = id(self.policy)
-        if key not in _memories:
-            try:
-                weakref.finalize(self.policy, _memories.pop, key, None)
-            except TypeError:
-                _held.append(self.policy)
-                if len(_held) > _MOST_HELD:
-                    del _memories[id(_held.popleft())]
-            _memories[key] = _Memory()
-        return _memories[key]
+        self.kept.warn_once(message)
 
     def _check(self, spec: EnvSpec) -> None:
-        features = self.features(spec, spaces.example(spec.observation_space, _PROBE_ROWS))
+        features = self.features(
+            spec, spaces.example(spec.observation_space, kept_traces.N_MADE_UP_ROWS)
+        )
         if isinstance(self.policy, Policy):
             features = self.policy.as_features(features)
         with tf.GradientTape() as tape:
-            dist, _ = self.step(features, None, self.initial_state(_PROBE_ROWS))
-            distributions.check_fits(dist, spec.action_space, _PROBE_ROWS)
+            dist, _ = self.step(features, None, self.initial_state(kept_traces.N_MADE_UP_ROWS))
+            distributions.check_fits(dist, spec.action_space, kept_traces.N_MADE_UP_ROWS)
         _check_tracked(self.policy, tape.watched_variables())
 
 
@@ -226,12 +184,11 @@ class Snapshot:
         spec: EnvSpec,
         weights: Sequence[Any] | None,
         batch: EpisodeBatch | None = None,
+        *,
+        compare: bool = True,
     ) -> None:
-        self.view, self.spec, self._batch = (
-            view,
-            spec,
-            None if batch is None else weakref.ref(batch),
-        )
+        self.view, self.spec, self._compare = view, spec, compare
+        self._batch = None if batch is None else weakref.ref(batch)
         self._pairs = [] if weights is None else _pair_up(view.policy, weights)
         self.given_weights = [value for _, value in self._pairs]
 
@@ -240,7 +197,8 @@ class Snapshot:
         """`None` for a policy that must run eagerly."""
         if not self.view.capabilities.has_dist:
             return None
-        return self.view.current_trace(self.spec, self._batch() if self._batch else None)
+        batch = self._batch() if self._batch else None
+        return self.view.current_trace(self.spec, batch, compare=self._compare)
 
     @property
     def traced(self) -> tracing.Trace:
@@ -254,7 +212,7 @@ class Snapshot:
         if self.trace is not None:
             return self.trace.rounding
         layers = variables.layers_in(self.view.policy)
-        return tracing.rounding_of(tf.as_dtype(layer.compute_dtype) for layer in layers)
+        return agreement.rounding_of(tf.as_dtype(layer.compute_dtype) for layer in layers)
 
     def values(self) -> list[tf.Tensor]:
         """Returns the first inputs of the trace's graphs, read under any tape that is open."""
@@ -264,12 +222,12 @@ class Snapshot:
                 replacements |= {id(variables.as_tf(each)): value for each, value in self._pairs}
         return self.traced.values(replacements)
 
-    def derive(self, key: Hashable, make: Callable[[], Any], *, shares: bool = True) -> Any:
+    def derive(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """Returns what `make` gives, once for this trace and key. It may not hold the policy.
 
-        Unless `shares` is false, a trace with the same digest may get it too.
+        A trace with the same digest may get it too.
         """
-        cache = self.traced.cache if shares else self.traced.own_cache
+        cache = self.traced.cache
         if key not in cache:
             cache[key] = make()
         return cache[key]
@@ -309,11 +267,6 @@ class Snapshot:
             pairs = [(each, each.value) for each in others if isinstance(each, keras.Variable)]
         with keras.StatelessScope(pairs + self._pairs) if self._pairs else contextlib.nullcontext():
             yield
-
-
-def _out_of_graph() -> contextlib.AbstractContextManager[Any]:
-    """Leaves a caller's `tf.function`. In eager code, `init_scope` would stop the checks' tapes."""
-    return contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
 
 
 def _call(method: Callable[..., Any], *arguments: Any) -> Any:

@@ -126,7 +126,7 @@ def score_trajectories(
             "Scoring needs a policy with get_dist(features): a callable cannot be asked for the "
             "probability of an action that it took before."
         )
-    scores = scoring.score(view.at(batch.spec, weights), batch.packed, Spans.of(batch))
+    scores = scoring.score(view.scoring(batch, weights), batch.packed, Spans.of(batch))
     is_watched = tf.executing_eagerly() and not batch.deterministic
     narrowness = drift.find_narrowness(scores) if is_watched else None
     log_probs = trajectories.guarded(scores.log_probs, narrowness)

@@ -20,6 +20,7 @@ from rollgrad.batch_env import BatchEnv
 from rollgrad.policies.reading import UnknownFamilyError
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _engines, _native_world, _xla_actor
+from rollgrad.trajectory_collector._audit import Audit
 from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
 from rollgrad.trajectory_collector._sampling_actor import SamplingActor
 from rollgrad.trajectory_collector._taping import TapedActor
@@ -47,7 +48,7 @@ class Acted(NamedTuple):
 
 def act(
     env: BatchEnv,
-    policy: Snapshot,
+    audit: Audit,
     conversions: Conversions,
     plan: Plan,
     *,
@@ -61,6 +62,7 @@ def act(
 
     With a `runner`, which is for scoring in the workers, the policy must act there.
     """
+    policy = audit.policy
     able = policy.view.capabilities
     # Copying the weights is wasted on the compiled actor, so it waits until it is asked for.
     in_numpy = functools.cache(lambda: _in_numpy(policy))
@@ -73,30 +75,33 @@ def act(
         "graph": lambda: able.has_dist,
         "taped": lambda: True,
     }
-    name = _choose(actor, fits, able.is_pure)
+    name = _choose(actor, fits, able.is_pure or able.compiles)
     if name != "numpy" or conversions.need_tensorflow:
         forks.TENSORFLOW.check()
-    if name == "graph":
-        _ = policy.trace  # Its check needs a tape of its own.
     # init_scope hides what TensorFlow does from the caller's tape.
     with contextlib.nullcontext() if name == "taped" else tf.init_scope():
+        options: dict[str, Any] = {"learn": learn, "check": audit.check}
         if name == "xla":
-            options: dict[str, Any] = {"deterministic": deterministic, "learn": learn}
+            step, n_visits = _engines.traced_step(policy, deterministic), audit.n_visits
+            run = _engines.on_xla(policy, step, n_visits)
+            audit.check_engine = functools.partial(_engines.holds, policy, step, name, run)
+            compiled = options | {"deterministic": deterministic, "n_visits": n_visits}
             batch = (
-                _xla_actor.roll_out(env, policy, plan, **options)
+                _xla_actor.roll_out(env, policy, plan, **compiled)
                 if segment is None
-                else segment[0].run_compiled(env, policy, plan, segment[1], **options)
+                else segment[0].run_compiled(env, policy, plan, segment[1], **compiled)
             )
             if batch is not None:
                 return Acted(batch, name, "tensorflow")
-            name = "graph"  # It runs the same episodes, and can say where the NaN began.
+            # The graph actor runs the same episodes, and can say where the NaN began.
+            name, audit.check_engine = "graph", None
         if name == "numpy":
             (network, head), engine = in_numpy(), "numpy"
             chosen: Any = _head_actor(policy, network, head, conversions, deterministic)
         else:
             shared = plan.shared_generator if segment is None else lambda: segment[0].generator
             chosen, engine = _from_policy(
-                policy, conversions, shared, deterministic, name == "taped"
+                audit, conversions, shared, deterministic, name == "taped"
             )
         if (obstacle := _obstacle_to_workers(env, conversions, engine)) is None:
             runner = runner or dispatch.plain_runner(env)
@@ -105,7 +110,7 @@ def act(
                 f'scoring="workers" needs the policy to act in the workers, but {obstacle}. Change '
                 'that, or use scoring="parent".'
             )
-        options = {"runner": runner, "learn": learn}
+        options["runner"] = runner
         batch = (
             dispatch.roll_out(env, chosen, plan, **options)
             if segment is None
@@ -136,6 +141,9 @@ def _can_compile(
     keeps_infos = bool(plan.keep_infos or plan.info_keywords)
     if _native_world.obstacle(env, conversions, keeps_infos) or policy.trace is None:
         return False
+    if fault := policy.traced.left_engines.get("xla"):
+        policy.view.warn_once(f"The policy acts more slowly, since XLA cannot run it: {fault}.")
+        return False
     try:
         step = _engines.traced_step(policy, deterministic)
     except UnknownFamilyError:
@@ -143,12 +151,12 @@ def _can_compile(
     return not step.gives_modes and _stays_in(env.action_space, step.head.tree)
 
 
-def _choose(wanted: str, fits: dict[str, Callable[[], bool]], is_pure: bool) -> str:
+def _choose(wanted: str, fits: dict[str, Callable[[], bool]], compiles: bool) -> str:
     """Takes the test of each actor, fastest first."""
     if wanted == "auto":
         # XLA may lack an operation of the user's own network, so that takes asking for.
         return next(
-            name for name, can_run in fits.items() if (is_pure or name != "xla") and can_run()
+            name for name, can_run in fits.items() if (compiles or name != "xla") and can_run()
         )
     if not fits[wanted]():
         fitting = [name for name, can_run in fits.items() if can_run()]
@@ -159,7 +167,7 @@ def _choose(wanted: str, fits: dict[str, Callable[[], bool]], is_pure: bool) -> 
 
 
 def _from_policy(
-    policy: Snapshot,
+    audit: Audit,
     conversions: Conversions,
     shared_generator: Callable[[], np.random.Generator],
     deterministic: bool,
@@ -167,6 +175,7 @@ def _from_policy(
 ) -> tuple[Any, str]:
     """Returns an actor that runs the policy's own code, traced or not; and its engine's name."""
     actor: Any = None
+    policy, n_visits = audit.policy, 0 if taped else audit.n_visits
     try:
         if policy.view.capabilities.has_dist and (taped or policy.trace is None):
             eager = _engines.EagerEngine(policy, deterministic)
@@ -175,7 +184,12 @@ def _from_policy(
         elif not taped:
             step = _engines.traced_step(policy, deterministic)
             engine, name = _engines.fastest(policy, step)
-            return _head_actor(policy, engine, step.head, conversions, deterministic), name
+            if name == "onnxruntime":
+                run = engine.outputs_for
+                audit.check_engine = functools.partial(_engines.holds, policy, step, name, run)
+            actor = _head_actor(policy, engine, step.head, conversions, deterministic)
+            actor.n_visits = n_visits
+            return actor, name
     except UnknownFamilyError as error:
         if not taped:
             policy.view.warn_once(
@@ -184,7 +198,12 @@ def _from_policy(
                 "gradient is not affected."
             )
     actor = actor or SamplingActor(
-        policy, conversions, shared_generator(), deterministic=deterministic, taped=taped
+        policy,
+        conversions,
+        shared_generator(),
+        deterministic=deterministic,
+        taped=taped,
+        n_visits=n_visits,
     )
     return TapedActor(actor) if taped else actor, "tensorflow"
 

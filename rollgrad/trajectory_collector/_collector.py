@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -34,12 +34,19 @@ from rollgrad.trajectory_collector import (
     scoring,
     trajectories,
 )
+from rollgrad.trajectory_collector._audit import Audit
 from rollgrad.trajectory_collector._compiled import collection, seeds
 from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
 from rollgrad.trajectory_collector._spread import Spread, check_backend
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
 _MAX_STEPS, _NEVER = 1500, 2**62
+
+
+class _Ran(NamedTuple):
+    policy: Snapshot
+    acted: _actor_choice.Acted
+    spread: Spread | None
 
 
 class Collector:
@@ -151,9 +158,7 @@ class Collector:
     ) -> PackedTrajectories:
         """Is `episodes` without the padding, which one long episode among many makes costly."""
         forks.TENSORFLOW.check()
-        policy = self._snapshot(weights)
-        spread = self._spread(policy)
-        return self._scored(policy, self._act(policy, n_episodes, seed, True, spread), spread)
+        return self._scored(*self._act(self._audit(weights, is_scored=True), n_episodes, seed))
 
     def segments(self, n_steps: int, *, weights: Sequence[Any] | None = None) -> Trajectories:
         """Takes `n_steps` steps in every slot, and scores them. The next call carries on.
@@ -177,17 +182,15 @@ class Collector:
         n_steps = checks.check_count("n_steps", n_steps)
         checks.check_count("steps_per_iteration", n_steps * len(self.env))
         forks.TENSORFLOW.check()
-        policy, core = self._snapshot(weights), self.env.batch_core
-        spread = self._spread(policy)
+        audit, core = self._audit(weights, is_scored=True), self.env.batch_core
         with core.lock:
             opened = self._open_episodes()
             with core.collecting(opened), global_random.lent_to_environments():
-                opened.begin_call()
-                plan = self._plan(policy, opened.n_slots, opened.seed, opened.first_episode, None)
-                acted = self._run(policy, plan, spread, (opened, n_steps))
+                plan = self._plan(audit, opened.n_slots, opened.seed, opened.first_episode, None)
+                ran = audit.run(lambda: self._try(audit, plan, (opened, n_steps)))
             if self._seed is not None:
                 self._n_seeded = opened.n_used
-        return self._scored(policy, acted, spread)
+        return self._scored(*ran)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Returns what `set_state` needs to go on with the open episodes of the segments."""
@@ -221,15 +224,15 @@ class Collector:
             keep_observations: Without them a record takes little memory, but cannot be scored.
             weights: As for `episodes`.
         """
-        return self._act(self._snapshot(weights), n_episodes, seed, keep_observations).batch
+        audit = self._audit(weights, is_scored=False)
+        return self._act(audit, n_episodes, seed, keep_observations).acted.batch
 
-    def _snapshot(self, weights: Sequence[Any] | None) -> Snapshot:
-        """The policy may have changed in any way since the last call."""
+    def _audit(self, weights: Sequence[Any] | None, *, is_scored: bool) -> Audit:
         _check_eager()
-        return PolicyView(self.policy).at(self.spec, weights)
-
-    def _spread(self, policy: Snapshot) -> Spread | None:
-        return Spread(self.env, policy, self._drift_tolerance) if self._is_spread else None
+        view = PolicyView(self.policy)  # A new one, since its capabilities may have changed.
+        return Audit(
+            self.env, lambda: view.at(self.spec, weights, compare=False), is_scored=is_scored
+        )
 
     def _count(self, given: int | None) -> int:
         return len(self.env) if given is None else checks.check_count("n_episodes", given)
@@ -282,30 +285,27 @@ class Collector:
 
     def _act(
         self,
-        policy: Snapshot,
+        audit: Audit,
         n_episodes: int | None,
         seed: Seed | None,
-        keep_observations: bool,
-        spread: Spread | None = None,
-    ) -> _actor_choice.Acted:
+        keep_observations: bool = True,
+    ) -> _Ran:
         core = self.env.batch_core
         goes_on = seed is None and self._seed is not None
         seed = self._seed if seed is None else seeds.for_python(seed)
         core.warn_if_ignored(seed)
         with core.collecting():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
-            plan = self._plan(
-                policy, self._count(n_episodes), *start, _MAX_STEPS, keep_observations
-            )
+            plan = self._plan(audit, self._count(n_episodes), *start, _MAX_STEPS, keep_observations)
             with global_random.lent_to_environments(episodes_end=True):
-                acted = self._run(policy, plan, spread)
+                ran = audit.run(lambda: self._try(audit, plan))
             if goes_on:
                 self._n_seeded += plan.n_started(self.env.batch_layout)
-        return acted
+        return ran
 
     def _plan(
         self,
-        policy: Snapshot,
+        audit: Audit,
         n_episodes: int,
         seed: Seed,
         first_episode: int,
@@ -313,9 +313,8 @@ class Collector:
         keep_observations: bool = True,
     ) -> Plan:
         # A callable is only held to masks, so those that no policy could obey are left unread.
-        reads_masks = policy.view.capabilities.has_dist or action_masks.can_be_masked(
-            self.env.action_space
-        )
+        has_dist = audit.policy.view.capabilities.has_dist
+        reads_masks = has_dist or action_masks.can_be_masked(self.env.action_space)
         return Plan(
             n_episodes,
             len(self.env),
@@ -328,18 +327,19 @@ class Collector:
             first_episode=first_episode,
         )
 
-    def _run(
-        self,
-        policy: Snapshot,
-        plan: Plan,
-        spread: Spread | None,
-        segment: tuple[OpenEpisodes, int] | None = None,
-    ) -> _actor_choice.Acted:
+    def _try(
+        self, audit: Audit, plan: Plan, segment: tuple[OpenEpisodes, int] | None = None
+    ) -> _Ran:
+        policy, spread = audit.policy, None
+        if self._is_spread and audit.is_scored:
+            spread = Spread(self.env, policy, self._drift_tolerance)
+        if segment is not None:
+            segment[0].begin_call()
         able, deterministic = policy.view.capabilities, self._takes_modes(policy)
         conversions = self.spec.numpy_conversions(precise=able.normalizes)
         acted = _actor_choice.act(
             self.env,
-            policy,
+            audit,
             conversions,
             plan,
             actor=self._actor,
@@ -351,7 +351,8 @@ class Collector:
         steps = acted.batch.packed
         steps = dataclasses.replace(steps, rewards=conversions.convert_rewards(steps.rewards))
         changes: dict[str, Any] = {"spec": self.spec, "deterministic": deterministic}
-        return acted._replace(batch=dataclasses.replace(acted.batch, packed=steps, **changes))
+        batch = dataclasses.replace(acted.batch, packed=steps, **changes)
+        return _Ran(policy, acted._replace(batch=batch), spread)
 
     def _scored(
         self, policy: Snapshot, acted: _actor_choice.Acted, spread: Spread | None

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import graphs, spaces, trees
+from rollgrad._core import agreement, graphs, spaces, trees
+from rollgrad._core.visits import Rows
 from rollgrad._rollout import families, heads, onnx_engine
 from rollgrad._rollout.actors import SlotStates
-from rollgrad.policies import distributions, reading, tracing
+from rollgrad.policies import distributions, reading
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import _layer_norms, _scans
 
@@ -85,7 +86,9 @@ def first_state(policy: Snapshot) -> list[tf.Tensor]:
 def fastest(policy: Snapshot, step: Step) -> tuple[Any, str]:
     """Returns an engine for a traced step, and its name."""
     values, state = policy.values(), [each.numpy() for each in first_state(policy)]
-    model = policy.derive(("onnx", id(step.graph)), lambda: _checked_model(policy, step))
+    model = policy.traced.left_engines.get("onnxruntime") or policy.derive(
+        ("onnx", id(step.graph)), lambda: _tried_model(policy, step)
+    )
     if isinstance(model, str):
         policy.view.warn_once(
             "The policy acts on TensorFlow, which is slower and stays out of the workers, because "
@@ -94,6 +97,27 @@ def fastest(policy: Snapshot, step: Step) -> tuple[Any, str]:
         return GraphEngine(step, values, state), "tensorflow"
     arrays = [np.asarray(each.numpy()) for each in values]
     return onnx_engine.OnnxEngine(model, arrays, state, step.gives_modes), "onnxruntime"
+
+
+def holds(policy: Snapshot, step: Step, name: str, run: Callable[[Rows], Any], rows: Rows) -> bool:
+    """Says whether an engine gives what TensorFlow does on these rows. If not, it is left."""
+    if fault := _fault(policy, step, run, rows):
+        policy.traced.left_engines[name] = fault
+    return not fault
+
+
+def on_xla(policy: Snapshot, step: Step, n_rows: int) -> Callable[[Rows], Any]:
+    """Returns the step as XLA computes it. It is compiled for one number of rows alone."""
+
+    def compile_step() -> graphs.Graph:
+        return graphs.Graph(step.graph.flat, (step.graph.specs,), jit_compile=True)
+
+    def run(rows: Rows) -> list[Any]:
+        graph = policy.derive(("xla", id(step.graph)), compile_step)
+        filled = trees.take(rows, np.arange(n_rows) % len(rows[0]))
+        return [each[: len(rows[0])] for each in graph.flat([*policy.values(), *filled])]
+
+    return run
 
 
 class GraphEngine:
@@ -167,28 +191,30 @@ class TapedStates(SlotStates):
         ]
 
 
-def _checked_model(policy: Snapshot, step: Step) -> onnx_engine.Model | str:
-    """Returns the step as a model that gives what TensorFlow does; or else why there is none."""
-    values, arguments = policy.values(), graphs.present(policy.traced.probe_arguments)
-    digest = step.graph.digest
+def _fault(policy: Snapshot, step: Step, run: Callable[[Rows], Any], rows: Rows) -> str | None:
+    expected = step.graph.flat([*policy.values(), *rows])
+    try:
+        found = run(rows)
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        return " ".join(str(error).split())[:300]
+    if agreement.are_close(expected, found, 10 * policy.traced.rounding):
+        return None
+    return "it gives other outputs than TensorFlow does"
+
+
+def _tried_model(policy: Snapshot, step: Step) -> onnx_engine.Model | str:
+    """Returns the step as a model that has run once; or else why there is none."""
+    values = policy.values()
+    digest = step.graph.forward_digest
     if digest not in _models:
         _models[digest] = _convert(step.graph, len(values))
         if len(_models) > _MOST_MODELS:
             _models.popitem(last=False)
     if isinstance(model := _models[digest], str):
         return model
-    try:
-        session = model.start([np.asarray(each.numpy()) for each in values])
-        inputs = dict(zip(model.inputs, (each.numpy() for each in arguments), strict=True))
-        found = session.run(model.outputs, inputs)
-    except Exception as error:  # Its errors share no other base.
-        return " ".join(str(error).split())[:300]
-    expected = step.graph.flat([*values, *arguments])
-    # Where TensorFlow gives a NaN, acting will say so on either engine.
-    is_sound = not any(np.isnan(each.numpy().astype(float)).any() for each in expected)
-    if is_sound and not tracing.are_close(expected, found, 10 * policy.traced.rounding):
-        return "it gives other outputs than TensorFlow does"
-    return model
+    engine = onnx_engine.OnnxEngine(model, [np.asarray(each) for each in values], (), False)
+    rows = tuple(map(np.asarray, graphs.present(policy.traced.probe_arguments)))
+    return _fault(policy, step, engine.outputs_for, rows) or model
 
 
 def _convert(graph: graphs.Graph, n_values: int) -> onnx_engine.Model | str:

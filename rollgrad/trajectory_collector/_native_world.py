@@ -13,7 +13,8 @@ from rollgrad._core.conversions import Conversions
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs import NativeEnv
-from rollgrad.native_envs import group as native
+from rollgrad.native_envs import calls as native
+from rollgrad.native_envs.group import NativeGroup
 from rollgrad.wrappers import GraphStage
 
 
@@ -107,7 +108,7 @@ class World:
 
 def obstacle(batch: BatchEnv, conversions: Conversions, keeps_infos: bool) -> str | None:
     """Says what a batch needs, and lacks, to be stepped inside a graph."""
-    if not isinstance(batch.batch_core.backend, native.NativeGroup):
+    if not isinstance(batch.batch_core.backend, NativeGroup):
         return 'backend="tensorflow"'
     for wrapper in batch.batch_wrappers:
         if not wrapper.graph_stage():

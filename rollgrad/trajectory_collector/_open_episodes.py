@@ -13,7 +13,7 @@ from rollgrad._core.errors import NonFiniteError
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._rollout import segments, streams
 from rollgrad._rollout.actors import Actor
-from rollgrad._rollout.dispatch import Runner
+from rollgrad._rollout.dispatch import Check, Runner
 from rollgrad._rollout.schedule import Plan
 from rollgrad._rollout.streams import Standing
 from rollgrad.batch_env import BatchEnv
@@ -66,9 +66,12 @@ class OpenEpisodes:
         *,
         runner: Runner | None,
         learn: bool,
+        check: Check,
     ) -> EpisodeBatch:
         plan, before = self._leave(plan, bool(self._compiled)), self._in_groups.standing
-        batch, lost = self._in_groups.run(env, actor, plan, n_steps, runner=runner, learn=learn)
+        batch, lost = self._in_groups.run(
+            env, actor, plan, n_steps, runner=runner, learn=learn, check=check
+        )
         self._generator_state = self.generator.bit_generator.state
         batch = self._joined(batch, before)
         for cause, count in lost.items():
@@ -85,11 +88,15 @@ class OpenEpisodes:
         n_steps: int,
         *,
         deterministic: bool,
+        n_visits: int,
         learn: bool,
+        check: Check,
     ) -> EpisodeBatch:
         plan, before = self._leave(plan, bool(self._in_groups.standing)), self._compiled
         n_ticks = 1 << (n_steps - 1).bit_length()
-        rollout = _xla_actor.Rollout(env, policy, plan, deterministic, self.n_slots, n_ticks)
+        rollout = _xla_actor.Rollout(
+            env, policy, plan, deterministic, self.n_slots, n_ticks, n_visits
+        )
         sources, self._sources = self._sources, None
         if before:
             rollout.restore(before, sources)
@@ -103,7 +110,7 @@ class OpenEpisodes:
             steps_left -= rollout.advance(steps_left)
         batch = rollout.record()
         _check_finite(batch)
-        rollout.hand_in(learn)
+        rollout.hand_in(learn, check)
         self._compiled, self._sources = rollout.standing(), rollout.sources
         return self._joined(batch, before)
 

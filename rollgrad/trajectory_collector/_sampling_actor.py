@@ -10,6 +10,7 @@ import tensorflow as tf
 from rollgrad._core import action_masks, conversions, graphs, spaces, trees
 from rollgrad._core.conversions import Conversions
 from rollgrad._core.trees import Tree
+from rollgrad._core.visits import Rows, Visits
 from rollgrad._rollout.actors import Paused
 from rollgrad.policies import base as policy_module
 from rollgrad.policies import distributions
@@ -32,16 +33,18 @@ class SamplingActor:
         *,
         deterministic: bool,
         taped: bool,
+        n_visits: int = 0,
     ) -> None:
         self._policy, self._conversions, self._generator = policy, its_conversions, generator
         self._action_tree = spaces.as_tree(policy.spec.action_space)
         self._sample = functools.partial(_sample, deterministic=deterministic, with_entropy=taped)
-        self._deterministic, self._taped = deterministic, taped
+        self._deterministic, self._taped, self._n_visits = deterministic, taped, n_visits
 
     def begin(self, n_slots: int) -> None:
         self._form = self._policy.eagerly(PolicyView.initial_state)(1)
         self._states = TapedStates(tf.nest.flatten(self._form), n_slots)
         self._ticks: list[dict[str, Tree]] = []
+        self._visits = Visits(self._n_visits)
         # Masks may start to come after the first step, and need a graph of their own.
         self._calls: dict[bool, Callable[..., Any]] = {}
 
@@ -82,7 +85,12 @@ class SamplingActor:
     def finish(self) -> dict[str, Tree]:
         return trees.concatenate(self._ticks)
 
+    def visited(self) -> Rows:
+        return self._visits.sample()
+
     def _call(self, features: np.ndarray, masks: np.ndarray | None) -> Any:
+        if self._n_visits:
+            self._visits.note(features, *self._states.live)
         state = tf.nest.pack_sequence_as(self._form, self._states.live)
         seed = policy_module.draw_seed(self._generator)
         arguments = state, *trees.map_leaves(tf.constant, (features, masks, seed))

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
+from rollgrad._core.visits import Rows
 from rollgrad._rollout.actors import HeadActor, Paused
 from rollgrad.policies import distributions
 
@@ -56,6 +57,9 @@ class TapedActor:
 
     def finish(self) -> dict[str, Tree]:
         return self._inner.finish()
+
+    def visited(self) -> Rows:
+        return ()  # It runs the policy itself.
 
     def packed_scores(self, batch: EpisodeBatch) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the log-probabilities and entropies of the steps in `batch`."""

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from rollgrad._core import graphs, packing, seeding, spaces, trees
+from rollgrad._core import graphs, packing, seeding, spaces, trees, visits
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._core.trees import Tree
 from rollgrad._rollout import actors, noise
+from rollgrad._rollout.dispatch import Check
 from rollgrad._rollout.schedule import Plan
 from rollgrad._rollout.streams import Standing
 from rollgrad.batch_env import BatchEnv
-from rollgrad.native_envs import group as native
+from rollgrad.native_envs import calls as native
+from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies.view import Snapshot
 from rollgrad.trajectory_collector import _buckets, _engines
 from rollgrad.trajectory_collector._native_world import Lanes, World
@@ -36,18 +38,26 @@ class Sources(NamedTuple):
 
 
 def roll_out(
-    env: BatchEnv, policy: Snapshot, plan: Plan, *, deterministic: bool, learn: bool
+    env: BatchEnv,
+    policy: Snapshot,
+    plan: Plan,
+    *,
+    deterministic: bool,
+    n_visits: int,
+    learn: bool,
+    check: Check,
 ) -> EpisodeBatch | None:
     """Returns `None` if a NaN or an infinity came up, since the loop cannot say where."""
     episodes = np.arange(plan.n_episodes)
-    rollout = Rollout(env, policy, plan, deterministic, _buckets.round_up(len(episodes)), _CHUNK)
+    n_lanes = _buckets.round_up(len(episodes))
+    rollout = Rollout(env, policy, plan, deterministic, n_lanes, _CHUNK, n_visits)
     rollout.start(episodes, episodes)
     while rollout.busy.any():
         rollout.advance(rollout.busy * _CHUNK)
     batch = rollout.record()
     if first_not_finite(batch):
         return None
-    rollout.hand_in(learn)
+    rollout.hand_in(learn, check)
     batch = dataclasses.replace(batch, slots=episodes % len(env))
     if plan.keep_observations:
         return batch
@@ -71,10 +81,12 @@ class Rollout:
         deterministic: bool,
         n_lanes: int,
         n_ticks: int,
+        n_visits: int,
     ) -> None:
+        self._n_visits = n_visits
         self._batch, self._policy, self._plan = env, policy, plan
         self._deterministic, self._n_ticks = deterministic, min(n_ticks, _CHUNK)
-        self._group = cast(native.NativeGroup, env.batch_core.backend)
+        self._group = cast(NativeGroup, env.batch_core.backend)
         self._env, self._step = self._group.env, _engines.traced_step(policy, deterministic)
         self._limit = min(plan.max_steps, self._env.max_episode_steps or plan.max_steps)
         self._world = World.of(env)
@@ -133,8 +145,8 @@ class Rollout:
         self._seen.append(trees.take(seen, self._is_new))
         self._is_new = np.zeros_like(self._is_new)
         times, of_rows = packing.step_indices(taken)
-        rows = times * len(taken) + of_rows
-        logs = trees.map_leaves(lambda log: log.reshape(-1, *log.shape[2:]).take(rows, 0), logs)
+        rows, n_rows = times * len(taken) + of_rows, self._n_ticks * len(taken)
+        logs = trees.map_leaves(lambda log: log.reshape(n_rows, *log.shape[2:]).take(rows, 0), logs)
         self._rows.append({**logs, "lanes": of_rows})
         self._ages += taken
         is_late = (taken > 0) & (self._ages >= self._limit)
@@ -174,9 +186,18 @@ class Rollout:
             cut=~(terminated | truncated),
         )
 
-    def hand_in(self, learn: bool) -> None:
-        """Gives the wrappers their reports, after `record`."""
+    def hand_in(self, learn: bool, check: Check) -> None:
+        """Gives the wrappers their reports, after `record`, unless the check refuses the steps."""
         (rows,) = self._rows
+        if (of_env := self._group.dynamics.visits) is not None:
+            of_env.note(*rows["env_inputs"])
+        visited: Any = ()
+        if self._n_visits:
+            inputs = rows["observations"], rows["memory"]
+            observations, memory = visits.spread_over(inputs, self._n_visits)
+            features = self._policy.view.features(self._policy.spec, observations)
+            visited = features.numpy(), *memory
+        check([visited])
         seen = trees.concatenate([*self._seen, rows["seen"]])
         self._world.hand_in(self._batch, seen, rows["totals"], learn=learn)
 
@@ -205,13 +226,14 @@ class Rollout:
 
     def _compiled(self, inputs: Inputs) -> graphs.Graph:
         # Dropped when the environment changes, or the policy's trace does, or the batch goes.
-        by_step = self._group.graphs.setdefault("rollouts", weakref.WeakKeyDictionary())
+        by_step = self._group.dynamics.graphs.setdefault("rollouts", weakref.WeakKeyDictionary())
         by_batch = by_step.setdefault(self._step.graph, weakref.WeakKeyDictionary())
         by_form = by_batch.setdefault(self._batch, {})
-        key = inputs.action_noise.shape, graphs.form_of(inputs.values)
+        logs_inputs = bool(self._n_visits) or self._group.dynamics.visits is not None
+        key = inputs.action_noise.shape, graphs.form_of(inputs.values), logs_inputs
         if key not in by_form:
             features = self._policy.view.features_of(self._policy.spec)
-            loop = Loop(self._world, features, self._step)
+            loop = Loop(self._world, features, self._step, logs_inputs)
             by_form[key] = graphs.Graph(loop, (inputs,), jit_compile=True)
         return by_form[key]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from rollgrad._core import trees
+from rollgrad._core import graph_spaces, trees
 from rollgrad._core.trees import Tree
 from rollgrad._scoring.features import Features
 from rollgrad.trajectory_collector import _engines
@@ -38,6 +38,7 @@ class Loop:
     world: World
     features: Features
     policy: _engines.Step
+    logs_inputs: bool  # Of the policy and the environment, for comparing with the eager ones.
 
     def __call__(self, inputs: Inputs) -> tuple[Any, ...]:
         """Runs until each lane has terminated or spent its budget.
@@ -92,4 +93,7 @@ class Loop:
             "parameters": tuple(parameters),
             **moved,
         }
+        if self.logs_inputs:
+            actions = graph_spaces.as_action(self.world.env.action_space, raw_actions)
+            row |= {"memory": lanes.memory, "env_inputs": (lanes.states, actions, env_noise)}
         return after._replace(memory=tuple(memory)), row.pop("terminated"), row

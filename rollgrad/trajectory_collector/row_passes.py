@@ -30,15 +30,13 @@ class Pass:
     step: Takes each row's state, features and columns.
     optional: The outputs that a loss often ignores.
     carries_state: Otherwise each row stands alone, and the state is `()` for any policy.
-    follows_digest: Traces with one digest give one step, and so may share its graphs.
-        may_pad: A chunk may be filled up with rows, since no output depends on the others in it.
+    may_pad: A chunk may be filled up with rows, since no output depends on the others in it.
     """
 
     name: str
     step: StepFunction
     optional: tuple[int, ...] = ()
     carries_state: bool = True
-    follows_digest: bool = True
     may_pad: bool = True
 
     def over(
@@ -105,7 +103,7 @@ class Pass:
         return max(1, _CHUNK_BYTES // row_bytes)
 
     def _derive(self, policy: Snapshot, rows: Rows, kind: str, make: Callable[[], Any]) -> Any:
-        return policy.derive((self.name, rows.key, kind), make, shares=self.follows_digest)
+        return policy.derive((self.name, rows.key, kind), make)
 
 
 STATES = Pass("states", _scans.state_before)

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from rollgrad._core import graphs, trees
 from rollgrad._core.trees import Tree
-from rollgrad.native_envs import group as native
+from rollgrad.native_envs import calls as native
 from rollgrad.policies import distributions
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import _layer_norms

@@ -1,0 +1,107 @@
+"""Holds a collection's fast forms to the eager policy and environment, on the rows it visited."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from rollgrad._core import trees, visits
+from rollgrad._core.visits import Rows
+from rollgrad.batch_env import BatchEnv
+from rollgrad.native_envs.group import NativeGroup
+from rollgrad.policies.view import Snapshot
+
+Result = TypeVar("Result")
+
+# Steps that are scored also pass the drift check, on all rows. An evaluation has this one alone.
+_N_ROWS_IF_SCORED, _N_ROWS = 128, 1024
+
+
+class _Outdated(Exception):
+    """The episodes came of a fast form that has since been replaced."""
+
+
+class Audit:
+    """Runs one collection, and runs it again for as long as a fast form turns out to be wrong.
+
+    Args:
+        env: The batch.
+        snapshot: Returns the policy as it is now, without comparing its trace with it.
+        is_scored: Whether the steps will be scored, so that the gradient must agree too.
+
+    Attributes:
+        is_scored: As given.
+        policy: As it acts in the present try.
+        check_engine: Set by whoever picks an engine. It takes rows, and says whether the engine
+            computes them as the trace does; if not, it has made sure that another is picked.
+    """
+
+    def __init__(self, env: BatchEnv, snapshot: Callable[[], Snapshot], *, is_scored: bool) -> None:
+        self._snapshot, self.is_scored = snapshot, is_scored
+        backend = env.batch_core.backend
+        self._dynamics = backend.dynamics if isinstance(backend, NativeGroup) else None
+        self._can_repeat = env.batch_layout.takes_seeds
+        self._n_traces_replaced = 0
+        self.policy = snapshot()
+        self.check_engine: Callable[[Rows], bool] | None = None
+
+    @property
+    def n_visits(self) -> int:
+        """How many of its rows the actor is to keep for `check`."""
+        if self.policy.view.capabilities.is_pure or self.policy.trace is None:
+            return 0
+        return _N_ROWS_IF_SCORED if self.is_scored else _N_ROWS
+
+    def run(self, collect: Callable[[], Result]) -> Result:
+        """Returns what `collect` gives, which must call `check` before anything takes effect."""
+        view = self.policy.view
+        # Where a second try is likely, or would lose episodes, it pays to look beforehand too.
+        looks_first = view.kept.has_changed_unseen or not self._can_repeat
+        if looks_first and self._may_be_stale:
+            view.hold_trace(self.policy.traced, None, gradient=self.is_scored)
+            self.policy = self._snapshot()
+        while True:
+            self.check_engine = None
+            try:
+                with self._dynamics.traced() if self._dynamics else contextlib.nullcontext():
+                    return collect()
+            except _Outdated:
+                pass
+            except Exception:
+                if not self._mend_stale_traces():
+                    raise
+            self.policy = self._snapshot()
+
+    def check(self, samples: Sequence[Rows]) -> None:
+        """Takes the rows that each actor kept. It leaves `collect` if a fast form was wrong."""
+        is_sound = self._dynamics is None or self._dynamics.hold_to_env()
+        if samples := [each for each in samples if each]:
+            rows = visits.spread_over(trees.concatenate(samples), self.n_visits)
+            is_sound &= self._trace_holds(rows) and (
+                self.check_engine is None or self.check_engine(rows)
+            )
+        if not is_sound:
+            raise _Outdated
+
+    @property
+    def _may_be_stale(self) -> bool:
+        """It traces no policy that has had no trace, such as one that is only ever taped."""
+        return self.policy.view.kept.trace is not None and bool(self.n_visits)
+
+    def _trace_holds(self, rows: Any) -> bool:
+        view, trace = self.policy.view, self.policy.traced
+        if view.hold_trace(trace, trace.arguments_of(*rows), gradient=self.is_scored):
+            return True
+        self._n_traces_replaced += 1
+        if self._n_traces_replaced > 1 and view.kept.trace is not None:
+            view.kept.give_up(view, "it reads a Python value that changes while it acts")
+        return False
+
+    def _mend_stale_traces(self) -> bool:
+        """After an error, which a trace of older code may have caused. Says whether one was old."""
+        if self._n_traces_replaced:
+            return False
+        is_stale = self._dynamics is not None and self._dynamics.look_again()
+        if self._may_be_stale:
+            is_stale |= self.policy.view.look_again(self.policy.traced)
+        self._n_traces_replaced += is_stale
+        return is_stale
