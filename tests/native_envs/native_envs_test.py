@@ -190,6 +190,8 @@ class NativeEnvsTest(parameterized.TestCase):
         traces = []
 
         class Counted(RandomWalk):
+            is_pure = True  # So that each call of step is a trace.
+
             def step(self, *arguments):
                 traces.append(1)
                 return super().step(*arguments)

@@ -211,7 +211,7 @@ LINKS = {
     "unchosen_nan": lambda x: tf.where(x >= 0, x + 0 * tf.sqrt(x), -2.0),
     "unchosen_infinity": lambda x: tf.where(x == 0, 3.0, x * tf.sign(1 / x) + 0 * (1 / x)),
     "triangle": lambda x: tf.reshape(
-        tf.linalg.band_part(tf.reshape(x, (-1, 2, 2)) + [[0, np.inf], [0, 0]], -1, 0), (-1, 4)
+        tf.linalg.band_part(tf.add(operations.square(x), [[0, np.inf], [0, 0]]), -1, 0), (-1, 4)
     ),
     "unlisted": lambda x: tf.math.nextafter(x, x),
 }
