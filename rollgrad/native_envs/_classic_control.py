@@ -1,6 +1,7 @@
 """Gymnasium's classic control tasks, in TensorFlow and float32.
 
-Each starts from the state that Gymnasium's draws from the same seed.
+Each starts from the state that Gymnasium's draws from the same seed. The attributes have
+Gymnasium's names and effects, so that `set_attr` does the same on either backend.
 """
 
 import math
@@ -14,7 +15,7 @@ from rollgrad.native_envs._protocol import NativeEnv
 
 Step = tuple[tf.Tensor, tf.Tensor, tf.Tensor]
 
-_FIXED = int | float | str | None | np.generic | spaces.Space | tf.Variable
+_FIXED = int | float | str | tuple | None | np.generic | spaces.Space | tf.Variable
 
 
 class _Classic(NativeEnv):
@@ -35,6 +36,9 @@ class CartPole(_Classic):
         self.gravity = 9.8
         self.masscart, self.masspole = 1.0, 0.1
         self.length = 0.5  # To the pole's centre.
+        # As in Gymnasium, these two do not follow a later change of the three above.
+        self.total_mass, self.polemass_length = 1.1, 0.05
+        self.kinematics_integrator = "euler"  # Any other is semi-implicit.
         self.force_mag = 10.0
         self.tau = 0.02
         self.x_threshold, self.theta_threshold_radians = 2.4, math.radians(12)
@@ -51,14 +55,15 @@ class CartPole(_Classic):
     def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> Step:
         _, speed, angle, spin = tf.unstack(states, axis=1)
         sin, cos = tf.sin(angle), tf.cos(angle)
-        total_mass = self.masscart + self.masspole
-        pole_share = self.masspole / total_mass
+        pole_share, lever = self.masspole / self.total_mass, self.polemass_length / self.total_mass
         force = self.force_mag * (2 * tf.cast(actions, tf.float32) - 1)
-        push = force / total_mass + pole_share * self.length * spin**2 * sin
+        push = force / self.total_mass + lever * spin**2 * sin
         spin_rate = (self.gravity * sin - cos * push) / (
             self.length * (4 / 3 - pole_share * cos**2)
         )
-        acceleration = push - pole_share * self.length * spin_rate * cos
+        acceleration = push - lever * spin_rate * cos
+        if self.kinematics_integrator != "euler":
+            speed, spin = speed + self.tau * acceleration, spin + self.tau * spin_rate
         states += self.tau * tf.stack([speed, acceleration, spin, spin_rate], axis=1)
         off_track = tf.abs(states[:, 0]) > self.x_threshold
         has_fallen = tf.abs(states[:, 2]) > self.theta_threshold_radians
@@ -73,7 +78,7 @@ class Pendulum(_Classic):
 
     def __init__(self, g: float = 10.0) -> None:
         self.g, self.m, self.l = g, 1.0, 1.0
-        self.dt, self.max_speed = 0.05, 8.0
+        self.dt, self.max_speed, self.max_torque = 0.05, 8.0, 2.0
         self.observation_space = _symmetric_box([1, 1, self.max_speed])
         self.action_space = _symmetric_box([2])
 
@@ -88,7 +93,8 @@ class Pendulum(_Classic):
         return tf.stack([tf.cos(angle), tf.sin(angle), spin], axis=1)
 
     def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> Step:
-        (angle, spin), torque = tf.unstack(states, axis=1), actions[:, 0]
+        angle, spin = tf.unstack(states, axis=1)
+        torque = tf.clip_by_value(actions[:, 0], -self.max_torque, self.max_torque)
         costs = angle**2 + 0.1 * spin**2 + 0.001 * torque**2
         spin_rate = 1.5 * self.g / self.l * tf.sin(angle) + 3 / (self.m * self.l**2) * torque
         spin = tf.clip_by_value(spin + self.dt * spin_rate, -self.max_speed, self.max_speed)
@@ -105,6 +111,7 @@ class _Valley(_Classic):
     def __init__(self, goal_velocity: float = 0.0) -> None:
         self.goal_velocity = goal_velocity
         self.gravity = 0.0025
+        self.min_position, self.max_position, self.max_speed = -1.2, 0.6, 0.07
         self.observation_space = spaces.Box(*np.array([[-1.2, -0.07], [0.6, 0.07]], np.float32))
 
     def reset(self, generator: np.random.Generator) -> Any:
@@ -114,13 +121,11 @@ class _Valley(_Classic):
         return tf.concat([0.2 * noise - 0.6, tf.zeros_like(noise)], axis=1)
 
     def _drive(self, states: tf.Tensor, thrust: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        left, top_reverse = self.observation_space.low
-        right, top_speed = self.observation_space.high
         position, speed = tf.unstack(states, axis=1)
         speed += thrust - self.gravity * tf.cos(3 * position)
-        speed = tf.clip_by_value(speed, top_reverse, top_speed)
-        position = tf.clip_by_value(position + speed, left, right)
-        speed = tf.where(position <= left, tf.maximum(speed, 0.0), speed)
+        speed = tf.clip_by_value(speed, -self.max_speed, self.max_speed)
+        position = tf.clip_by_value(position + speed, self.min_position, self.max_position)
+        speed = tf.where(position <= self.min_position, tf.maximum(speed, 0.0), speed)
         has_arrived = (position >= self.goal_position) & (speed >= self.goal_velocity)
         return tf.stack([position, speed], axis=1), has_arrived
 
@@ -144,19 +149,26 @@ class MountainCarContinuous(_Valley):
     max_episode_steps = 999
     goal_position = 0.45
     power = 0.0015
+    min_action, max_action = -1.0, 1.0
     action_space = spaces.Box(-1.0, 1.0, (1,))
 
     def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> Step:
-        states, has_arrived = self._drive(states, self.power * actions[:, 0])
+        push = tf.clip_by_value(actions[:, 0], self.min_action, self.max_action)
+        states, has_arrived = self._drive(states, self.power * push)
         rewards = 100 * tf.cast(has_arrived, tf.float32) - 0.1 * actions[:, 0] ** 2
         return states, rewards, has_arrived
 
 
 class Acrobot(_Classic):
-    """Acrobot-v1: two links of unit mass, length and inertia, as in Sutton and Barto's book."""
+    """Acrobot-v1: two links with a motor between them, as in Sutton and Barto's book."""
 
     max_episode_steps = 500
     reset_noise_size = 4
+    LINK_LENGTH_1 = LINK_MASS_1 = LINK_MASS_2 = LINK_MOI = 1.0
+    LINK_COM_POS_1 = LINK_COM_POS_2 = 0.5
+    MAX_VEL_1, MAX_VEL_2 = 4 * math.pi, 9 * math.pi
+    AVAIL_TORQUE = (-1.0, 0.0, 1.0)
+    book_or_nips = "book"  # The paper of 1996 leaves out a centrifugal term.
 
     def __init__(self) -> None:
         self.dt, self.gravity = 0.2, 9.8
@@ -176,13 +188,13 @@ class Acrobot(_Classic):
         )
 
     def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> Step:
-        torque = tf.cast(actions, tf.float32) - 1
+        torque = tf.gather(np.float32(self.AVAIL_TORQUE), actions)
         # One step of the classical Runge-Kutta method.
         slopes = [self._rates(states, torque)]
         for fraction in (0.5, 0.5, 1.0):
             slopes.append(self._rates(states + fraction * self.dt * slopes[-1], torque))
         states += self.dt / 6 * (slopes[0] + 2 * slopes[1] + 2 * slopes[2] + slopes[3])
-        top_spins = self.observation_space.high[4:]
+        top_spins = tf.cast(tf.stack([self.MAX_VEL_1, self.MAX_VEL_2]), tf.float32)
         angles, spins = _wrap(states[:, :2]), tf.clip_by_value(states[:, 2:], -top_spins, top_spins)
         is_high = -tf.cos(angles[:, 0]) - tf.cos(angles[:, 0] + angles[:, 1]) > 1
         return tf.concat([angles, spins], axis=1), tf.cast(is_high, tf.float32) - 1, is_high
@@ -191,11 +203,19 @@ class Acrobot(_Classic):
         """Solves `inertia @ accelerations = forces` for the two joints."""
         upper, lower, upper_spin, lower_spin = tf.unstack(states, axis=1)
         sin, cos = tf.sin(lower), tf.cos(lower)
-        inertia_upper, inertia_mixed, inertia_lower = 3.5 + cos, 1.25 + 0.5 * cos, 1.25
-        lower_weight = 0.5 * self.gravity * tf.sin(upper + lower)
-        weight = 1.5 * self.gravity * tf.sin(upper) + lower_weight
-        upper_force = sin * lower_spin * (0.5 * lower_spin + upper_spin) - weight
-        lower_force = torque - 0.5 * sin * upper_spin**2 - lower_weight
+        coupling = self.LINK_MASS_2 * self.LINK_LENGTH_1 * self.LINK_COM_POS_2
+        upper_moment = self.LINK_MASS_1 * self.LINK_COM_POS_1
+        carried_moment = self.LINK_MASS_2 * self.LINK_LENGTH_1
+        lower_moment = self.LINK_MASS_2 * self.LINK_COM_POS_2
+        inertia_lower = lower_moment * self.LINK_COM_POS_2 + self.LINK_MOI
+        own = upper_moment * self.LINK_COM_POS_1 + carried_moment * self.LINK_LENGTH_1
+        inertia_upper = own + self.LINK_MOI + inertia_lower + 2 * coupling * cos
+        inertia_mixed = inertia_lower + coupling * cos
+        lower_weight = lower_moment * self.gravity * tf.sin(upper + lower)
+        weight = (upper_moment + carried_moment) * self.gravity * tf.sin(upper) + lower_weight
+        upper_force = coupling * sin * lower_spin * (lower_spin + 2 * upper_spin) - weight
+        centrifugal = 0.0 if self.book_or_nips == "nips" else coupling * sin * upper_spin**2
+        lower_force = torque - centrifugal - lower_weight
         determinant = inertia_upper * inertia_lower - inertia_mixed**2
         upper_rate = (inertia_lower * upper_force - inertia_mixed * lower_force) / determinant
         lower_rate = (inertia_upper * lower_force - inertia_mixed * upper_force) / determinant

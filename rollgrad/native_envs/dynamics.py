@@ -36,7 +36,7 @@ class Dynamics:
     @property
     def graphs(self) -> dict[Hashable, Any]:
         """Whatever has the environment's code traced into it. It is emptied when that changes."""
-        values = [*vars(self._env).values()]
+        values = [*vars(self._env).values(), *vars(type(self._env)).values()]
         if list(map(id, values)) != list(map(id, self._traced_with)):
             self._graphs, self._traced_with = {}, values
         return self._graphs

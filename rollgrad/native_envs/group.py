@@ -14,6 +14,7 @@ from rollgrad.batch_env.backends import attributes, protocol
 from rollgrad.batch_env.backends.protocol import Infos, Layout, Outcome, Result
 from rollgrad.native_envs import _classic_control, calls
 from rollgrad.native_envs._protocol import NativeEnv
+from rollgrad.native_envs.alarm import Alarm
 from rollgrad.native_envs.dynamics import Dynamics
 
 
@@ -39,6 +40,7 @@ class NativeGroup(protocol.LocalBackend):
     """Steps from Python, for every actor but `xla`, which reads `env` and compiles it whole.
 
     Attributes:
+        alarm: For the errors of collections under XLA.
         dynamics: The environment's graphs.
         users_graphs: The user's `tf.function`s that collect. They cannot be traced again from here.
     """
@@ -49,12 +51,13 @@ class NativeGroup(protocol.LocalBackend):
         self._generators = [np.random.default_rng(0)] * n_slots
         self._states = calls.first_states(env, self._generators)
         self._ages = np.zeros(n_slots, np.int64)
-        self.dynamics = Dynamics(env, self._states)
+        self.dynamics, self.alarm = Dynamics(env, self._states), Alarm()
         self.users_graphs: weakref.WeakSet[tf.Graph] = weakref.WeakSet()
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
     ) -> tuple[Tree, Infos]:
+        self.alarm.raise_if_set()
         if options:
             raise ValueError("A NativeEnv's reset takes no options. Leave them out.")
         for slot, seed in zip(slots.tolist(), seeds, strict=True):
@@ -67,6 +70,7 @@ class NativeGroup(protocol.LocalBackend):
         return self.dynamics.observe(self._states[slots]), [{} for _ in slots]
 
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
+        self.alarm.raise_if_set()
         noise = np.zeros((len(slots), self.env.noise_size), np.float32)
         if self.env.noise_size:
             noise[:] = [self._generators[slot].random(self.env.noise_size) for slot in slots]
@@ -79,6 +83,7 @@ class NativeGroup(protocol.LocalBackend):
         return Outcome(observations, rewards, rewards, terminated, truncated, [{} for _ in slots])
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
+        self.alarm.raise_if_set()
         name = attributes.name_set_by(function)
         if name and len(set(slots)) < self.layout.n_slots:
             raise ValueError("The slots of this backend share one environment: leave indices out.")
@@ -95,3 +100,4 @@ class NativeGroup(protocol.LocalBackend):
 
     def close(self) -> None:
         self.dynamics.graphs.clear()
+        self.alarm.raise_if_set()

@@ -38,7 +38,10 @@ class Audit:
     def __init__(self, env: BatchEnv, snapshot: Callable[[], Snapshot], *, is_scored: bool) -> None:
         self._snapshot, self.is_scored = snapshot, is_scored
         backend = env.batch_core.backend
-        self._dynamics = backend.dynamics if isinstance(backend, NativeGroup) else None
+        self._dynamics = None
+        if isinstance(backend, NativeGroup):
+            backend.alarm.raise_if_set()
+            self._dynamics = backend.dynamics
         self._can_repeat = env.batch_layout.takes_seeds
         self._n_traces_replaced = 0
         self.policy = snapshot()

@@ -1,5 +1,7 @@
 """Environments written in TensorFlow, and the `xla` actor that compiles them."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
@@ -24,6 +26,19 @@ STATE_RANGES = {
     "MountainCar-v0": ([-1.2, -0.07], [0.6, 0.07]),
     "MountainCarContinuous-v0": ([-1.2, -0.07], [0.6, 0.07]),
     "Pendulum-v1": ([-np.pi, -8], [np.pi, 8]),
+}
+
+_VALLEY = {"min_position": -1.1, "max_position": 0.55, "max_speed": 0.04, "goal_position": 0.3}
+OTHER_VALUES = {
+    "Acrobot-v1": {"LINK_LENGTH_1": 1.2, "LINK_MASS_1": 0.7, "LINK_MASS_2": 1.4, "LINK_MOI": 2.0}
+    | {"LINK_COM_POS_1": 0.4, "LINK_COM_POS_2": 0.3, "MAX_VEL_1": 1.0, "MAX_VEL_2": 2.0, "dt": 0.1}
+    | {"AVAIL_TORQUE": [-2.0, 1.0, 3.0], "book_or_nips": "nips"},
+    "CartPole-v1": {"gravity": 3.0, "masscart": 2.0, "masspole": 0.3, "total_mass": 5.0}
+    | {"length": 0.8, "polemass_length": 0.4, "force_mag": 7.0, "tau": 0.05, "x_threshold": 1.0}
+    | {"theta_threshold_radians": 0.1, "kinematics_integrator": "semi-implicit"},
+    "MountainCar-v0": _VALLEY | {"goal_velocity": 0.01, "force": 0.002, "gravity": 0.001},
+    "MountainCarContinuous-v0": _VALLEY | {"min_action": -0.2, "max_action": 0.5, "power": 0.003},
+    "Pendulum-v1": {"max_speed": 3.0, "max_torque": 0.5, "dt": 0.1, "g": 5.0, "m": 2.0, "l": 0.7},
 }
 
 
@@ -54,9 +69,13 @@ def make(env, n_envs=3, **options):
 
 
 class NativeEnvsTest(parameterized.TestCase):
-    @parameterized.parameters(*STATE_RANGES)
-    def test_each_step_equals_gymnasiums(self, env_id):
+    @parameterized.parameters(*itertools.product(STATE_RANGES, (False, True)))
+    def test_each_step_equals_gymnasiums(self, env_id, changes_attributes):
         ours, theirs = classic_control.BY_ID[env_id](), gym.make(env_id).unwrapped
+        for name, value in OTHER_VALUES[env_id].items() if changes_attributes else ():
+            self.assertEqual(np.shape(getattr(ours, name)), np.shape(getattr(theirs, name)))
+            setattr(ours, name, value)
+            setattr(theirs, name, value)
         self.assertEqual(ours.observation_space, theirs.observation_space)
         self.assertEqual(ours.action_space, theirs.action_space)
         self.assertEqual(ours.max_episode_steps, gym.spec(env_id).max_episode_steps)
@@ -167,6 +186,23 @@ class NativeEnvsTest(parameterized.TestCase):
         whole = Collector(env, policy, seed=1, actor="numpy").act
         self.assertGreater(fragments.assert_join_into(batches, whole, 2), 4)
 
+    @parameterized.parameters(
+        ("Pendulum-v1", "max_torque", 0.5, [2.0], 2, 0.1832),
+        ("MountainCar-v0", "max_speed", 0.0001, 2, 1, 0.0001),
+        ("CartPole-v1", "total_mass", 5.0, 1, 1, 0.0177),
+    )
+    def test_set_attr_does_what_it_does_on_gymnasium(
+        self, env_id, name, value, action, place, speed
+    ):
+        env = make(env_id, 1)
+        env.set_attr(name, value)
+        env.reset(seed=[0])
+        self.assertAlmostEqual(env.step(np.array([action]))[0][0, place], speed, 4)
+
+    def test_an_attribute_that_the_task_cannot_honour_is_refused_by_name(self):
+        with self.assertRaisesRegex(AttributeError, "torque_noise_max"):
+            make("Acrobot-v1", 1).set_attr("torque_noise_max", 0.5)
+
     def test_set_attr_reaches_compiled_dynamics(self):
         env = make(RandomWalk)
         policy = policies.make_policy(env)
@@ -190,10 +226,8 @@ class NativeEnvsTest(parameterized.TestCase):
         traces = []
 
         class Counted(RandomWalk):
-            is_pure = True  # So that each call of step is a trace.
-
             def step(self, *arguments):
-                traces.append(1)
+                traces.extend([1] * (not tf.executing_eagerly()))
                 return super().step(*arguments)
 
         env = make(Counted, env_kwargs={"chance_to_move": 0.5})

@@ -27,7 +27,7 @@ from rollgrad import (
 )
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad.trajectory_collector import Collector, score_trajectories
-from tests import own_policies
+from tests import own_policies, tiny
 from tests.native_envs.native_envs_test import NativeTable, RandomWalk, make
 from tests.own_policies import tfd
 
@@ -343,11 +343,40 @@ class MistakesTest(CompiledCase):
         with self.assertWarnsRegex(UserWarning, "keeps the old pay"):
             env.set_attr("pay", 2.0)
 
-    def test_drift_raises_or_under_xla_leaves_no_number(self):
+    def test_drift_raises_and_leaves_the_weights_as_they_were(self):
         policy = own_policies.FromOutputs(
             lambda x: tfd.Independent(tfd.Normal(x - 9 * tf.reduce_mean(x, axis=0), 1.0), 1), 2
         )
         with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "scores its actions otherwise"):
             self.training_step(make(Drift), policy)()
-        self.training_step(make(Drift), policy, jit_compile=True)()
-        self.assertTrue(np.isnan(policy.layer.kernel.numpy()).all())
+        env, weights = make(Drift), policy.get_weights()
+        self.training_step(env, policy, jit_compile=True)()
+        np.testing.assert_equal(policy.get_weights(), weights)
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "scores its actions otherwise"):
+            env.close()
+
+    def test_under_xla_a_fault_moves_no_weight_and_raises_at_the_next_use_of_the_batch(self):
+        env, policy = make(Drift), tiny.Own(lambda w, x: tfd.Normal(w + 0 * x[:, :2], 1.0))
+        env.set_attr("pay", pay := tf.Variable(np.nan))
+        collector, value = Collector(env, policy, max_steps=3), tf.Variable(1.0)
+
+        @tf.function(jit_compile=True, autograph=False)
+        def step():
+            with tf.GradientTape() as tape:
+                result = collector.episodes(seed=SEED)
+                errors = rl_utils.masked_mean((value - result.rewards) ** 2, result.masks)
+                loss = loss_of(result) + errors
+            own = [policy.w.value, value]
+            for variable, gradient in zip(own, tape.gradient(loss, own), strict=True):
+                variable.assign_sub(0.1 * gradient)
+            return result.batch.episode_returns
+
+        self.assertTrue(np.isnan(step()).all())
+        pay.assign(1.0)
+        step()
+        self.assertEqual((float(policy.w[0]), float(value)), (0, 1))
+        with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "non-finite .* reward"):
+            collector.act()
+        self.assertTrue(np.isfinite(step()).all())
+        self.assertNotEqual(float(policy.w[0]), 0)
+        env.reset()

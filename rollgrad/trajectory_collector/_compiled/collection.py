@@ -39,6 +39,7 @@ def collect(
     _check(env, policy, keeps_infos, n_episodes * max_steps)
     uses_xla, world = _uses_xla(policy, actor), World.of(env)
     group: Any = env.batch_core.backend
+    group.alarm.raise_if_set()
     group.users_graphs.add(tf.compat.v1.get_default_graph())
     limit = world.env.max_episode_steps
     rollout = Rollout(world, policy, n_episodes, min(max_steps, limit or max_steps), deterministic)
@@ -49,14 +50,16 @@ def collect(
         return episodes, _rules(env, episodes)
 
     episodes, rules = context.constants_of(run, jit_compile=uses_xla)
-    logs, lengths = episodes.logs, episodes.lengths
-    names = ("rewards", "raw_rewards", "log_probs")
-    logs |= zip(names, context.checked([logs[name] for name in names], rules), strict=True)
+    # Every array is masked by the lengths, so none of them is used before the checks.
+    lengths, finals = context.checked(
+        [episodes.lengths, episodes.final_observations], rules, group.alarm
+    )
+    logs, episodes = episodes.logs, episodes._replace(lengths=lengths, final_observations=finals)
     if not context.is_under_xla() and any(stage.reports for stage in world.stages):
         _hand_in(env, world, episodes, learn)
     logs = trees.map_leaves(lambda log: _lengthened(log, max_steps), logs)
     live = tf.range(max_steps)[:, None] < lengths
-    kept = (*names, "observations", "actions", "unsquashed_actions")
+    kept = ("rewards", "raw_rewards", "log_probs", "observations", "actions", "unsquashed_actions")
     batch = TensorBatch(
         **{name: None if logs[name] is None else masked(live, logs[name]) for name in kept},
         masks=tf.cast(live, tf.float32),
@@ -66,6 +69,7 @@ def collect(
         final_observations=episodes.final_observations,
         spec=policy.spec,
         deterministic=deterministic,
+        alarm=group.alarm,
     )
     scorer = Scorer(policy, batch, _drift.tolerance_of(policy, drift_tolerance), uses_xla)
     known = Scored(logs["log_probs"], logs["entropies"], logs["memory"])
@@ -138,7 +142,7 @@ def _hand_in(env: BatchEnv, world: World, episodes: Episodes, learn: bool) -> No
     parts = episodes.seen, logs["seen"], logs["totals"]
     form = trees.map_leaves(lambda _: 0, parts)
 
-    def absorb(lengths: np.ndarray, _: Any, *leaves: np.ndarray) -> list[Any]:
+    def absorb(lengths: np.ndarray, *leaves: np.ndarray) -> list[Any]:
         at_resets, *of_steps = trees.with_leaves(form, leaves)
         seen, totals = trees.map_leaves(
             lambda log: log[np.arange(len(log))[:, None] < lengths], tuple(of_steps)
@@ -146,8 +150,8 @@ def _hand_in(env: BatchEnv, world: World, episodes: Episodes, learn: bool) -> No
         world.hand_in(env, trees.concatenate([at_resets, seen]), totals, learn=learn)
         return []
 
-    # The rewards come out of the checks, so that no wrapper learns a NaN.
-    tf.numpy_function(absorb, [episodes.lengths, logs["rewards"], *trees.leaves(parts)], [])
+    # The lengths come out of the checks, so that no wrapper learns a NaN.
+    tf.numpy_function(absorb, [episodes.lengths, *trees.leaves(parts)], [])
 
 
 def _rules(env: BatchEnv, episodes: Episodes) -> dict[str, tf.Tensor]:

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager import record
 
 from rollgrad._core import graphs
+from rollgrad.native_envs.alarm import Alarm
 
 
 def is_under_xla() -> bool:
@@ -21,14 +21,16 @@ def constants_of(function: Callable[[], Any], *, jit_compile: bool) -> Any:
     return graphs.like(result, list(map(tf.stop_gradient, graphs.present(result))))
 
 
-def checked(tensors: Sequence[tf.Tensor], rules: Mapping[str, tf.Tensor]) -> list[tf.Tensor]:
+def checked(
+    tensors: Sequence[tf.Tensor], rules: Mapping[str, tf.Tensor], alarm: Alarm
+) -> list[tf.Tensor]:
     """Returns the tensors, if each rule holds. Otherwise the first that fails raises its text.
 
-    XLA cannot raise, so there they come out as NaN.
+    XLA cannot raise. There they come out as zeros, which harm no weight, and the alarm is set.
     """
     if is_under_xla():
-        is_sound = tf.reduce_all(list(rules.values()))
-        return [tf.where(is_sound, each, tf.constant(np.nan, each.dtype)) for each in tensors]
+        is_sound = alarm.watch(rules)
+        return [tf.where(is_sound, each, tf.zeros((), each.dtype)) for each in tensors]
     before: list[Any] = []
     for text, holds in rules.items():
         with tf.control_dependencies(before):

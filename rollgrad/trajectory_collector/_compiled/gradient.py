@@ -77,7 +77,7 @@ class Scorer:
             gradients = tf.gradients(scores, [weights[index] for index in reached], list(used))
             return tf.gradients(list(map(tf.convert_to_tensor, gradients)), inputs, list(upstream))
 
-        gradients = context.checked(graphs.present(found), rules)
+        gradients = context.checked(graphs.present(found), rules, self.batch.alarm)
         return graphs.like(
             found, graphs.with_gradient([*weights, *used], lambda _: gradients, second_order)
         )

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from rollgrad._scoring.features import Features
 from rollgrad.env_spec import EnvSpec
+from rollgrad.native_envs.alarm import Alarm
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -31,6 +32,7 @@ class TensorBatch:
         final_observations: After its last step.
         spec: The `EnvSpec` in use.
         deterministic: Whether the actions were the policy's modes.
+        alarm: Under `jit_compile=True`, it keeps an error for the next use of the batch.
     """
 
     observations: tf.Tensor
@@ -46,6 +48,7 @@ class TensorBatch:
     final_observations: tf.Tensor
     spec: EnvSpec
     deterministic: bool
+    alarm: Alarm = dataclasses.field(default_factory=Alarm)
 
     has_fragments: ClassVar[bool] = False
 
@@ -62,8 +65,8 @@ class TensorBatch:
 
     @property
     def episode_returns(self) -> tf.Tensor:
-        """`[N]`, the sum of each episode's raw rewards."""
-        return tf.reduce_sum(self.raw_rewards, axis=0)
+        """`[N]`, the sum of each episode's raw rewards; NaN if a fault has left it empty."""
+        return tf.where(self.lengths > 0, tf.reduce_sum(self.raw_rewards, axis=0), np.nan)
 
     @property
     def worlds(self) -> np.ndarray:
