@@ -10,6 +10,8 @@ from tests import surface
 
 RELEASES = sorted((pathlib.Path(__file__).parent / "data").glob("surface-*.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
+# The changelog has an upgrade step for each.
+MEANT = {f"wrappers.Normalize: {name} has another default" for name in ("discount", "clip_rewards")}
 
 
 def breaks_of(released, present):
@@ -50,6 +52,7 @@ class SurfaceTest(parameterized.TestCase):
                 f"{name}: {problem}"
                 for name, parameters in released.items()
                 for problem in breaks_of(parameters or [], present[name] or [])
+                if f"{name}: {problem}" not in MEANT
             ]
         )
 

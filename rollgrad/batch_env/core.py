@@ -83,6 +83,15 @@ class Core:
         if self._is_closed:
             raise ValueError("This batch is closed, or has been joined into another.")
 
+    def check_has_raw_rewards(self) -> None:
+        """Is for whatever reports returns."""
+        if not self.layout.has_raw_rewards:
+            raise ValueError(
+                "The environments' NormalizeReward runs in an AsyncVectorEnv, where the unscaled "
+                "rewards cannot be reached, and scaled returns measure only that wrapper's age. "
+                "Leave it out, and wrap the batch in wrappers.Normalize."
+            )
+
     def close(self) -> None:
         if not self._is_closed:
             self._is_closed = True

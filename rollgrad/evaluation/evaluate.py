@@ -117,6 +117,7 @@ def evaluate_policy(
         learn=False,
     )
     policy_files.check_normalizes_once(policy, collector.env)
+    collector.env.batch_core.check_has_raw_rewards()
     batch = collector.act(n_episodes, seed=seed, keep_observations=callback is not None)
     if callback is not None:
         for episode in range(len(batch)):

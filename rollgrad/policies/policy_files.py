@@ -183,7 +183,10 @@ def observation_normalizers(env: BatchEnv) -> list[Normalize]:
 
 def check_normalizes_once(policy: PolicyLike, env: BatchEnv) -> None:
     """Raises if both the policy and the batch would normalise the observations."""
-    if observation_normalizers(env) and protocols.capabilities_of(policy).normalizes:
+    changes = any(
+        isinstance(x, Normalize) and x.may_change_observations for x in env.batch_wrappers
+    )
+    if changes and protocols.capabilities_of(policy).normalizes:
         raise ValueError(
             "This policy normalises raw observations itself, as a loaded one does, and the batch's "
             "Normalize would do so a second time. Use the batch without it, or with "
@@ -194,8 +197,12 @@ def check_normalizes_once(policy: PolicyLike, env: BatchEnv) -> None:
 
 def _interface(policy: Any, env: BatchEnv, normalizers: list[Normalize]) -> EnvInterface:
     space = (normalizers[-1].env if normalizers else env).observation_space
-    columns = [each.feature_normalization() or () for each in reversed(normalizers)]
-    added, own = [dense.Normalization(*each) for each in columns], policy.env_interface
+    added, own = [], policy.env_interface
+    for each in reversed(normalizers):
+        added.append(dense.Normalization(*each.feature_normalization() or ()))
+        if (offsets := each.feature_offsets()) is not None:
+            ones = np.ones_like(offsets)
+            added.append(dense.Normalization(-offsets, ones, ones * math.inf))
     return EnvInterface(space, env.action_space, (*added, *(own.normalizations if own else ())))
 
 

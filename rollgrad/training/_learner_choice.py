@@ -1,6 +1,7 @@
 """From `train`'s arguments to the learner that they pick."""
 
 import dataclasses
+import numbers
 import pathlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,12 +9,14 @@ from typing import Any
 from rollgrad import learners
 from rollgrad._core import hyperparameters, spaces
 from rollgrad._core.files import PathLike
+from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.learners import added_losses, value_networks
 from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, variables
 from rollgrad.policies.view import PolicyView
 from rollgrad.training import run_folder
 from rollgrad.training._checkpoints import Checkpoint
+from rollgrad.wrappers import Normalize
 
 _BY_NAME: dict[str | None, Any] = {
     None: learners.Reinforce,
@@ -85,6 +88,24 @@ def make(
     if began_in == 1:
         _match_version_1((policy, settings.get("value_network")))
     return kind(policy, **settings)
+
+
+def hand_on_discount(learner: Any, env: BatchEnv, *, is_named: bool, is_new: bool) -> None:
+    """Has each `Normalize` scale rewards for the returns that the learner learns from.
+
+    Args:
+        learner: Its attribute `discount` counts, if it has one.
+        env: The batch.
+        is_named: Whether the caller of `train` gave a discount.
+        is_new: Whether the run is about to begin.
+    """
+    discount = getattr(learner, "discount", None)
+    if not isinstance(discount, numbers.Real) or getattr(learner, "loss_fn", None) is not None:
+        return
+    is_chosen = is_named or discount != getattr(type(learner), "discount", None)
+    for wrapper in env.batch_wrappers:
+        if isinstance(wrapper, Normalize):
+            wrapper.follow_discount(float(discount), must_agree=is_chosen and is_new)
 
 
 def _straight_line(first: float, last: float) -> learners.Schedule:

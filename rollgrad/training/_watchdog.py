@@ -12,9 +12,11 @@ from gymnasium import spaces as gym_spaces
 
 from rollgrad._core import conversions, remote_records, spaces, trees
 from rollgrad._core.records import EpisodeBatch
+from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike, SmallCNN, distributions, variables
 from rollgrad.policies.view import PolicyView
+from rollgrad.wrappers import Normalize
 
 _N_PROBES = 32
 # Of the steps that stay in workers, it looks at this many.
@@ -53,7 +55,10 @@ def warn_of_idle_layers(models: Iterable[Any]) -> None:
 
 
 class Watchdog:
-    def __init__(self, policy: PolicyLike, spec: EnvSpec, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, env: BatchEnv, policy: PolicyLike, spec: EnvSpec, options: Mapping[str, Any]
+    ) -> None:
+        self._normalizers = [each for each in env.batch_wrappers if isinstance(each, Normalize)]
         self._view, self._spec, self._options = PolicyView(policy), spec, options
         tree = spaces.as_tree(spec.action_space)
         is_clipped = not spec.numpy_conversions().converts_actions
@@ -141,7 +146,8 @@ class Watchdog:
     def _check_brightness(self, name: str, top: float, batch: EpisodeBatch) -> None:
         seen = remote_records.at_hand(batch.packed, "observations", _N_SAMPLES)
         brightest = dict(trees.named_leaves(seen, "observation"))[name].max()
-        if 0 < brightest < _DARK * top:
+        is_mended = any(each.stretches_images for each in self._normalizers)
+        if 0 < brightest < _DARK * top and not is_mended:
             self._warn(
                 "dark",
                 f"The {name} is an image of at most {brightest:g} so far, on a scale to {top:g}, "

@@ -53,7 +53,7 @@ class Settings(options.Options):
         "By running statistics, which the saved policy keeps. On for a2c, ppo and trpo.",
     )
     normalize_pixels: bool = options.option(
-        False, "Normalise images too, as suits those that hold small codes, such as MiniGrid's."
+        False, "Normalise images like vectors, in place of only stretching the dark ones."
     )
     normalize_rewards: bool | None = options.option(
         None,
@@ -210,7 +210,7 @@ def add_normalizer(env: batch_env.BatchEnv, settings: Settings) -> batch_env.Bat
     return wrappers.Normalize(
         env,
         observations=bool(settings.normalize_observations),
-        pixels=settings.normalize_pixels,
+        pixels=settings.normalize_pixels or None,
         rewards=bool(settings.normalize_rewards),
         discount=settings.discount,
     )

@@ -128,6 +128,7 @@ class Trainer:
         if objects["optimizer"] is not None and {"learning_rate", "anneal"} & options.keys():
             raise ValueError("With an optimizer of your own, set the learning rate there.")
         own_loss = objects["loss_fn"] is not None
+        names_discount = options.get("discount") is not None
         self._options = options = options_module.resolve(
             options, own_loss=own_loss, learner=learner
         )
@@ -138,6 +139,7 @@ class Trainer:
         self._spec = self._collector.spec
         _check_trainable(policy)
         policy_files.check_normalizes_once(policy, env)
+        env.batch_core.check_has_raw_rewards()
         if eval_env is not None:
             if not options["eval_every"]:
                 raise ValueError("eval_env is for evaluations: also pass eval_every.")
@@ -167,8 +169,11 @@ class Trainer:
         if rate is not None and (learner is not None or objects["optimizer"] is not None):
             options["learning_rate"] = float(rate.numpy())
         _watchdog.warn_of_idle_layers((policy, self._value_network))
-        self._watchdog = _watchdog.Watchdog(policy, self._spec, options)
+        self._watchdog = _watchdog.Watchdog(env, policy, self._spec, options)
         names = {"seed": self._seed, "learner": None if learner is None else type(learner).__name__}
+        # A stored run goes on as it began, with two discounts too.
+        is_new = resumes is None or not pathlib.Path(resumes, run_folder.CHECKPOINT).exists()
+        _learner_choice.hand_on_discount(self._learner, env, is_named=names_discount, is_new=is_new)
         live = LiveState(variables, env, self._collector)
         self._run = Run(live, options | names, _task.describe(env, policy, self._spec))
 

@@ -50,6 +50,7 @@ class EpisodeMonitor(BatchWrapper):
         info_keywords: Sequence[str] = (),
     ) -> None:
         super().__init__(env)
+        env.batch_core.check_has_raw_rewards()
         checks.check_count("start_index", start_index, minimum=0)
         if isinstance(info_keywords, str) or {"r", "l", "t"} & set(info_keywords):
             raise ValueError(

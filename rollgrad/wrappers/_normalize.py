@@ -1,9 +1,10 @@
 """Normalisation of observations and rewards by running statistics."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -12,32 +13,39 @@ from rollgrad._core import array_files, checks, spaces, trees
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.files import PathLike
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv
+from rollgrad.batch_env import BatchEnv, task
 from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
-from rollgrad.wrappers import _normalizing
+from rollgrad.wrappers import _normalizing, _stored_statistics
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._moments import Moments
-from rollgrad.wrappers._statistics import FORMAT_VERSION, Statistics
+from rollgrad.wrappers._statistics import Rules, Statistics
+from rollgrad.wrappers._stored_statistics import FORMAT_VERSION
 
 
 class Normalize(BatchWrapper):
     """Brings observations to mean 0 and variance 1, and discounted returns to variance 1.
 
     During a collection the statistics are frozen, and its steps are merged in after it. Stepping
-    by hand updates them at each step. Evaluation never does. Choices, bits and pixels pass
-    unchanged; pixels are images of `uint8`, or with the bounds 0..1, -1..1 or 0..255.
-    Raw rewards stay in a record's `raw_rewards`.
+    by hand updates them at each step. Evaluation never does. Choices and bits pass unchanged. Raw
+    rewards stay in a record's `raw_rewards`.
+
+    Statistics that are loaded bring the `pixels`, `discount` and `clip_rewards` that they began
+    with, unless those are given.
 
     Args:
         env: The batch.
         observations: Whether to normalise the Box parts of observations.
-        pixels: Normalise pixels too, as suits an image that holds small codes and not brightness.
+        pixels: For images of `uint8`, or with the bounds 0..1, -1..1 or 0..255. By default a bright
+            image passes unchanged, and in a dark one, such as a grid of small codes, each pixel's
+            range is stretched over the whole scale. `False` leaves all alone, and `True` normalises
+            them like vectors.
         rewards: Whether to divide rewards by the standard deviation of the discounted sum of an
             episode's rewards so far.
-        discount: Of that sum.
+        discount: Of that sum. By default it is that of `train`'s algorithm, or else 0.99.
         clip_observations: The largest size of a normalised observation, or `None`.
-        clip_rewards: The largest size of a normalised reward, or `None`.
+        clip_rewards: The largest size of a normalised reward, or `None`. By default there is no
+            limit, since rewards beyond one become equal.
 
     Attributes:
         raw_observations: When stepping by hand, each slot's latest observation, unnormalised.
@@ -49,26 +57,31 @@ class Normalize(BatchWrapper):
         env: BatchEnv,
         *,
         observations: bool = True,
-        pixels: bool = False,
+        pixels: bool | None = None,
         rewards: bool = True,
-        discount: float = 0.99,
+        discount: float | None = None,
         clip_observations: float | None = 10.0,
-        clip_rewards: float | None = 10.0,
+        clip_rewards: float | Literal["default"] | None = "default",
     ) -> None:
         super().__init__(env)
         if pixels and not observations:
             raise ValueError("Pixels are observations: to normalise them, leave those on too.")
-        tree = spaces.as_tree(env.observation_space)
+        self._given: dict[str, Any] = {"stretches_dark_images": False} if pixels is False else {}
+        if discount is not None:
+            self._given["discount"] = float(checks.check_fraction("discount", discount))
+        if clip_rewards != "default":
+            self._given["reward_limit"] = _check_limit("clip_rewards", clip_rewards)
+        tree, rules = spaces.as_tree(env.observation_space), Rules(**self._given)
         self._statistics = Statistics(
             leaves=tree,
             observations=None,
+            ranges=None,
             returns=Moments.empty(()) if rewards else None,
-            discount=checks.check_fraction("discount", discount),
             observation_limit=_check_limit("clip_observations", clip_observations),
-            reward_limit=_check_limit("clip_rewards", clip_rewards),
             covers_observations=observations,
-            covers_pixels=pixels,
-        ).emptied()
+            covers_pixels=bool(pixels),
+            rules=rules,
+        ).emptied(rules)
         limit = self._statistics.observation_limit
         normalized = trees.map_leaves(
             lambda leaf, moments: gym_spaces.Box(-limit, limit, leaf.shape) if moments else leaf,
@@ -76,10 +89,26 @@ class Normalize(BatchWrapper):
             self._statistics.observations,
         )
         super().__init__(env, spaces.from_tree(normalized))
-        self.keeps_observations = not trees.leaves(self._statistics.observations)
+        self._has_moments = bool(trees.leaves(self._statistics.observations))
         self._frozen = False
         self.raw_observations = spaces.zeros(env.observation_space, len(env))
         self.raw_rewards = np.zeros(len(env))
+
+    @property
+    def keeps_observations(self) -> bool:  # type: ignore[override]
+        """Whether observations pass unchanged for now."""
+        return not (self._has_moments or self.stretches_images)
+
+    @property
+    def stretches_images(self) -> bool:
+        """Whether it has found a dark image, which it stretches."""
+        return bool(trees.leaves(self._statistics.stretching))
+
+    @property
+    def may_change_observations(self) -> bool:
+        """Whether it changes them now, or may once it has seen some."""
+        ranges = trees.leaves(self._statistics.ranges)
+        return self._has_moments or not all(each.is_whole for each in ranges)
 
     @property
     def observation_statistics(self) -> Tree:
@@ -100,6 +129,32 @@ class Normalize(BatchWrapper):
         """Stops updating the statistics; `freeze(False)` goes on again."""
         self._frozen = frozen
 
+    def follow_discount(self, discount: float, *, must_agree: bool = False) -> None:
+        """Sums rewards with a learner's discount, unless it has been given one or is frozen.
+
+        Sums with another discount are forgotten.
+
+        Args:
+            discount: The learner's.
+            must_agree: Raise if this wrapper has been given another.
+        """
+        statistics, own = self._statistics, self._given.get("discount", discount)
+        if statistics.returns is None or self._frozen:
+            self.batch_arguments.pop("discount", None)
+            return
+        if must_agree and own != discount:
+            raise ValueError(
+                f"Normalize has discount={own:g}, but the learner has discount={discount:g}, so "
+                "rewards would be scaled for other returns than those it learns from. Leave "
+                "Normalize's out, and it takes the learner's."
+            )
+        if own != statistics.rules.discount:
+            rules = dataclasses.replace(statistics.rules, discount=float(own))
+            self._statistics = dataclasses.replace(
+                statistics, rules=rules, returns=Moments.empty(())
+            )
+        self.batch_arguments["discount"] = task.text_of(own)  # However it came to it.
+
     def normalize_observations(self, observations: Any) -> Tree:
         """Returns raw observations, with any leading axes, as this wrapper would now give them."""
         space = self.env.observation_space
@@ -107,12 +162,8 @@ class Normalize(BatchWrapper):
 
     def unnormalize_observations(self, observations: Any) -> Tree:
         """The inverse of `normalize_observations`, for values that were not clipped."""
-        scale = self._statistics.scale
-        return trees.map_leaves(
-            lambda values, moments: values / scale(moments) + moments.mean if moments else values,
-            spaces.as_batch(self.observation_space, observations, "observations"),
-            self._statistics.observations,
-        )
+        batch = spaces.as_batch(self.observation_space, observations, "observations")
+        return self._statistics.unnormalize(batch)
 
     def save_statistics(self, path: PathLike) -> None:
         """Writes the statistics to a `.npz` file."""
@@ -128,7 +179,11 @@ class Normalize(BatchWrapper):
 
     def feature_normalization(self) -> tuple[np.ndarray, ...] | None:
         """Returns the mean, scale and limit of each flat feature; `None` if all are unchanged."""
-        return None if self.keeps_observations else self._statistics.by_feature()
+        return None if self.keeps_observations else self._statistics.by_feature()[:3]
+
+    def feature_offsets(self) -> np.ndarray | None:
+        """Returns what is then added to each, for the sake of a stretched image; or `None`."""
+        return self._statistics.by_feature()[3] if self.stretches_images else None
 
     def stage_factory(self) -> StageFactory:
         return functools.partial(_normalizing.CollectionStage, statistics=self._statistics)
@@ -138,29 +193,28 @@ class Normalize(BatchWrapper):
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
         if learn and not self._frozen:
-            for report in reports:
-                self._statistics = self._statistics.merge(report)
+            self._statistics = self._statistics.merge(reports)
 
     def get_state(self) -> Arrays:
-        return self._statistics.to_arrays()
+        return _stored_statistics.to_arrays(self._statistics)
 
     def set_state(self, state: Arrays) -> None:
-        self._statistics = self._statistics.from_arrays(state)
+        self._statistics = _stored_statistics.from_arrays(state, self._statistics, self._given)
 
     def graph_stage(self) -> GraphStage:
         return _normalizing.InGraph(self._statistics, self._frozen)
 
     def _see_by_hand(
-        self, slots: np.ndarray, observations: Tree, rewards: Any, moments: Tree
+        self, slots: np.ndarray, observations: Tree, rewards: Any, seen: Tree
     ) -> Statistics:
         self.raw_observations = trees.copy(self.raw_observations)
         trees.put(self.raw_observations, slots, observations)
         if rewards is not None:
             self.raw_rewards = np.zeros(len(self))
             self.raw_rewards[slots] = rewards
-        self.absorb([moments], learn=True)
+        self.absorb([seen], learn=True)
         return self._statistics
 
 
-def _check_limit(name: str, limit: float | None) -> float:
-    return math.inf if limit is None else checks.check_positive(name, limit)
+def _check_limit(name: str, limit: Any) -> float:
+    return math.inf if limit is None else float(checks.check_positive(name, limit))

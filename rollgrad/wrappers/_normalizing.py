@@ -5,29 +5,28 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import trees
+from rollgrad._core import spaces, trees
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env.backends.protocol import Infos, Outcome, Stepper
 from rollgrad.wrappers._graph_stage import GraphStage
-from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._stage import Stage
-from rollgrad.wrappers._statistics import Statistics
+from rollgrad.wrappers._statistics import Statistics, merged
 
-# A stage folds its samples into moments after this many steps or numbers, which bounds its memory.
+# A stage folds its samples into summaries after this many steps or numbers, to bound its memory.
 _STEPS_PER_FOLD = 256
 _NUMBERS_PER_FOLD = 2**22
 
 
 class CollectionStage(Stage):
-    """Normalises with fixed statistics, and reports the moments of what it saw."""
+    """Normalises with fixed statistics, and reports summaries of what it saw."""
 
     def __init__(self, inner: Stepper, statistics: Statistics) -> None:
         super().__init__(inner)
         self._statistics = statistics
         self._sums = np.zeros(inner.layout.n_slots)
-        self._samples: list[Tree] = []
-        self._seen: Tree = _no_samples(statistics.moments)
-        size = len(self._sums) * sum(moments.mean.size for moments in trees.leaves(self._seen))
+        self._samples: list[tuple[Tree, np.ndarray]] = []
+        self._seen: Tree = None
+        size = len(self._sums) * spaces.flat_size(inner.layout.observation_space)
         self._steps_per_fold = min(_STEPS_PER_FOLD, 1 + _NUMBERS_PER_FOLD // max(size, 1))
 
     def reset(
@@ -43,7 +42,7 @@ class CollectionStage(Stage):
 
     def report(self) -> Tree:
         self._fold()
-        seen, self._seen = self._seen, _no_samples(self._seen)
+        seen, self._seen = self._seen, None
         return seen
 
     def _see(self, slots: np.ndarray, observations: Tree, rewards: Any) -> Statistics:
@@ -53,19 +52,18 @@ class CollectionStage(Stage):
             self._fold()
         return self._statistics
 
-    def _sample(self, slots: np.ndarray, observations: Tree, rewards: Any) -> Tree:
+    def _sample(
+        self, slots: np.ndarray, observations: Tree, rewards: Any
+    ) -> tuple[Tree, np.ndarray]:
         if rewards is None:
-            return {"observations": observations, "returns": np.zeros(0)}
-        self._sums[slots] = sums = self._statistics.discount * self._sums[slots] + rewards
-        return {"observations": observations, "returns": sums}
+            return observations, np.zeros(0)
+        self._sums[slots] = sums = self._statistics.rules.discount * self._sums[slots] + rewards
+        return observations, sums
 
     def _fold(self) -> None:
         if self._samples:
-            self._seen = trees.map_leaves(
-                lambda seen, *parts: seen.merge(Moments.of(np.concatenate(parts))),
-                self._seen,
-                *self._samples,
-            )
+            seen = self._statistics.summarize(self._samples)
+            self._seen = seen if self._seen is None else merged(self._seen, seen)
             self._samples.clear()
 
 
@@ -79,9 +77,9 @@ class SteppingStage(CollectionStage):
         self._tell_wrapper = tell_wrapper
 
     def _see(self, slots: np.ndarray, observations: Tree, rewards: Any) -> Statistics:
-        sample = self._sample(slots, observations, rewards)
-        moments = trees.map_leaves(lambda _, rows: Moments.of(rows), self._seen, sample)
-        return self._tell_wrapper(slots, observations, rewards, moments)
+        seen = self._statistics.summarize([self._sample(slots, observations, rewards)])
+        self._statistics = self._tell_wrapper(slots, observations, rewards, seen)
+        return self._statistics
 
 
 class InGraph(GraphStage):
@@ -91,39 +89,44 @@ class InGraph(GraphStage):
 
     def __init__(self, statistics: Statistics, is_frozen: bool) -> None:
         self._statistics, self.is_frozen = statistics, is_frozen
-        self.values = trees.with_text_keys(
-            trees.map_leaves(
-                lambda each: np.array([each.mean, statistics.scale(each)]), statistics.moments
-            )
-        )
+        rules, scale = statistics.rules, statistics.scale
+        values = {
+            "observations": trees.map_leaves(
+                lambda each: np.array([each.mean, scale(each)]), statistics.observations
+            ),
+            "ranges": trees.map_leaves(
+                lambda each: np.array([each.low, each.gain, np.full(each.low.shape, each.top)]),
+                statistics.stretching,
+            ),
+            "returns": statistics.returns
+            and np.array([statistics.reward_scale, rules.reward_limit, rules.discount]),
+        }
+        self.values = trees.with_text_keys(values)
 
     def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
         import tensorflow as tf
 
         limit = self._statistics.observation_limit
 
-        def normalize(raw: Any, moments: Any) -> Any:
+        def normalize(raw: Any, moments: Any, pixels: Any) -> Any:
+            if pixels is not None:
+                stretched = (tf.cast(raw, tf.float64) - pixels[0]) * pixels[1]
+                return tf.cast(tf.minimum(tf.maximum(stretched, 0.0), pixels[2]), raw.dtype)
             if moments is None:
                 return raw
             scaled = (tf.cast(raw, tf.float64) - moments[0]) * moments[1]
             return tf.cast(tf.clip_by_value(scaled, -limit, limit), tf.float32)
 
-        moments = trees.with_keys_of(observations, values["observations"])
-        return trees.map_leaves(normalize, observations, moments), state
+        parts = (trees.with_keys_of(observations, values[x]) for x in ("observations", "ranges"))
+        return trees.map_leaves(normalize, observations, *parts), state
 
     def reward(self, values: Tree, totals: Any, rewards: Any) -> tuple[Any, Any]:
         import tensorflow as tf
 
         if values["returns"] is None:
             return rewards, totals
-        limit = self._statistics.reward_limit
-        scaled = tf.clip_by_value(rewards * values["returns"][1], -limit, limit)
-        return scaled, self._statistics.discount * totals + rewards
+        scale, limit, discount = (values["returns"][index] for index in range(3))
+        return tf.clip_by_value(rewards * scale, -limit, limit), discount * totals + rewards
 
     def report(self, observations: Tree, totals: np.ndarray) -> Tree:
-        seen = {"observations": observations, "returns": totals}
-        return trees.map_leaves(lambda _, rows: Moments.of(rows), self._statistics.moments, seen)
-
-
-def _no_samples(moments: Tree) -> Tree:
-    return trees.map_leaves(lambda each: Moments.empty(each.mean.shape), moments)
+        return self._statistics.summarize([(observations, totals)])

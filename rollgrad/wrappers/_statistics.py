@@ -1,129 +1,164 @@
-"""What `Normalize` knows at one moment: how it is applied, and how it is stored."""
+"""What `Normalize` knows at one moment, and how it is applied."""
 
 import dataclasses
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import array_files, spaces, trees
-from rollgrad._core.array_files import Arrays
+from rollgrad._core import spaces, trees
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env.backends.protocol import Outcome
 from rollgrad.wrappers._moments import Moments
+from rollgrad.wrappers._pixel_range import PixelRange
 
-FORMAT_VERSION = 2
 _EPSILON = 1e-8
 # A spread below this share of the mean is only the rounding of a constant.
 _ROUNDING = 1e-13
 
+Summary = Moments | PixelRange
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """How statistics are applied. They are stored together, so a run keeps those it began with.
+
+    Attributes:
+        discount: Of the sums of rewards.
+        reward_limit: The largest size of a normalised reward.
+        stretches_dark_images: Whether each pixel's range in such an image becomes the whole scale.
+        covers_images: Whether an image that is not of pixels is normalised like a vector.
+        shrinks_epsilon: Whether less than the usual amount is added to a small variance.
+        sizes_equal_sums: Whether sums that have all been equal scale rewards by their size, and
+            not by their spread of 0.
+    """
+
+    discount: float = 0.99
+    reward_limit: float = math.inf
+    stretches_dark_images: bool = True
+    covers_images: bool = True
+    shrinks_epsilon: bool = True
+    sizes_equal_sums: bool = True
+
 
 @dataclasses.dataclass(frozen=True)
 class Statistics:
-    """Moments, and the rules by which they are applied.
+    """Summaries of what has been seen, and the rules by which they are applied.
 
     Attributes:
         leaves: The nest of the raw observations' spaces.
-        observations: `Moments` in that structure, with `None` for a part that is unchanged.
+        observations: `Moments` in that structure, with `None` for a part that has none.
+        ranges: Likewise a `PixelRange` for each image that may be stretched.
         returns: Of the discounted sums of rewards; `None` if rewards are unchanged.
-        discount: Of those sums.
         observation_limit: The largest size of a normalised observation.
-        reward_limit: Likewise of a reward.
         covers_observations: Whether observations are normalised at all.
-        covers_pixels: Whether pixels are too.
-        rules: The format version that the statistics began under. Under 1, every Box of three
-            axes passes unchanged, and a fixed amount is added to each variance.
+        covers_pixels: Whether pixels are normalised like a vector.
+        rules: The other settings.
     """
 
     leaves: Tree
     observations: Tree
+    ranges: Tree
     returns: Moments | None
-    discount: float
     observation_limit: float
-    reward_limit: float
     covers_observations: bool
-    covers_pixels: bool = False
-    rules: int = FORMAT_VERSION
+    covers_pixels: bool
+    rules: Rules
 
-    def emptied(self, rules: int = FORMAT_VERSION) -> "Statistics":
-        def empty(leaf: Any) -> Moments | None:
+    def emptied(self, rules: Rules) -> "Statistics":
+        def moments(leaf: Any) -> Moments | None:
             return Moments.empty(leaf.shape) if self._covers(leaf, rules) else None
 
-        observations = trees.map_leaves(empty, self.leaves)
-        returns = self.returns and Moments.empty(())
-        return dataclasses.replace(self, observations=observations, returns=returns, rules=rules)
+        may_stretch = self.covers_observations and not self.covers_pixels
+        may_stretch &= rules.stretches_dark_images
+        return dataclasses.replace(
+            self,
+            observations=trees.map_leaves(moments, self.leaves),
+            ranges=trees.map_leaves(
+                lambda leaf: PixelRange.for_space(leaf) if may_stretch else None, self.leaves
+            ),
+            returns=self.returns and Moments.empty(()),
+            rules=rules,
+        )
 
     @property
-    def moments(self) -> Tree:
-        return {"observations": self.observations, "returns": self.returns}
+    def summaries(self) -> Tree:
+        return {"observations": self.observations, "ranges": self.ranges, "returns": self.returns}
 
-    def merge(self, moments: Tree) -> "Statistics":
-        return dataclasses.replace(self, **trees.map_leaves(Moments.merge, self.moments, moments))
+    @functools.cached_property
+    def stretching(self) -> Tree:
+        """Those ranges that change their images."""
+        return trees.map_leaves(lambda each: each if each.stretches else None, self.ranges)
+
+    def summarize(self, samples: Sequence[tuple[Tree, np.ndarray]]) -> Tree:
+        """Returns the summaries of these pairs of raw observations and discounted sums alone."""
+        ranges = trees.map_leaves(lambda each: None if each.is_whole else each, self.ranges)
+        return trees.map_leaves(
+            lambda like, *parts: like.of(np.concatenate(parts)),
+            self.summaries | {"ranges": ranges},
+            *({"observations": seen, "ranges": seen, "returns": sums} for seen, sums in samples),
+        )
+
+    def merge(self, reports: Sequence[Tree]) -> "Statistics":
+        """Takes in what `summarize` gave. A group that took no step has `None`."""
+        parts = functools.reduce(merged, filter(None, reports), self.summaries)
+        ranges = trees.map_leaves(PixelRange.judged, parts["ranges"], self.ranges)
+        return dataclasses.replace(self, **parts | {"ranges": ranges})
 
     def scale(self, moments: Moments) -> np.ndarray:
         epsilon: Any = _EPSILON
-        if self.rules > 1:
+        if self.rules.shrinks_epsilon:
             # In small units a fixed amount would drown the variance itself.
-            varies = np.sqrt(moments.variance) > _ROUNDING * np.abs(moments.mean)
-            epsilon = np.where(varies, np.minimum(_EPSILON, moments.variance / 100), _EPSILON)
+            small = np.minimum(_EPSILON, moments.variance / 100)
+            epsilon = np.where(_varies(moments), small, _EPSILON)
         return 1 / np.sqrt(moments.variance + epsilon)
 
+    @functools.cached_property
+    def reward_scale(self) -> float:
+        if self.returns is None:
+            return 1.0
+        if self.rules.sizes_equal_sums and not _varies(self.returns):
+            return 1 / (abs(float(self.returns.mean)) or 1.0)
+        return float(self.scale(self.returns))
+
     def normalize(self, observations: Tree) -> Tree:
-        parts = self.leaves, self.observations, self._observation_scales
+        parts = self.leaves, self.observations, self._observation_scales, self.stretching
         return trees.map_leaves(self._normalize_leaf, observations, *parts)
+
+    def unnormalize(self, observations: Tree) -> Tree:
+        def undo(values: Any, moments: Moments | None, pixels: PixelRange | None) -> Any:
+            if pixels is not None:
+                return (values / pixels.gain + pixels.low).astype(values.dtype)
+            return values / self.scale(moments) + moments.mean if moments else values
+
+        return trees.map_leaves(undo, observations, self.observations, self.stretching)
 
     def normalize_outcome(self, outcome: Outcome) -> Outcome:
         rewards = outcome.rewards
         if self.returns:
-            rewards = _clip(rewards * self._reward_scale, self.reward_limit)
+            rewards = _clip(rewards * self.reward_scale, self.rules.reward_limit)
         return Outcome(self.normalize(outcome.observations), rewards, *outcome[2:])
 
     def by_feature(self) -> tuple[np.ndarray, ...]:
-        """Returns the mean, scale and limit of each flat feature."""
+        """Returns each flat feature's mean, scale and limit, and what is added after those."""
 
-        def columns(leaf: Any, moments: Moments | None) -> np.ndarray:
-            if moments is None:
-                return np.repeat([[0.0], [1.0], [math.inf]], spaces.flat_size(leaf), axis=1)
-            limits = np.full(leaf.shape, self.observation_limit)
-            return np.reshape([moments.mean, self.scale(moments), limits], (3, -1))
+        def columns(leaf: Any, moments: Moments | None, pixels: PixelRange | None) -> np.ndarray:
+            rows: Any = 0.0, 1.0, math.inf, 0.0
+            if pixels is not None:  # A limit is the same on both sides, so the middle goes to 0.
+                middle = pixels.top / 2
+                rows = pixels.low + middle / pixels.gain, pixels.gain, middle, middle
+            elif moments is not None:
+                rows = moments.mean, self.scale(moments), self.observation_limit, 0.0
+            return np.array([np.broadcast_to(np.ravel(x), spaces.flat_size(leaf)) for x in rows])
 
-        parts = trees.leaves(trees.map_leaves(columns, self.leaves, self.observations))
-        return tuple(np.concatenate(parts, axis=1))
+        parts = trees.map_leaves(columns, self.leaves, self.observations, self.stretching)
+        return tuple(np.concatenate(trees.leaves(parts), axis=1))
 
-    def to_arrays(self) -> Arrays:
-        return {
-            f"{name}/{field}": np.array(value)
-            for name, moments in trees.named_leaves(self.moments)
-            for field, value in vars(moments).items()
-        } | ({"rules": np.array(self.rules)} if self.rules > 1 else {})
-
-    def from_arrays(self, arrays: Arrays) -> "Statistics":
-        """Returns the stored statistics of a normaliser like this one."""
-        model = self.emptied(FORMAT_VERSION if "rules" in arrays else 1)
-        found, needed = ({k: v.shape for k, v in s.items()} for s in (arrays, model.to_arrays()))
-        if found != needed:
-            raise ValueError(
-                f"These statistics are for another normaliser: they hold {found}, where {needed} "
-                "is needed. Use the environment and the settings that they were made with."
-            )
-        for name, values in arrays.items():
-            if values.dtype.kind not in "if" or not np.isfinite(values).all():
-                raise ValueError(f"These statistics are damaged: {name} is not all finite numbers.")
-            is_negative = not name.endswith("/mean") and (values < 0).any()
-            if is_negative or (name == "rules" and values != FORMAT_VERSION):
-                raise ValueError(f"These statistics are damaged: {name} cannot be {values}.")
-        names = (name for name, _ in trees.named_leaves(model.moments))
-
-        def stored(_: Moments) -> Moments:
-            fields = array_files.under_prefix(next(names), arrays)
-            return Moments(int(fields["count"]), fields["mean"], fields["variance"])
-
-        return dataclasses.replace(model, **trees.map_leaves(stored, model.moments))
-
-    def _covers(self, leaf: Any, rules: int) -> bool:
-        passes = spaces.is_image(leaf) if rules == 1 else spaces.top_of_pixels(leaf)
+    def _covers(self, leaf: Any, rules: Rules) -> bool:
+        passes = spaces.top_of_pixels(leaf) if rules.covers_images else spaces.is_image(leaf)
         is_box = isinstance(leaf, gym_spaces.Box)
         return self.covers_observations and is_box and (self.covers_pixels or not passes)
 
@@ -131,16 +166,24 @@ class Statistics:
     def _observation_scales(self) -> Tree:
         return trees.map_leaves(self.scale, self.observations)
 
-    @functools.cached_property
-    def _reward_scale(self) -> float:
-        return float(self.scale(self.returns)) if self.returns else 1.0
-
-    def _normalize_leaf(self, values: Any, leaf: Any, moments: Moments | None, scale: Any) -> Any:
+    def _normalize_leaf(
+        self, values: Any, leaf: Any, moments: Moments | None, scale: Any, pixels: PixelRange | None
+    ) -> Any:
         if moments is not None:
             return _clip((values - moments.mean) * scale, self.observation_limit).astype(np.float32)
-        # The wrapper's space was laid down by today's rules.
-        is_declared_float = self.rules == 1 and self._covers(leaf, FORMAT_VERSION)
+        if pixels is not None:
+            return pixels.stretch(values)
+        # The wrapper's space was laid down by the default rules.
+        is_declared_float = not self.rules.covers_images and self._covers(leaf, Rules())
         return values.astype(np.float32) if is_declared_float else values
+
+
+def merged(summaries: Tree, more: Tree) -> Tree:
+    return trees.map_leaves(lambda ours, new: ours.merge(new) if new else ours, summaries, more)
+
+
+def _varies(moments: Moments) -> np.ndarray:
+    return np.sqrt(moments.variance) > _ROUNDING * np.abs(moments.mean)
 
 
 def _clip(values: np.ndarray, limit: float) -> np.ndarray:

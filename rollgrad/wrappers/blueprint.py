@@ -24,7 +24,7 @@ from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._episode_monitor import EpisodeMonitor
 from rollgrad.wrappers._normalize import Normalize
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MEMBER = "environment.npz"
 # Where Gymnasium's NormalizeObservation keeps its statistics, without which a policy is lost.
 GYM_STATISTICS = "obs_rms"

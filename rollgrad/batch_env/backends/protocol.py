@@ -27,6 +27,7 @@ class Layout:
         reset_size: Each run of this many slots can only be reset together.
         takes_seeds: Whether a reset can be given a seed.
         carries_on: Whether episodes outlast a call, as they do in segments.
+        has_raw_rewards: False if a `NormalizeReward` scales them where they cannot be reached.
     """
 
     n_slots: int
@@ -37,6 +38,7 @@ class Layout:
     reset_size: int = 1
     takes_seeds: bool = True
     carries_on: bool = False
+    has_raw_rewards: bool = True
 
 
 class Outcome(NamedTuple):
@@ -45,7 +47,8 @@ class Outcome(NamedTuple):
     Attributes:
         observations: In the observation space's structure and dtypes.
         rewards: float64.
-        raw_rewards: As the environments gave them. A wrapper leaves these alone.
+        raw_rewards: As the environments gave them, before any `NormalizeReward`. A wrapper
+            leaves these alone.
         terminated: bool.
         truncated: bool.
         infos: A dict for each row.

@@ -37,6 +37,7 @@ class RoutedBackend:
             layouts[0],
             n_slots=int(self._starts[-1]),
             takes_seeds=all(layout.takes_seeds for layout in layouts),
+            has_raw_rewards=all(layout.has_raw_rewards for layout in layouts),
         )
 
     def _call_groups(self, calls: dict[int, Call]) -> list[Any]:
@@ -59,10 +60,9 @@ class RoutedBackend:
             for index, rows, local in self._split(slots)
         }
         observations, *columns, infos = zip(*self._call_groups(calls), strict=True)
-        rewards, terminated, truncated = map(np.concatenate, columns)
         all_infos = list(itertools.chain(*infos))
-        return Outcome(
-            trees.concatenate(observations), rewards, rewards, terminated, truncated, all_infos
+        return Outcome._make(
+            [trees.concatenate(observations), *map(np.concatenate, columns), all_infos]
         )
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
@@ -93,8 +93,7 @@ def reset_group(group: Group, *arguments: Any) -> tuple[Tree, Infos]:
 
 
 def step_group(group: Group, slots: np.ndarray, actions: Tree) -> tuple[Any, ...]:
-    observations, rewards, _, terminated, truncated, infos = group.step(slots, actions)
-    return observations, rewards, terminated, truncated, infos
+    return tuple(group.step(slots, actions))
 
 
 def apply_in_group(group: Group, slots: list[int], function: Callable[[Any], Any]) -> list[Any]:

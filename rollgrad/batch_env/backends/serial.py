@@ -8,7 +8,7 @@ import numpy as np
 
 from rollgrad._core import old_api, spaces, trees
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends import protocol
+from rollgrad.batch_env.backends import protocol, raw_rewards
 from rollgrad.batch_env.backends.protocol import Infos, Layout, Outcome, Result
 
 _SMALL_BYTES = 4096
@@ -22,6 +22,8 @@ class SerialGroup(protocol.LocalBackend):
         self.envs = envs
         self.layout = _check_layout(envs, first_slot)
         self._resets = [old_api.make_reset(env) for env in self.envs]
+        self._unscaled = list(map(raw_rewards.inside_normalizer, envs))
+        self._has_normalizers = any(each is not None for each in self._unscaled)
         self._write = spaces.make_writer(self.layout.observation_space, "The observation")
         self._example = spaces.zeros(self.layout.observation_space, 0)
         row = trees.zeros_like_rows(self._example, 1)
@@ -50,6 +52,7 @@ class SerialGroup(protocol.LocalBackend):
         is_plain = dtype is not None
         observations = trees.zeros_like_rows(self._example, len(slots)) if not is_plain else None
         envs, pieces = self.envs, []
+        meters = raw_rewards.start_meters(self._unscaled, slots) if self._has_normalizers else None
         results: list[Any] = []
         for slot, action in zip(slots.tolist(), trees.rows(actions), strict=False):
             try:
@@ -87,7 +90,8 @@ class SerialGroup(protocol.LocalBackend):
         else:
             terminated = self._column(slots, terminated, np.bool_, "terminated flag")
             truncated = self._column(slots, truncated, np.bool_, "truncated flag")
-        return Outcome(observations, rewards, rewards, terminated, truncated, infos)
+        raw = rewards if meters is None else raw_rewards.read_meters(meters, rewards)
+        return Outcome(observations, rewards, raw, terminated, truncated, infos)
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
         return [function(self.envs[slot]) for slot in slots]

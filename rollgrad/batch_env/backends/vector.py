@@ -15,7 +15,7 @@ from gymnasium import vector
 from rollgrad._core import action_masks, spaces, trees
 from rollgrad._core.action_masks import KEY, METHOD
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends import attributes, protocol
+from rollgrad.batch_env.backends import attributes, protocol, raw_rewards
 from rollgrad.batch_env.backends.protocol import Infos, Layout, Outcome, Result
 from rollgrad.batch_env.backends.vector_infos import VectorInfos, row_of
 
@@ -42,11 +42,16 @@ class VectorGroup(protocol.LocalBackend):
         spaces.check_supported(env.single_action_space, "The action space")
         # Vector wrappers and natively vectorised environments may ignore or refuse `reset_mask`.
         reset_size = 1 if self._has_members and env is inner else env.num_envs
+        members = getattr(inner, "envs", ()) if self._has_members else ()
+        self._unscaled_members = list(map(raw_rewards.inside_normalizer, members))
+        self._unscaled = raw_rewards.inside_normalizer(env)
+        is_remote = isinstance(inner, vector.AsyncVectorEnv)
         self.layout = Layout(
             env.num_envs,
             env.single_observation_space,
             env.single_action_space,
             reset_size=reset_size,
+            has_raw_rewards=not (is_remote and any(inner.call("has_wrapper_attr", "return_rms"))),
         )
         self._filler = spaces.example(env.single_action_space, env.num_envs)
         self._write = spaces.make_writer(env.single_observation_space, "The final observation")
@@ -75,10 +80,15 @@ class VectorGroup(protocol.LocalBackend):
             self._fill_by(dict(enumerate(self._env.unwrapped.call(METHOD))))
         all_actions = trees.copy(self._filler)
         trees.put(all_actions, slots, actions)
+        meter = None if self._unscaled is None else raw_rewards.Meter.start_on(self._unscaled)
+        has_meters = any(each is not None for each in self._unscaled_members)
+        meters = raw_rewards.start_meters(self._unscaled_members, slots) if has_meters else None
         observations, rewards, terminated, truncated, infos = self._env.step(all_actions)
         self._follow_masks(observations, infos)
         observations = self._rows(observations, slots)
         rewards = np.asarray(rewards, np.float64)[slots]
+        raw = rewards if meter is None else meter.total[slots]
+        raw = raw if meters is None else raw_rewards.read_meters(meters, raw)
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
         ended = terminated | truncated
         if self._mode is vector.AutoresetMode.SAME_STEP:
@@ -88,7 +98,7 @@ class VectorGroup(protocol.LocalBackend):
             # Or the next step would be refused.
             self._follow_masks(*self._env.reset(options={"reset_mask": ended}))
         flags = terminated[slots], truncated[slots]
-        return Outcome(observations, rewards, rewards, *flags, VectorInfos(infos, slots))
+        return Outcome(observations, rewards, raw, *flags, VectorInfos(infos, slots))
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
         inner = self._env.unwrapped
