@@ -2,8 +2,8 @@
 
 Without `masks`, every step counts.
 
-A standard error is that of the mean over episodes, and is 0 for a single episode. Pass
-`worlds=batch.worlds` for multi-agent episodes, whose agents are not independent.
+A standard error is that of the mean over episodes, and is 0 for a single episode. The agents of
+one world count as one sample: `worlds` are by default those that the collector's `masks` carry.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 
 from rollgrad._core import shapes
 from rollgrad._core.statistics import standard_error
+from rollgrad._core.worlds import carried_by
 
 __all__ = ["entropy_summaries", "get_trajectory_lengths", "return_summaries", "reward_summaries"]
 
@@ -28,7 +29,7 @@ def reward_summaries(rewards: Any, masks: Any = None, *, worlds: Any = None) -> 
     totals = rewards.sum(axis=0)
     return {
         "mean_trajectory_reward": float(totals.mean()),
-        "stderr_trajectory_reward": standard_error(totals, worlds),
+        "stderr_trajectory_reward": standard_error(totals, carried_by(masks, worlds)),
         "mean_step_reward": float(totals.sum() / max(1, n_steps)),
     }
 
@@ -38,7 +39,7 @@ def return_summaries(returns: Any, masks: Any = None, *, worlds: Any = None) -> 
     first = _without_padding("returns", returns, masks)[0][0]
     return {
         "mean_trajectory_return": float(first.mean()),
-        "stderr_trajectory_return": standard_error(first, worlds),
+        "stderr_trajectory_return": standard_error(first, carried_by(masks, worlds)),
     }
 
 

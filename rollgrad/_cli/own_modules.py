@@ -37,7 +37,7 @@ def importable(
     for path in settings_files:
         run_code.check(path.parent, named, allowed)
     here = pathlib.Path.cwd()
-    opened = [*paths, *settings_files]
+    opened = [*paths, *map(str, settings_files)]
     opened += [all_flags.out] if "resume" in all_flags and all_flags.out else []
     # Libraries try to import modules that may be missing, and would find a run's in their place.
     is_withheld = "import" not in all_flags or (
@@ -51,7 +51,7 @@ def importable(
         yield
 
 
-def _roots_of(paths: Sequence[str | pathlib.Path]) -> Iterator[pathlib.Path]:
+def _roots_of(paths: Sequence[str]) -> Iterator[pathlib.Path]:
     for each in paths:
         path = pathlib.Path(os.path.abspath(os.path.expanduser(each)))
         folders = (path.parent, path.parent.parent) if os.path.isfile(path) else (path,)

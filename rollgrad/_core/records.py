@@ -8,22 +8,12 @@ from typing import Any
 import numpy as np
 
 from rollgrad._core import packing, trees
+from rollgrad._core.constants import Constant
 from rollgrad._core.trees import Tree
+from rollgrad._core.worlds import masks_with
 
 _UNSET: Any = None
 _ZERO_FOR_WHOLE_EPISODES = {"first_steps": np.int64, "cut": bool, "earlier_returns": np.float64}
-
-
-class Constant(np.ndarray):
-    """A NumPy array with a tensor's `.numpy()`, so that it serves both habits."""
-
-    def numpy(self) -> np.ndarray:
-        """Returns the values as a plain array."""
-        return self.view(np.ndarray)
-
-    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        # A full reduction gives a number, as it does for a plain array.
-        return array[()] if return_scalar else array.view(type(self))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +68,7 @@ class EpisodeBatch:
             Where `first_steps` is 0 they are zeros, and its `initial_state` counts.
         final_infos: For each of the `info_keywords`, `[N]` numbers from the episode's last `info`;
             NaN where it has none, or is cut.
+        final_flags: For each of those, `[N]`: whether the entry was true or false, and no number.
     """
 
     packed: Steps
@@ -96,6 +87,7 @@ class EpisodeBatch:
     earlier_returns: np.ndarray = _UNSET
     first_states: tuple[np.ndarray, ...] = ()
     final_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    final_flags: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, dtype in _ZERO_FOR_WHOLE_EPISODES.items():
@@ -176,8 +168,8 @@ class EpisodeBatch:
 
     @functools.cached_property
     def masks(self) -> Constant:
-        """`[T, N]`, float32: 1 where the episode took the step."""
-        return self._live.T.astype(np.float32, order="C").view(Constant)
+        """`[T, N]`, float32: 1 where the episode took the step. They carry any shared `worlds`."""
+        return masks_with(self._live.T.astype(np.float32, order="C"), self.worlds)
 
     @functools.cached_property
     def log_probs(self) -> Constant:
@@ -254,7 +246,7 @@ def record_of(collected: Any) -> EpisodeBatch:
 
 def _per_episode(batch: EpisodeBatch) -> dict[str, Any]:
     names = ("lengths", "terminated", "truncated", "final_observations", "worlds", "slots")
-    others = (*_ZERO_FOR_WHOLE_EPISODES, "first_states", "final_infos")
+    others = (*_ZERO_FOR_WHOLE_EPISODES, "first_states", "final_infos", "final_flags")
     return {name: getattr(batch, name) for name in (*names, *others)}
 
 

@@ -75,7 +75,7 @@ class _Ending(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     final_observations: Tree
-    final_infos: dict[str, np.ndarray]
+    final_infos: dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 class _Log:
@@ -263,11 +263,13 @@ class Rollout:
             infos=tuple(map(log.infos.__getitem__, ends.columns)) if log.infos else None,
             first_steps=ends.last_ages - lengths,
             cut=~(ends.terminated | ends.truncated),
-            final_infos=ends.final_infos,
+            final_infos={key: numbers for key, (numbers, _) in ends.final_infos.items()},
+            final_flags={key: flags for key, (_, flags) in ends.final_infos.items()},
         )
 
 
-def _numbers_under(key: str, infos: Infos) -> np.ndarray:
+def _numbers_under(key: str, infos: Infos) -> tuple[np.ndarray, np.ndarray]:
+    """Also returns which of them were flags."""
     values = [np.asarray(np.nan if info.get(key) is None else info[key]) for info in infos]
     for value in values:
         if value.size != 1 or value.dtype.kind not in "biuf":
@@ -275,4 +277,5 @@ def _numbers_under(key: str, infos: Infos) -> np.ndarray:
                 f"info[{key!r}] is {value.tolist()!r}, but each of info_keywords must name one "
                 "number or flag. Leave it out, or use keep_infos or a monitor."
             )
-    return np.array([value.item() for value in values], np.float64)
+    flags = np.array([value.dtype.kind == "b" for value in values], bool)
+    return np.array([value.item() for value in values], np.float64), flags

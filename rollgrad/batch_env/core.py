@@ -36,6 +36,7 @@ class Core:
         origin: How the environments were made, if `make_batch_env`'s arguments tell it.
         request: The arguments that they were made from, if they all have the same.
         settings: The latest `set_attr` for each name and slots.
+        flag_names: The entries of last infos that have been seen to be true or false.
         lock: Held by whatever uses the environments, so that threads take turns.
         holder: Stands for the segments whose episodes are open, until anything else moves them.
     """
@@ -56,6 +57,7 @@ class Core:
         self.origin: Origin | None = None
         self.request: task.Request | None = None
         self.settings: dict[tuple[str, tuple[int, ...]], Callable[[Any], Any]] = {}
+        self.flag_names: set[str] = set()
         self.lock = threading.RLock()
         self.holder: object = None
         self._is_closed = self._is_collecting = False

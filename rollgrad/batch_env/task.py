@@ -52,7 +52,8 @@ def of_request(request: Request) -> Description:
         arguments[_LIMIT] = request.max_episode_steps
     while isinstance(source, functools.partial):
         by_place = {f"#{place}": each for place, each in enumerate(source.args, 1)}
-        source, arguments = source.func, by_place | source.keywords | arguments
+        arguments = by_place | source.keywords | arguments
+        source = source.func
     if isinstance(source, str | registration.EnvSpec):
         found = _of_id(source if isinstance(source, str) else source.id, arguments)
     elif isinstance(source, type):
@@ -166,7 +167,7 @@ def _whole_text(value: Any, levels: int) -> str:
     if isinstance(value, types.FunctionType):
         return _text_of_function(value)
     if isinstance(value, type | np.ufunc) or inspect.isroutine(value):
-        return getattr(value, "__name__", type(value).__name__)
+        return str(getattr(value, "__name__", "a function"))
     # Any other object may hold handles and ids, which differ from one process to the next.
     is_data = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
     fields = {

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from rollgrad._core import checks
+from rollgrad._core import checks, worlds
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad._core.statistics import check_confidence, standard_error
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
+from rollgrad.evaluation import final_infos
 from rollgrad.policies import PolicyLike, policy_files
 from rollgrad.trajectory_collector import Collector
 
@@ -30,7 +31,8 @@ class Evaluation:
         stderr: The standard error of `mean`. The agents of one world count as one sample.
         interval: Student's confidence interval for `mean`. One episode gives an infinite one.
         confidence: The level of `interval`.
-        infos: For each of the `info_keywords`, `[N]` numbers; NaN where an episode gave none.
+        infos: For each of the `info_keywords`, `[N]` numbers; NaN where an episode gave none, but
+            0 if the entry is true or false where it is given.
     """
 
     returns: np.ndarray
@@ -85,7 +87,7 @@ def evaluate_policy(
     Args:
         policy: Anything that the collector takes.
         env: A batch, or one environment.
-        n_episodes: Any number.
+        n_episodes: Any number. It is rounded up to whole worlds of a multi-agent environment.
         deterministic: Take the most likely action in place of a sample.
         reward_threshold: The least mean return that does not raise.
         callback: Called with each episode's record, `infos` included, once all have ended.
@@ -117,12 +119,16 @@ def evaluate_policy(
         learn=False,
     )
     policy_files.check_normalizes_once(policy, collector.env)
-    collector.env.batch_core.check_has_raw_rewards()
+    core = collector.env.batch_core
+    core.check_has_raw_rewards()
+    n_episodes = worlds.whole(n_episodes, core.layout.world_size)
     batch = collector.act(n_episodes, seed=seed, keep_observations=callback is not None)
     if callback is not None:
         for episode in range(len(batch)):
             callback(batch[episode])
-    evaluation = _summarize(batch, confidence)
+    final_infos.note_flags(batch, core.flag_names)
+    infos = final_infos.with_flags_filled(batch, core.flag_names)
+    evaluation = _summarize(batch, infos, confidence)
     if reward_threshold is not None and not evaluation.mean >= reward_threshold:
         error = BelowThresholdError(f"The threshold is {reward_threshold}, but got {evaluation}.")
         error.evaluation = evaluation
@@ -130,7 +136,7 @@ def evaluate_policy(
     return evaluation
 
 
-def _summarize(batch: EpisodeBatch, confidence: float = 0.95) -> Evaluation:
+def _summarize(batch: EpisodeBatch, infos: dict[str, np.ndarray], confidence: float) -> Evaluation:
     returns = batch.episode_returns
     mean, stderr = float(returns.mean()), standard_error(returns, batch.worlds)
     freedom = len(np.unique(batch.worlds)) - 1
@@ -144,5 +150,5 @@ def _summarize(batch: EpisodeBatch, confidence: float = 0.95) -> Evaluation:
         stderr,
         interval,
         confidence,
-        batch.final_infos,
+        infos,
     )

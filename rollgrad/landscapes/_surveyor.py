@@ -9,7 +9,7 @@ import numpy as np
 import tqdm
 
 from rollgrad import param_utils
-from rollgrad._core import checks, seeding
+from rollgrad._core import checks, seeding, worlds
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
@@ -59,7 +59,8 @@ class Surveyor:
         self._collector = Collector(
             env, policy, env_spec, max_steps=max_steps, deterministic=deterministic, learn=False
         )
-        self._n_episodes = checks.check_count("n_episodes", n_episodes, minimum=2)
+        checks.check_count("n_episodes", n_episodes, minimum=2)
+        self._n_episodes = worlds.whole(n_episodes, env.batch_layout.world_size, fewest_worlds=2)
         self._discount = checks.check_fraction("discount", discount)
         if not math.isfinite(entropy_weight):
             raise ValueError(f"entropy_weight must be finite, got {entropy_weight}.")

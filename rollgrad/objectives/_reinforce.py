@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from rollgrad import rl_utils
 from rollgrad._core import checks
+from rollgrad._core.worlds import carried_by
 from rollgrad.rl_utils import time_major
 
 BASELINES = ("none", "mean", "leave_one_out")
@@ -73,13 +74,13 @@ class REINFORCE:
             advantages: `[T, N]`, the weights if given. No gradient reaches them.
             entropies: `[T, N]`, needed with an `entropy_weight`.
             worlds: `[N]`, `batch.worlds`. The leave-one-out baseline needs it to stay unbiased on
-                multi-agent episodes.
+                multi-agent episodes. By default it is what the collector's `masks` carry.
         """
         if returns is None and advantages is None:
             raise ValueError("REINFORCE needs returns or advantages to weigh the log_probs with.")
         weights_by_name = {"returns": returns} if advantages is None else {"advantages": advantages}
         log_probs, weights, live = time_major.read(masks, log_probs=log_probs, **weights_by_name)
-        gains = log_probs * tf.stop_gradient(self._adjust(weights, live, worlds))
+        gains = log_probs * tf.stop_gradient(self._adjust(weights, live, carried_by(masks, worlds)))
         gains = add_entropy_bonus(gains, entropies, self.entropy_weight, live)
         return reduce_steps(-gains, live, self.reduction)
 
@@ -100,6 +101,7 @@ class REINFORCE:
         if not callable(self.baseline):
             totals, counts = (tf.reduce_sum(x, axis=1, keepdims=True) for x in (weights, masks))
             return tf.math.divide_no_nan(totals, counts)
+        masks.worlds = worlds  # For a callable that hands the masks to one of our baselines.
         baseline = time_major.cast(self.baseline(weights, masks), weights.dtype)
         if baseline.shape.rank == 0:
             return baseline

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from rollgrad._core.worlds import carried_by
 from rollgrad.rl_utils import _recurrence, time_major
 from rollgrad.rl_utils._off_policy import VTrace, compute_vtrace, importance_weights
 
@@ -125,8 +126,10 @@ def leave_one_out_baseline(returns: Any, masks: Any = None, *, worlds: Any = Non
     Args:
         returns: `[T, N]`.
         masks: `[T, N]`, nonzero where the episode took the step.
-        worlds: `[N]`, as in `batch.worlds`. All the episodes of its own world are left out.
+        worlds: `[N]`, as in `batch.worlds`. All the episodes of its own world are left out. By
+            default they are those that the collector's `masks` carry.
     """
+    worlds = carried_by(masks, worlds)
     returns, live = time_major.read(masks, returns=returns)
     # Each sum has its own terms taken out again, which float32 would leave traces of.
     both = tf.stack([tf.cast(returns, tf.float64), tf.cast(live, tf.float64)])

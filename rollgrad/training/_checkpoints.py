@@ -21,7 +21,7 @@ from rollgrad.trajectory_collector import Collector
 from rollgrad.wrappers import blueprint
 
 FORMAT_VERSION = 4
-_SEGMENTS, _STATISTICS = "segments", "running_statistics"
+_SEGMENTS, _STATISTICS, _FLAGS = "segments", "running_statistics", "flag_names"
 # What JSON, and the code that takes its values, raise at those of the wrong kind.
 _MALFORMED = (LookupError, TypeError, ValueError, OverflowError, RecursionError)
 
@@ -122,6 +122,8 @@ class LiveState:
         if self._has_statistics:
             state = running_statistics.get_state(self.env.batch_core)
             arrays |= array_files.with_prefix(_STATISTICS, state)
+        if names := self.env.batch_core.flag_names:
+            arrays[_FLAGS] = np.array(sorted(names))
         # Collections and minibatches are seeded by the iteration. These serve the user's code.
         generators = [self.env.batch_core.seeds.n_drawn, *global_random.get_state()]
         text = json.dumps(generators, default=np.ndarray.tolist)
@@ -175,6 +177,8 @@ class LiveState:
         for name, wrapper in self._wrappers().items():  # First, since one may refuse.
             wrapper.set_state(array_files.under_prefix(name, arrays))
         self.collector.set_state(array_files.under_prefix(_SEGMENTS, arrays))
+        self.env.batch_core.flag_names.clear()
+        self.env.batch_core.flag_names.update(map(str, np.ravel(arrays.get(_FLAGS, ()))))
         if self._has_statistics:
             with contextlib.suppress(
                 WorkerError
@@ -201,7 +205,9 @@ class LiveState:
         variables = self._named()
         parts = (name.split("/")[:2] for name in arrays)
         outline = {
-            "/".join(each): "there" for each in parts if each[0] not in (_SEGMENTS, _STATISTICS)
+            "/".join(each): "there"
+            for each in parts
+            if each[0] not in (_SEGMENTS, _STATISTICS, _FLAGS)
         }
         for name in variables.keys() & arrays.keys():
             is_text = arrays[name].dtype.kind in "SUMm"

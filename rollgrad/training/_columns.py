@@ -8,7 +8,7 @@ import numpy as np
 
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.statistics import standard_error
-from rollgrad.evaluation import Evaluation
+from rollgrad.evaluation import Evaluation, final_infos
 from rollgrad.training import options
 from rollgrad.training._history import Row
 
@@ -26,9 +26,9 @@ def of_episodes(batch: EpisodeBatch, evaluation: Evaluation | None) -> Row:
     }
 
 
-def of_infos(batch: EpisodeBatch, evaluation: Evaluation | None) -> Row:
+def of_infos(batch: EpisodeBatch, evaluation: Evaluation | None, flag_names: set[str]) -> Row:
     row: Row = {}
-    for name, values in batch.final_infos.items():
+    for name, values in final_infos.with_flags_filled(batch, flag_names).items():
         row[name] = _mean(values)
         row[f"eval_{name}"] = None if evaluation is None else _mean(evaluation.infos[name])
     return row
@@ -40,7 +40,7 @@ def of_learner(metrics: Any, batch: EpisodeBatch) -> dict[str, float]:
             'A learner\'s update must return a dict of numbers, such as {"loss": loss}; got '
             f"{metrics!r}."
         )
-    taken = {*options.COLUMNS, *of_infos(batch, None)}
+    taken = {*options.COLUMNS, *of_infos(batch, None, set())}
     for name, value in metrics.items():
         if not isinstance(name, str) or not name or name in taken:
             raise ValueError(

@@ -90,6 +90,7 @@ class EvaluationEnv:
             )
         self._is_unused = self._own is not None
         self._core = self._own or (env if given is None else given).batch_core
+        self._core.flag_names = self._training.flag_names
         self._batch = BatchEnv(self._core)
         for wrapper in reversed(env.batch_wrappers):
             self._batch = _Borrowed(self._batch, wrapper)

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 import tqdm
 
+from rollgrad._core import worlds
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.errors import NonFiniteError
 from rollgrad.evaluation.evaluate import Evaluation
@@ -21,9 +22,9 @@ from rollgrad.training._history import History, Row
 from rollgrad.training._run_writer import RunWriter
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories
 
-# With steps_per_iteration: the fewest that leave-one-out and a standard error can work with. The
+# The fewest that leave-one-out and a standard error can work with. With steps_per_iteration the
 # first collection takes no more, since it has no lengths to go by.
-_FEWEST_EPISODES = 2
+_FEWEST_WORLDS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,10 +132,12 @@ class Run:
         )
 
     def n_trajectories(self) -> int:
+        """Counts whole worlds, so that every agent is learned from."""
+        size = self._live.env.batch_layout.world_size
         if self._options["n_trajectories"]:
-            return self._options["n_trajectories"]
+            return worlds.whole(self._options["n_trajectories"], size, fewest_worlds=_FEWEST_WORLDS)
         fitting = self._options["steps_per_iteration"] / self._last("mean_length", math.inf)
-        return max(_FEWEST_EPISODES, round(fitting))
+        return max(_FEWEST_WORLDS, round(fitting / size)) * size
 
     def is_evaluation_due(self, n_steps: int) -> bool:
         every = self._options["eval_every"]
@@ -165,7 +168,7 @@ class Run:
             **_columns.of_episodes(batch, evaluation),
             "entropy": float(np.sum(collected.entropies.numpy(), dtype=float)) / batch.n_steps,
             **losses,
-            **_columns.of_infos(batch, evaluation),
+            **_columns.of_infos(batch, evaluation, self._live.env.batch_core.flag_names),
         }
         history.metrics.append(row)
         best = mark.best_return, mark.best_policy

@@ -198,9 +198,7 @@ class RunWriter:
         names |= {key: key for key in evaluations[0] if key.startswith("info/")}
         if "info/is_success" in names:
             names["successes"] = "info/is_success"
-        arrays = {
-            name: np.array([each[key] for each in evaluations]) for name, key in names.items()
-        }
+        arrays = {name: _table([each[key] for each in evaluations]) for name, key in names.items()}
         array_files.write(path, "evaluations", run_logs.EVALUATIONS_VERSION, arrays)
 
     def _restart_summaries(self, metrics: Sequence[Row]) -> None:
@@ -220,3 +218,11 @@ class RunWriter:
                     if isinstance(value, int | float) and name != "env_steps":
                         tf.summary.scalar(name, value, step=row["env_steps"])
         self._summaries.flush()
+
+
+def _table(rows: Sequence[Any]) -> np.ndarray:
+    """A run that once evaluated parts of worlds has shorter rows. NaN fills them up."""
+    width = max(map(np.size, rows))
+    return np.array(
+        [x if np.size(x) == width else [*x, *[np.nan] * (width - len(x))] for x in rows]
+    )

@@ -49,7 +49,8 @@ def check_same(folder: pathlib.Path, before: Task, now: Task) -> None:
     kinds = before["environments"], now["environments"]
     pairs = [*zip(*kinds, strict=False), (before["around"], now["around"])]
     if before["n_slots"] == now["n_slots"]:
-        pairs.append(tuple({"number of different environments": len(each)} for each in kinds))
+        old, new = ({"number of different environments": len(each)} for each in kinds)
+        pairs.append((old, new))
     for old, new in pairs:
         for name, was, is_now in task.differences(old, new):
             raise ValueError(

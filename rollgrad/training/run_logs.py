@@ -135,7 +135,7 @@ def _monitors(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
 def _evaluations(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     (path,) = paths
     arrays = array_files.read_foreign(path)
-    if str(arrays.get("format")) == "rollgrad evaluations":
+    if is_ours := str(arrays.get("format")) == "rollgrad evaluations":
         array_files.read(path, "evaluations", EVALUATIONS_VERSION)
     names = {"mean_return": "results", "eval_return": "results", "mean_length": "ep_lengths"}
     name = names.get(metric, metric)
@@ -145,7 +145,8 @@ def _evaluations(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     is_numeric = {steps.dtype.kind, values.dtype.kind} <= set("biuf")
     if not is_numeric or values.ndim != 2 or steps.shape != values.shape[:1] or not values.size:
         raise ValueError(f"{path} is damaged: {name} needs a row of numbers for each of timesteps.")
-    curve = _known(path, metric, steps.astype(float), values.mean(axis=1, dtype=float))
+    means = np.ma.masked_where(np.isnan(values) & is_ours, values).mean(axis=1, dtype=float)
+    curve = _known(path, metric, steps.astype(float), means.filled(np.nan))
     return Curve(*curve, "eval_return" if name == "results" else metric)
 
 

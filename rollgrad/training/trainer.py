@@ -16,7 +16,7 @@ from rollgrad._core.files import PathLike
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
-from rollgrad.evaluation import Evaluation, evaluate_policy
+from rollgrad.evaluation import Evaluation, evaluate_policy, final_infos
 from rollgrad.learners import Context, Learner, Sample, descent
 from rollgrad.policies import PolicyLike, policy_files, protocols
 from rollgrad.policies import variables as variable_utils
@@ -225,6 +225,7 @@ class Trainer:
         """Returns whether a callback asks to stop. The record is freed before the next is made."""
         run, evaluation = self._run, None
         collected, losses = self._collect_and_learn()
+        final_infos.note_flags(collected.batch, self._env.batch_core.flag_names)
         if eval_env and run.is_evaluation_due(collected.batch.n_steps):
             evaluation = self._evaluate(eval_env)
         metrics = run.record(collected, losses, evaluation)

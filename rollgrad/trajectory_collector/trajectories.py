@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, Self
 import tensorflow as tf
 
 from rollgrad._core import graphs
-from rollgrad._core.records import Constant, EpisodeBatch
+from rollgrad._core.constants import Constant
+from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring import drift
 from rollgrad.trajectory_collector import _drift, scoring
 

@@ -1,9 +1,11 @@
 """What evaluations and metrics report is a property of the task."""
 
 import functools
+import pathlib
 
 import cloudpickle
 import gymnasium as gym
+import numpy as np
 import pytest
 from absl.testing import parameterized
 
@@ -69,3 +71,43 @@ class NormalizeRewardTest(parameterized.TestCase):
             for call in (evaluate, idle, wrappers.EpisodeMonitor):
                 with self.assertRaisesRegex(ValueError, "NormalizeReward.*wrappers.Normalize"):
                     call(env)
+
+
+class Sometimes(envs.Counter):
+    """Lasts one step, and gives its info in every `period`th episode, from the first."""
+
+    def __init__(self, period=4):
+        super().__init__(length=1)
+        self.period = period
+
+    def step(self, action):
+        info = {"won": np.True_, "coins": 1} if (self.n_resets - 1) % self.period == 0 else {}
+        return *super().step(action)[:4], info
+
+
+class AbsentInfosTest(parameterized.TestCase):
+    def test_an_absent_flag_is_false_and_an_absent_number_is_left_out(self):
+        env = make(Sometimes)
+        names = ["won", "coins", "never"]
+        found = evaluation.evaluate_policy(policies.make_policy(env), env, 8, info_keywords=names)
+        self.assertEndsWith(str(found), "won 0.25, coins 1, never missing")
+
+    def test_also_in_a_group_that_never_gives_it(self):
+        env = batch_env.BatchEnv.concatenate([make(Sometimes), make(envs.Counter)])
+        found = evaluation.evaluate_policy(policies.make_policy(env), env, 4, info_keywords=["won"])
+        self.assertEqual(found.infos["won"].tolist(), [1, 0, 0, 0])
+
+    def test_a_cut_episode_does_not_count(self):
+        env = batch_env.BatchEnv([Sometimes(), envs.Counter(9)])
+        options = {"n_trajectories": None, "segment_steps": 4, "info_keywords": ["won"]}
+        self.assertEqual(idle(env, **options).metrics[0]["won"], 0.25)
+
+    @pytest.mark.slow
+    def test_a_run_remembers_that_it_is_a_flag(self):
+        options = {"out": pathlib.Path(self.create_tempdir()), "resume": True, "eval_every": 1}
+        options |= {"info_keywords": ["won"], "eval_env": make(envs.Counter)}
+        idle(make(Sometimes), **options)
+        env = make(Sometimes)
+        env.set_attr("n_resets", 2)
+        rows = idle(env, iterations=2, **options).metrics
+        self.assertEqual([(row["won"], row["eval_won"]) for row in rows], [(0.5, 0), (0, 0)])

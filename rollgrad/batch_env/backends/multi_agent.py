@@ -59,10 +59,11 @@ class WorldGroup(protocol.LocalBackend):
             for row, slot, agent in members:
                 if agent in observations:
                     self._store(world, slot, agent, observations[agent])
-                rewards[row] = rewards_by_agent.get(agent, 0.0)
-                truncated[row] = truncations.get(agent, False)
+                rewards[row] = self._number(world, agent, "reward", rewards_by_agent)
+                truncated[row] = self._number(world, agent, "truncated flag", truncations)
                 has_left = agent not in present and not truncated[row]
-                terminated[row] = terminations.get(agent, False) or has_left
+                is_terminal = self._number(world, agent, "terminated flag", terminations)
+                terminated[row] = is_terminal or has_left
                 infos.append(_info_of(agent, infos_by_agent))
         observations = trees.take(self._latest, slots)
         return Outcome(observations, rewards, rewards, terminated, truncated, infos)
@@ -83,6 +84,19 @@ class WorldGroup(protocol.LocalBackend):
         ]
         runs = itertools.groupby(members, key=lambda member: member[1] // size)
         return [(world, list(run)) for world, run in runs]
+
+    def _number(self, world: int, agent: Any, name: str, by_agent: Any) -> float:
+        """Rewards of shape (1,) are common, and leave no doubt about what is meant."""
+        value = by_agent.get(agent, 0)
+        if type(value) in (float, int, bool):
+            return value
+        try:
+            return float(np.asarray(value).item())
+        except (TypeError, ValueError):
+            raise ValueError(
+                f"Environment {self._first_index + world}, agent {agent!r}: The {name} must be one "
+                f"number, got {value!r}."
+            ) from None
 
     def _store(self, world: int, slot: int, agent: Any, observation: Any) -> None:
         try:

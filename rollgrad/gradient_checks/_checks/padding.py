@@ -6,7 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import trajectory_collector
-from rollgrad._core.records import Constant, EpisodeBatch
+from rollgrad._core.constants import Constant
+from rollgrad._core.records import EpisodeBatch
 from rollgrad.gradient_checks._checks.findings import CheckReport, Finding, ratio
 from rollgrad.gradient_checks._gradients import flatten, sampling
 from rollgrad.learners import reinforce_loss

@@ -3,7 +3,6 @@
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
@@ -42,10 +41,12 @@ def check_score_mean(
         env_spec: As for the collector.
         seed: Makes the check repeatable.
     """
+    collector = sampling.make_collector(env, policy, env_spec, max_steps)
+    n_trajectories = sampling.batch_size("n_trajectories", n_trajectories, env)
     scores = sampling.gradients(
-        sampling.make_collector(env, policy, env_spec, max_steps),
+        collector,
         lambda result: tf.reduce_sum(result.log_probs),
-        checks.check_count("n_trajectories", n_trajectories),
+        n_trajectories,
         _N_BATCHES_TO_AIM + _N_BATCHES_TO_TEST,
         env.batch_core.seeds.resolve(seed),
     )

@@ -123,12 +123,12 @@ def measure_signal_to_noise(
         seed: Makes the measurement repeatable.
         progress: Show a progress bar.
     """
-    sizes = sorted({checks.check_count("Each of batch_sizes", size) for size in batch_sizes})
+    collector = sampling.make_collector(env, policy, env_spec, max_steps)
+    sizes = sorted({sampling.batch_size("Each of batch_sizes", size, env) for size in batch_sizes})
     if not sizes:
         raise ValueError("batch_sizes is empty. Give one or more, such as (4, 16, 64).")
     checks.check_count("n_trajectories", n_trajectories)
     wanted_cosine = _check_cosine(wanted_cosine)
-    collector = sampling.make_collector(env, policy, env_spec, max_steps)
     chosen = reinforce_loss() if loss_fn is None else loss_fn
     root = env.batch_core.seeds.resolve(seed)
     counts = {size: max(n_trajectories // size, _MIN_BATCHES) for size in sizes}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from rollgrad._core import checks
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
@@ -35,7 +34,7 @@ def check_policy(
         seed: Makes the checks repeatable.
     """
     collector = sampling.make_collector(env, policy, env_spec, max_steps)
-    checks.check_count("n_trajectories", n_trajectories)
+    n_trajectories = sampling.batch_size("n_trajectories", n_trajectories, env)
     chosen = reinforce_loss() if loss_fn is None else loss_fn
     root = env.batch_core.seeds.resolve(seed)
     gradient_flow = flow.check_gradient_flow(

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._core import checks, worlds
 from rollgrad._core.errors import NonFiniteError
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
@@ -25,6 +26,11 @@ def make_collector(
     collector = Collector(env, policy, spec, max_steps=max_steps, learn=False)
     check_samples(policy)
     return collector
+
+
+def batch_size(name: str, n_episodes: int, env: BatchEnv) -> int:
+    """Returns it checked, and in whole worlds, so that the gradient is that of every agent."""
+    return worlds.whole(checks.check_count(name, n_episodes), env.batch_layout.world_size)
 
 
 def gradients(
