@@ -1,6 +1,7 @@
 """Steps down a loss on one minibatch after another, compiled."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +14,7 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.features import Features
 from rollgrad._scoring.lanes import Spans
 from rollgrad._scoring.rows import columns_of
-from rollgrad.learners import _critic, added_losses
+from rollgrad.learners import _critic, _optimizers, added_losses
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.learners._sample_loss import Call, Data, Sample, SampleLoss, named
 from rollgrad.learners.descent import Descent
@@ -26,6 +27,10 @@ _MOST_BYTES_COPIED = 2**26
 _CHUNKS_IN_A_MINIBATCH = 8
 # With fewer steps in an update, XLA saves too little to be worth compiling.
 _FEWEST_FOR_XLA = 16
+# The operations that draw from TensorFlow's own generator, whose seed XLA ignores.
+_RANDOM = re.compile(
+    r"Random(Uniform|StandardNormal|Shuffle|Gamma$|Poisson)|Multinomial|(Parameterized)?TruncatedN"
+)
 
 
 class MinibatchUpdate:
@@ -53,6 +58,11 @@ class MinibatchUpdate:
         # By kind: what it was made for, the graph, and the names of its metrics.
         self._graphs: dict[str, tuple[Any, graphs.Graph, list[str]]] = {}
         self._can_use_xla, self._has_said_why = True, False
+
+    @property
+    def optimizer(self) -> Any:
+        """That of its descent."""
+        return self._descent.optimizer
 
     def __call__(self, minibatches: Sequence[Minibatch], **given: Any) -> dict[str, float]:
         """Returns the means of `loss`, `gradient_norm` and the metrics, and `n_updates`.
@@ -170,9 +180,11 @@ class MinibatchUpdate:
         data = data._replace(inputs=call.features.inputs(data.inputs))
         # The graph holds what the traces read, so their ids last.
         networks = [(each.traced.digest, *map(id, each.traced.sources)) for each in call.networks]
-        key = networks, traced, list(data.by_row), list(numbers), call.fixed, graphs.form_of(data)
+        forms = list(data.by_row), list(numbers), call.fixed, graphs.form_of(data)
+        key = networks, traced, forms, _optimizers.settings_of(self.optimizer)
         descend = functools.partial(self._descend, call)
-        if self._can_use_xla and _suits_xla(call, batch, rows):
+        needs_python = _optimizers.has_python_rate(self.optimizer)
+        if self._can_use_xla and not needs_python and _suits_xla(call, batch, rows):
             arguments: tuple[Any, ...] = data, numbers, np.array(rows), None
             try:
                 graph, names = self._kept(
@@ -180,7 +192,8 @@ class MinibatchUpdate:
                     (key, batch.n_steps, arguments[2].shape),
                     lambda: graphs.Graph(descend, arguments, jit_compile=True),
                 )
-                return graph(*arguments), names
+                if not any(map(_RANDOM.match, graph.operations)):
+                    return graph(*arguments), names
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
                 self._can_use_xla, cause = False, " ".join(error.message.split())[:300]
                 _warn(f"The update runs more slowly, since XLA cannot compile it: {cause}")
@@ -205,8 +218,12 @@ class MinibatchUpdate:
                     scores["values"] = call.critic.view.step(features, None, ())[0]
             return *self._loss(call, scores, taken, numbers), added_losses.total(added)
 
+        def apply(gradients: Sequence[Any]) -> tf.Tensor:
+            with _optimizers.asking_python(self.optimizer):
+                return self._descent.apply(gradients)
+
         def step(index: tf.Tensor, log: tf.TensorArray, _: Any) -> tuple[Any, ...]:
-            total, stop = self._step(functools.partial(forward, index), self._descent.apply)
+            total, stop = self._step(functools.partial(forward, index), apply)
             return index + 1, log.write(index, total), stop
 
         log = tf.while_loop(

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rollgrad._core import graphs, hyperparameters, remote_records
 from rollgrad._core.records import EpisodeBatch
-from rollgrad.learners import added_losses
+from rollgrad.learners import _optimizers, added_losses
 from rollgrad.learners._critic import Critic
 from rollgrad.policies import PolicyLike, variables
 from rollgrad.policies.view import PolicyView
@@ -20,6 +20,7 @@ class Descent:
     """An optimiser on a policy, a critic or both, whose gradients are clipped apart.
 
     It adds their regularisers and `add_loss` terms, and follows a Keras optimiser's loss scale.
+    It also trains the variables that a policy makes between now and the first step.
 
     Args:
         policy: Or `None`, to train only the critic.
@@ -31,8 +32,6 @@ class Descent:
     Attributes:
         policy: As given.
         critic: As given.
-        optimizer: The Keras optimiser, built. A checkpoint needs its `variables`.
-        trained: The variables that it changes.
     """
 
     def __init__(
@@ -49,27 +48,36 @@ class Descent:
         if self._sets_rate:
             rate = hyperparameters.check("learning_rate", learning_rate)
             optimizer = type(keras.optimizers.get(optimizer))(rate)
-        self.optimizer = optimizer
-        groups = [] if policy is None else [variables.trainable(policy)]
-        groups += [] if critic is None else [critic.trainable_variables]
-        self.trained = [variable for group in groups for variable in group]
-        self._group_sizes = [len(group) for group in groups]
+        self._optimizer, self._groups = optimizer, self._trainable_now()
         self._max_norm = hyperparameters.check("max_gradient_norm", max_gradient_norm)
+        self._may_gain_variables = False
         if not optimizer.built:
             optimizer.build(self.trained)
+            self._may_gain_variables = True
         self._is_scaled = (
             hasattr(optimizer, "dynamic_scale") or float(optimizer.scale_loss(1.0)) != 1
         )
         # Those that need no warning: the networks' own, and any that have had one.
-        own = [*self.trained, *getattr(policy, "variables", ()), *getattr(critic, "variables", ())]
-        self._known = {id(variables.as_tf(each)) for each in own}
+        self._known = self._own_ids()
         self._layers_add_losses = policy is not None  # Until a pass shows otherwise.
-        self._compiled: graphs.Graph | None = None
+        self._compiled: tuple[Any, graphs.Graph] | None = None
+
+    @property
+    def optimizer(self) -> Any:
+        """The Keras optimiser, built. A checkpoint needs its `variables`."""
+        self._take_up_new_variables()
+        return self._optimizer
+
+    @property
+    def trained(self) -> list[Any]:
+        """The variables that it changes."""
+        self._take_up_new_variables()
+        return [variable for group in self._groups for variable in group]
 
     @property
     def learning_rate(self) -> float:
-        """The optimiser's present one."""
-        return float(self.optimizer.learning_rate.numpy())
+        """The optimiser's present one; of a `MultiOptimizer`, that of its default optimiser."""
+        return _optimizers.rate_of(self.optimizer)
 
     def set_learning_rate(self, rate: float) -> None:
         """Sets that of an optimiser that was named. One that was given keeps its own."""
@@ -91,23 +99,28 @@ class Descent:
         return {"loss": float(loss), "gradient_norm": float(self.apply_compiled(gradients))}
 
     def gradients(self, tape: tf.GradientTape, loss: tf.Tensor) -> tuple[tf.Tensor, list[Any]]:
-        """Returns the loss with the weights' regularisers, and its dense gradients."""
+        """Returns the loss with the weights' regularisers, and a gradient for each of `trained`.
+
+        That is dense; or `None` if the loss does not reach the variable, which then takes no step.
+        """
+        trained = self.trained
+        self._may_gain_variables = False
         others = [each for each in tape.watched_variables() if id(each) not in self._known]
         scale = tf.cast(self.optimizer.scale_loss(1.0), loss.dtype) if self._is_scaled else None
-        found, of_others = tape.gradient(loss, (self.trained, others), scale)
+        found, of_others = tape.gradient(loss, (trained, others), scale)
         if all(gradient is None for gradient in found):
             raise ValueError(
                 "The loss has no gradient with respect to the policy. Compute it with TensorFlow "
                 "from trajectories.log_probs; NumPy and batch.log_probs are not on the tape."
             )
-        gradients = _dense(found, self.trained)
+        gradients = _each(tf.convert_to_tensor, found)
         if scale is not None:
-            gradients = [gradient / tf.cast(scale, gradient.dtype) for gradient in gradients]
-        if any(getattr(each, "regularizer", None) for each in self.trained):
+            gradients = _each(lambda gradient: gradient / tf.cast(scale, gradient.dtype), gradients)
+        if any(getattr(each, "regularizer", None) for each in trained):
             with tf.GradientTape() as own_tape:
-                penalty = sum(tf.cast(x, loss.dtype) for x in added_losses.of_weights(self.trained))
-            added = _dense(own_tape.gradient(penalty, self.trained), self.trained)
-            loss, gradients = loss + penalty, list(map(tf.add, gradients, added))
+                penalty = sum(tf.cast(x, loss.dtype) for x in added_losses.of_weights(trained))
+            added = _each(tf.convert_to_tensor, own_tape.gradient(penalty, trained))
+            loss, gradients = loss + penalty, list(map(_sum, gradients, added))
         reached = [v for v, gradient in zip(others, of_others, strict=True) if gradient is not None]
         if reached and self.policy is not None:
             self._warn_of(reached)
@@ -115,39 +128,66 @@ class Descent:
 
     def norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the length of the policy's gradient, or without a policy the critic's."""
-        return tf.linalg.global_norm(gradients[: self._group_sizes[0]])
+        return tf.linalg.global_norm(gradients[: len(self._groups[0])])
 
     def apply(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """Takes one step, and returns the `norm` from before clipping."""
-        clipped: list[tf.Tensor] = []
-        norms = []
-        for size in self._group_sizes:
+        trained, clipped, norms = self.trained, list[Any](), []
+        self._may_gain_variables = False
+        for size in map(len, self._groups):
             group = list(gradients[len(clipped) : len(clipped) + size])
             norms.append(tf.linalg.global_norm(group))
             if self._max_norm < math.inf:
                 group, _ = tf.clip_by_global_norm(group, self._max_norm, norms[-1])
             clipped += group
         if self._is_scaled:  # The optimiser divides by the scale.
-            clipped = list(map(self.optimizer.scale_loss, clipped))
-        self.optimizer.apply(clipped, self.trained)
+            clipped = _each(self.optimizer.scale_loss, clipped)
+        _optimizers.apply(self.optimizer, clipped, trained)
         return norms[0]
 
     def apply_compiled(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """Is `apply` for eager code, where Keras's update takes as long as a small collection."""
-        self._compiled = self._compiled or graphs.Graph(self.apply, (list(gradients),))
-        return self._compiled(list(gradients))
+
+        def apply(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
+            with _optimizers.asking_python(self.optimizer):
+                return self.apply(gradients)
+
+        key = [each is None for each in gradients], _optimizers.settings_of(self.optimizer)
+        if self._compiled is None or self._compiled[0] != key:
+            self._compiled = key, graphs.Graph(apply, (list(gradients),))
+        return self._compiled[1](list(gradients))
 
     def finish(self) -> None:
         """Puts in any moving averages that the optimiser keeps, as Keras's fit does."""
         self.optimizer.finalize_variable_values(self.trained)
+
+    def _trainable_now(self) -> list[list[Any]]:
+        groups = [] if self.policy is None else [variables.trainable(self.policy)]
+        return groups + ([] if self.critic is None else [self.critic.trainable_variables])
+
+    def _own_ids(self) -> set[int]:
+        held = [getattr(each, "variables", ()) for each in (self.policy, self.critic)]
+        return {id(variables.as_tf(each)) for group in (*self._groups, *held) for each in group}
+
+    def _take_up_new_variables(self) -> None:
+        """A layer makes its weights when it is first called, which may be after `__init__`."""
+        if not self._may_gain_variables:
+            return
+        groups, before = self._trainable_now(), {id(x) for group in self._groups for x in group}
+        now = [variable for group in groups for variable in group]
+        if not before.issuperset(map(id, now)):
+            self._groups = groups
+            self._known |= self._own_ids()
+            with tf.init_scope():
+                _optimizers.build_again(self._optimizer, now)
 
     def _warn_of(self, untrained: list[Any]) -> None:
         self._known.update(map(id, untrained))
         warnings.warn(
             f"The loss has a gradient for {', '.join(variables.names(untrained))}, but only the "
             "trainable_variables of the policy and the value network are updated. To train more, "
-            "make it an attribute of the policy. If it is meant to stay as it is, put "
-            "tf.stop_gradient around its output.",
+            "make it an attribute of the policy before the first step. If it is meant to stay as "
+            "it is, put tf.stop_gradient around its output.",
             stacklevel=2,
         )
 
@@ -163,8 +203,9 @@ def skips_overflows(optimizer: Any) -> bool:
     return hasattr(optimizer, "dynamic_scale") and float(optimizer.scale_loss(1.0)) >= 1
 
 
-def _dense(gradients: Sequence[Any], variables: Sequence[Any]) -> list[tf.Tensor]:
-    return [
-        tf.zeros_like(variable) if gradient is None else tf.convert_to_tensor(gradient)
-        for variable, gradient in zip(variables, gradients, strict=True)
-    ]
+def _each(function: Callable[[Any], tf.Tensor], gradients: Sequence[Any]) -> list[Any]:
+    return [None if gradient is None else function(gradient) for gradient in gradients]
+
+
+def _sum(first: Any, second: Any) -> Any:
+    return second if first is None else first if second is None else first + second

@@ -31,6 +31,8 @@ _SHRINK = 0.7
 class TRPO:
     """One step along the natural gradient, shortened until it keeps within `max_kl` and gains.
 
+    A weight's `constraint` is applied to each step before that is judged.
+
     `optimizer`, `learning_rate`, `anneal`, `epochs` and `minibatch_size` concern only the value
     network. Those not listed mean what the settings of `PPO` do.
 
@@ -115,6 +117,9 @@ class TRPO:
             step = self._full_step(region, ascent)
             for share in _SHRINK ** np.arange(max(1, self.line_search_steps)):
                 param_utils.set_flat_params(policy, start + share * step)
+                for variable in own:
+                    if variable.constraint is not None:
+                        variable.assign(variable.constraint(variable))
                 kl = float(region.mean_kl())
                 if not self.line_search_steps or (kl <= self.max_kl and loss() < before):
                     return {**metrics, "kl": kl, "step_share": float(share)}

@@ -1,0 +1,81 @@
+"""What a compiled step must know of a Keras optimiser. Its private attributes are read here."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+_RATE = "_learning_rate"
+
+
+def parts_of(optimizer: Any) -> list[Any]:
+    """Returns the optimiser, and all those that it wraps."""
+    inner = [getattr(optimizer, "inner_optimizer", None), *getattr(optimizer, "optimizers", ())]
+    return [optimizer, *(part for each in inner if each is not None for part in parts_of(each))]
+
+
+def rate_of(optimizer: Any) -> float:
+    """Returns its present learning rate; of a `MultiOptimizer`, that of the default one."""
+    rate = parts_of(optimizer)[-1].learning_rate
+    return float(rate.numpy() if hasattr(rate, "numpy") else rate)
+
+
+def build_again(optimizer: Any, variables: Sequence[Any]) -> None:
+    """Gives an optimiser that has taken no step a state for other variables."""
+    for part in parts_of(optimizer):
+        part.built = False
+    optimizer.build(variables)
+
+
+def apply(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
+    """Takes one step, which leaves alone each variable whose gradient is `None`."""
+    pairs = list(zip(gradients, variables, strict=True))
+    if not any(hasattr(part, "optimizers") for part in parts_of(optimizer)):
+        optimizer.apply(*map(list, zip(*(x for x in pairs if x[0] is not None), strict=True)))
+        return
+    # A MultiOptimizer takes all of its variables or none.
+    kept = [(variable, tf.identity(variable)) for gradient, variable in pairs if gradient is None]
+    optimizer.apply([tf.zeros_like(v) if each is None else each for each, v in pairs], variables)
+    for variable, value in kept:
+        variable.assign(value)
+
+
+def settings_of(optimizer: Any) -> list[Any]:
+    """Returns the Python values that a graph of its step holds as constants."""
+    found: list[Any] = []
+    for part in parts_of(optimizer):
+        found += [x for x in vars(part).values() if isinstance(x, int | float | np.number | None)]
+        rate: Any = getattr(part, _RATE, None)
+        is_built_in = callable(rate) and not _asks_python(part)
+        found.append(repr(rate.get_config()) if is_built_in else callable(rate))
+    return found
+
+
+def has_python_rate(optimizer: Any) -> bool:
+    """Says whether a function or a schedule of the user's gives a learning rate."""
+    return any(map(_asks_python, parts_of(optimizer)))
+
+
+@contextlib.contextmanager
+def asking_python(optimizer: Any) -> Iterator[None]:
+    """Makes a step that is traced in this block ask for such a rate each time that it runs."""
+    parts = list(filter(_asks_python, parts_of(optimizer)))
+    rates = list(map(_rate_from_python, parts))
+    # A rate may read the count of steps, which this step raises.
+    with contextlib.ExitStack() as stack, tf.control_dependencies(rates):
+        for part, rate in zip(parts, rates, strict=True):
+            stack.callback(setattr, part, _RATE, getattr(part, _RATE))
+            setattr(part, _RATE, lambda rate=rate: rate)
+        yield
+
+
+def _rate_from_python(part: Any) -> tf.Tensor:
+    rate = tf.py_function(lambda: tf.cast(part.learning_rate, tf.float32), [], tf.float32)
+    return tf.reshape(rate, ())
+
+
+def _asks_python(part: Any) -> bool:
+    rate = getattr(part, _RATE, None)
+    return callable(rate) and not type(rate).__module__.startswith("keras.")
