@@ -5,6 +5,8 @@ from typing import Any
 
 import keras
 
+from rollgrad.learners import Descent, MinibatchUpdate
+
 
 def variables_by_owner(learner: Any, of_policy: Sequence[Any]) -> dict[str, Sequence[Any]]:
     """Returns all that a checkpoint holds."""
@@ -21,6 +23,12 @@ def variables_by_owner(learner: Any, of_policy: Sequence[Any]) -> dict[str, Sequ
     # A list that was taken before a Keras optimiser's first step lacks most of its variables.
     held = getattr(learner, "__dict__", {}).values()
     others = [v for each in held if isinstance(each, keras.Optimizer) for v in each.variables]
+    # So does one from before the policy's layers were built, of an optimiser inside a `Descent`.
+    listed = set(map(id, declared))
+    for each in held:
+        if isinstance(each, Descent | MinibatchUpdate):
+            now = each.optimizer.variables
+            others += now if listed.intersection(map(id, now)) else []
     known = {id(each) for group in (of_policy, *found.values()) for each in group}
     own = {id(each): each for each in (*declared, *others) if id(each) not in known}
     return {"policy": of_policy, **found, "learner": list(own.values())}
