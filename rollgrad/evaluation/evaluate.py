@@ -79,6 +79,7 @@ def evaluate_policy(
     env_spec: EnvSpec | None = None,
     confidence: float = 0.95,
     info_keywords: Sequence[str] = (),
+    use_action_masks: bool = True,
 ) -> Evaluation:
     """Runs the first `n_episodes` episodes started, and measures their raw returns.
 
@@ -96,6 +97,7 @@ def evaluate_policy(
         env_spec: Converts observations and actions; `EnvSpec(env)` by default.
         confidence: The level of the interval.
         info_keywords: Entries of each episode's last `info` to report, such as `"is_success"`.
+        use_action_masks: As for the collector.
 
     Raises:
         BelowThresholdError: If the mean return is below `reward_threshold`.
@@ -115,6 +117,7 @@ def evaluate_policy(
         max_steps=max_steps,
         keep_infos=callback is not None,
         info_keywords=info_keywords,
+        use_action_masks=use_action_masks,
         deterministic=deterministic,
         learn=False,
     )

@@ -181,7 +181,7 @@ class MaskedCallablesTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "chose 1.*get_dist.*use_action_masks=False"):
             Collector(env, policy, seed=0).episodes()
         self.assertNotIn(1, taken)
-        Collector(env, policy, seed=0, max_steps=20, use_action_masks=False).episodes()
+        evaluation.evaluate_policy(policy, env, 1, seed=0, max_steps=20, use_action_masks=False)
         self.assertIn(1, taken)
 
     def test_each_part_of_a_multi_discrete_choice_is_held_to_its_mask(self):
