@@ -16,6 +16,7 @@ GRAPHS = [
     "rollgrad/_core/onnx_models.py",
     "rollgrad/_core/onnx_operations.py",
     "rollgrad/_core/recomputing.py",
+    "rollgrad/_core/tensor_rows.py",
 ]
 
 py_library(

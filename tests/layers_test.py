@@ -19,6 +19,7 @@ LIGHT_LAYERS = (
 # Imports inside a function: for the few calls that need TensorFlow in a package that does not,
 # and for the wrappers that make_batch_env puts on.
 LAZY_UPWARD_IMPORTS = {
+    "rollgrad/_core/records.py",
     "rollgrad/batch_env/_backend_choice.py",
     "rollgrad/batch_env/_batch.py",  # Only for a type.
     "rollgrad/batch_env/_factory.py",

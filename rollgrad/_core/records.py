@@ -132,19 +132,33 @@ class EpisodeBatch:
         return np.arange(max(self.n_rows or 0, self.lengths.max())) < self.lengths[:, None]
 
     def pad(self, rows: Tree) -> Tree:
-        """Turns packed rows into `[T, N, ...]`, with zeros after each episode's end."""
+        """Turns packed rows into `[T, N, ...]`, with zeros after each episode's end.
 
-        def pad_leaf(leaf: Any) -> np.ndarray:
-            leaf = np.asarray(leaf)
+        A tensor that a tape or a graph follows stays one, with its gradient. All else gives arrays.
+        """
+
+        def pad_array(leaf: np.ndarray) -> np.ndarray:
             padded = np.zeros((*self._live.shape[::-1], *leaf.shape[1:]), leaf.dtype)
             padded.swapaxes(0, 1)[self._live] = leaf
             return padded
 
-        return trees.map_leaves(pad_leaf, rows)
+        return self._relaid(rows, "pad", pad_array)
 
     def pack(self, padded: Tree) -> Tree:
-        """Turns `[T, N, ...]` into packed rows: the inverse of `pad`."""
-        return trees.map_leaves(lambda leaf: np.asarray(leaf).swapaxes(0, 1)[self._live], padded)
+        """Turns `[T, N, ...]` into packed rows: the inverse of `pad`, for tensors too."""
+        return self._relaid(padded, "pack", lambda leaf: leaf.swapaxes(0, 1)[self._live])
+
+    def _relaid(self, tree: Tree, name: str, of_array: Any) -> Tree:
+        def of_leaf(leaf: Any) -> Any:
+            if not type(leaf).__module__.startswith(("tensorflow.", "keras.")):
+                return of_array(np.asarray(leaf))
+            from rollgrad._core import tensor_rows  # Here, since workers load no TensorFlow.
+
+            if tensor_rows.is_followed(leaf):
+                return getattr(tensor_rows, name)(self, leaf)
+            return of_array(np.asarray(leaf)).view(Constant)
+
+        return trees.map_leaves(of_leaf, tree)
 
     @functools.cached_property
     def observations(self) -> Tree:

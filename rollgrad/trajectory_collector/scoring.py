@@ -1,10 +1,8 @@
 """Scores a record's steps: their log-probabilities and entropies, differentiably."""
 
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import forks, graphs, trees
@@ -117,24 +115,3 @@ def distributions_of(policy: Snapshot, batch: EpisodeBatch, most_rows: int) -> I
         with policy.in_place():
             dist, _ = view.step(view.features(batch.spec, observations), masks, state)
         yield dist
-
-
-def pad(batch: EpisodeBatch, rows: tf.Tensor) -> tf.Tensor:
-    """Turns packed scores into `[T, N]`. NumPy does that many times faster than TensorFlow."""
-    if not tf.executing_eagerly():
-        return tf.scatter_nd(np.stack(batch.step_indices, axis=1), rows, batch.masks.shape)
-    return _linear(rows, batch.pad, functools.partial(_pack, batch))
-
-
-def _pack(batch: EpisodeBatch, padded: tf.Tensor) -> tf.Tensor:
-    if not tf.executing_eagerly():
-        return tf.gather_nd(padded, np.stack(batch.step_indices, axis=1))
-    return _linear(padded, batch.pack, functools.partial(pad, batch))
-
-
-def _linear(values: Any, in_numpy: Callable[..., Any], transposed: Callable[..., Any]) -> tf.Tensor:
-    return graphs.with_gradient(
-        [values],
-        lambda inputs: [tf.constant(in_numpy(inputs[0].numpy()))],
-        lambda _, upstream: [transposed(tf.convert_to_tensor(upstream[0]))],
-    )[0]

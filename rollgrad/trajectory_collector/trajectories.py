@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
-from rollgrad._core import graphs
+from rollgrad._core import graphs, tensor_rows
 from rollgrad._core.constants import Constant
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring import drift
-from rollgrad.trajectory_collector import _drift, scoring
+from rollgrad.trajectory_collector import _drift
 
 
 class _Arrays(NamedTuple):
@@ -64,7 +64,7 @@ class PackedTrajectories(NamedTuple):
 
     def padded(self) -> Trajectories:
         """Returns the same as `[T, N]` arrays, under any tape that is open."""
-        scores = (scoring.pad(self.batch, each) for each in (self.log_probs, self.entropies))
+        scores = (tensor_rows.pad(self.batch, each) for each in (self.log_probs, self.entropies))
         return assemble(self.batch, *scores, actor=self.actor, engine=self.engine)
 
 
