@@ -88,7 +88,7 @@ def _support(dist: Any) -> _Support:
         if is_a(dist, kind):
             inner = _together(list(map(_support, structure.held_by(dist))))
             return inner.bounded_by(*(getattr(dist, name) for name in names))
-    if isinstance(dist, _NORMALS):
+    if structure.is_plain(dist, *_NORMALS):
         return _Support(is_light=True)
     if isinstance(dist, tfd.GeneralizedPareto):
         return _of_generalized_pareto(dist)

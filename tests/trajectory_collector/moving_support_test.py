@@ -24,6 +24,19 @@ class Box(tfd.Uniform):
         super().__init__(centre - 1, centre + 1)
 
 
+class Floored(tfd.Normal):
+    """A half-Normal that starts at its location."""
+
+    def _sample_n(self, n, seed=None):
+        return self.loc + tf.abs(super()._sample_n(n, seed) - self.loc)
+
+    def _log_prob(self, x):
+        return super()._log_prob(x) + np.log(2)
+
+    def _default_event_space_bijector(self):
+        return tfb.Shift(self.loc)(tfb.Exp())
+
+
 def with_second(make):
     return lambda v: tfd.JointDistributionSequential([tfd.Normal(v, 1.0), lambda a: make(v, a)])
 
@@ -32,6 +45,7 @@ def with_second(make):
 MOVING = {
     "uniform": lambda v, z: tfd.Uniform(z, v),
     "subclass": lambda v, z: Box(v),
+    "declared": lambda v, z: Floored(v, 1.0),
     "truncated_normal": lambda v, z: tfd.TruncatedNormal(z, 1.0, -1.0, v),
     "truncated_cauchy": lambda v, z: tfd.TruncatedCauchy(z, 1.0, -v, 1.0),
     "triangular": lambda v, z: tfd.Triangular(z, v, 1.0),
