@@ -343,3 +343,28 @@ class Pictures(gym.Env):
 
     def evaluate(self, function):
         return function()
+
+
+class Reconfigured(gym.Env):
+    """Takes the action space that `configure` names, at once or at its next reset.
+
+    It lasts 40 steps, and fails at an action outside its space.
+    """
+
+    observation_space = spaces.Box(0, 1, (1,))
+
+    def __init__(self, action_space):
+        self.action_space = self.next_space = action_space
+
+    def configure(self, space, at_once=False):
+        self.next_space = space
+        self.action_space = space if at_once else self.action_space
+
+    def reset(self, *, seed=None, options=None):
+        self.action_space, self.time = self.next_space, 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        self.time += 1
+        return np.zeros(1, np.float32), 0.0, self.time == 40, False, {}

@@ -16,7 +16,9 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     run_flags.define(flag_values, n_episodes=1)
     flags.DEFINE_string("out", None, "The videos' folder; RUN/videos by default.", flag_values)
     flags.DEFINE_enum("format", "mp4", ["mp4", "gif"], "Of the videos.", flag_values)
-    flags.DEFINE_float("fps", None, "By default the environment's own.", flag_values=flag_values)
+    flags.DEFINE_float(
+        "fps", None, "By default the environment's own, or 30.", flag_values=flag_values
+    )
 
 
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:

@@ -1,4 +1,20 @@
-"""Errors that come from environments and workers."""
+"""Errors that come from environments and workers, and the text of any error."""
+
+import traceback
+
+
+def text_of(error: BaseException) -> str:
+    """Returns its message; or, if it has none, as after a bare `assert`, its type and place."""
+    if (text := str(error)).strip():
+        return text
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+    return f"{type(error).__name__}{place}"
+
+
+def summary_of(error: BaseException) -> str:
+    """Is `text_of`, but always starts with the type."""
+    return f"{type(error).__name__}: {error}" if str(error).strip() else text_of(error)
 
 
 class WorkerError(RuntimeError):

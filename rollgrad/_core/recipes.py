@@ -9,6 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from rollgrad._core.errors import text_of
+
 MAX_LENGTH = 100_000
 _FORM = re.compile(r"(\w+(?:\.\w+)*):(\w+)\s*(\(.*\))?", re.DOTALL)
 _UNPARSABLE = (SyntaxError, ValueError, TypeError, RecursionError, MemoryError)  # The parser's.
@@ -94,8 +96,8 @@ def import_module(name: str) -> Any:
         return importlib.import_module(name)
     except (ImportError, SyntaxError, TypeError, ValueError) as error:
         raise ValueError(
-            f"The module {name!r} cannot be imported: {error}. Name it as an import statement "
-            "would, and run the command in its folder or install it."
+            f"The module {name!r} cannot be imported: {text_of(error)}. Name it as an import "
+            "statement would, and run the command in its folder or install it."
         ) from None
 
 

@@ -41,7 +41,13 @@ class _Job:
 
 
 def roll_out(
-    env: BatchEnv, actor: Actor, plan: Plan, *, runner: Runner | None, learn: bool, check: Check
+    env: BatchEnv,
+    actor: Actor,
+    plan: Plan,
+    *,
+    runner: Runner | None,
+    learn: bool,
+    check: Check | None = None,
 ) -> EpisodeBatch:
     """Returns the plan's episodes in order.
 
@@ -59,7 +65,8 @@ def roll_out(
         results = runner(job, lambda: job) if runner else [job(env.batch_core.backend)]
     episodes, batches, reports, visited = zip(*results, strict=True)
     del results
-    check(visited)
+    if check is not None:
+        check(visited)
     stages.hand_in(env, reports, learn=learn)
     if len(batches) == 1 and len(batches[0]) == plan.n_episodes:
         return batches[0]

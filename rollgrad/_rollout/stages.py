@@ -11,7 +11,7 @@ import cloudpickle
 
 from rollgrad._core.spaces import Space
 from rollgrad._rollout import mask_sources
-from rollgrad.batch_env import BatchEnv, finite_check
+from rollgrad.batch_env import BatchEnv, action_spaces, finite_check
 from rollgrad.batch_env.backends import protocol
 from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
 
@@ -22,6 +22,7 @@ class Layers:
 
     factories: Sequence[tuple[StageFactory, Space]]
     mask_source: str | None
+    action_space: Space
 
     @staticmethod
     def of(env: BatchEnv, use_action_masks: bool) -> "Layers":
@@ -29,7 +30,7 @@ class Layers:
         check = functools.partial(finite_check.FiniteCheck, mode=core.on_nonfinite)
         own = [(each.stage_factory(), each.observation_space) for each in env.batch_wrappers[::-1]]
         mask_source = mask_sources.source_of(core) if use_action_masks else None
-        return Layers([(check, core.layout.observation_space), *own], mask_source)
+        return Layers([(check, core.layout.observation_space), *own], mask_source, env.action_space)
 
 
 class Stages:
@@ -39,7 +40,7 @@ class Stages:
 
     def __init__(self, group: Any, layers: Layers, *, last: bool = False) -> None:
         """Stages that are to `last` can be renewed."""
-        source = layers.mask_source
+        source, group = layers.mask_source, action_spaces.Watch(group, layers.action_space)
         inner: Stepper = group if source is None else mask_sources.IntoInfos(group, source)
         self.stages: list[Any] = []
         self._as_made: list[dict[str, bytes | None]] = []

@@ -14,7 +14,6 @@ from rollgrad.batch_env.backends.protocol import Backend
 from rollgrad.batch_env.backends.workers import pool, process_transport, ray_transport
 
 BACKENDS = ("serial", "process", "ray", "envpool", "tensorflow")
-_NO_LIMIT = 2**31 - 1
 
 # The arguments that only some backends can honour. `n_workers` changes no result, so all take it.
 _SUPPORTED_BY = {
@@ -106,7 +105,7 @@ def _with_keywords_of_gym_make(name: str, request: Request) -> Request:
         # As in gym.make, -1 stands for no limit.
         limit = checks.check_count("max_episode_steps", given, minimum=-1 if given == -1 else 1)
         if limit == -1 and name in ("envpool", "tensorflow"):
-            limit = _NO_LIMIT
+            limit = envpool_group.NO_LIMIT
     return dataclasses.replace(request, env_kwargs=env_kwargs, max_episode_steps=limit)
 
 

@@ -3,15 +3,16 @@
 import functools
 import itertools
 import operator
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from rollgrad._core import checks, spaces
+from rollgrad._core import action_masks, checks, spaces
 from rollgrad._core.seeding import Seed
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import task
+from rollgrad.batch_env import action_spaces, task
 from rollgrad.batch_env.backends import attributes, concatenation, local, protocol, serial, vector
 from rollgrad.batch_env.backends.protocol import Stepper
 from rollgrad.batch_env.core import Core, Indices
@@ -21,11 +22,14 @@ from rollgrad.batch_env.stepping import Stepping, Transition
 if TYPE_CHECKING:
     from rollgrad.wrappers import BatchWrapper
 
+# These may be called at every step, and change nothing.
+_ONLY_READING = ("render", action_masks.METHOD)
+
 
 class BatchEnv:
     """A batch of environments with equal spaces. An ended episode stays ended until a reset.
 
-    Public attributes that the batch lacks are read from its first environment.
+    Public attributes that it lacks are read from its first environment; `set_attr` sets them.
 
     Args:
         envs: Environments, or functions that make one. Old-style Gym environments work too.
@@ -90,8 +94,8 @@ class BatchEnv:
 
     @property
     def action_space(self) -> Any:
-        """The action space of one environment."""
-        return self.batch_layout.action_space
+        """The action space of one environment. It follows one that the environments change."""
+        return self.batch_core.layout.action_space
 
     @property
     def worlds(self) -> np.ndarray:
@@ -122,7 +126,7 @@ class BatchEnv:
             raise AttributeError(
                 f"{type(self).__name__}.__init__ must call super().__init__ first."
             )
-        owners = [w for w in self.batch_wrappers if name in vars(w) or hasattr(type(w), name)]
+        owners = self._wrappers_with(name)
         if len(owners) > 1:
             names = " and ".join(type(owner).__name__ for owner in owners)
             raise AttributeError(
@@ -130,6 +134,23 @@ class BatchEnv:
                 "to the wrapper you mean, or reach it through .env."
             )
         return getattr(owners[0], name) if owners else attributes.get_attr(self[0], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
+        # A wrapper's own methods may give it any attribute, whatever is inside it.
+        is_own = is_own or sys._getframe(1).f_locals.get("self") is self  # noqa: SLF001
+        if not is_own and "batch_core" in vars(self):
+            if owners := self._wrappers_with(name):
+                raise AttributeError(
+                    f"{name!r} belongs to the {type(owners[0]).__name__} inside this wrapper, "
+                    "which would not see the change. Set it there: reach it through .env."
+                )
+            if hasattr(self, name):
+                raise AttributeError(
+                    f"{name!r} belongs to the environments, which would not see the change. Call "
+                    f"set_attr({name!r}, value)."
+                )
+        super().__setattr__(name, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({len(self)} x {self.observation_space}, {self.action_space})"
@@ -161,7 +182,14 @@ class BatchEnv:
         if not len(asked):
             return spaces.zeros(self.observation_space, 0)
         self._check_resettable(asked, np.unique(asked))
-        return self.batch_core.reset_by_hand(self, self._make_stepping, asked, seed, options)
+        core = self.batch_core
+        try:
+            return core.reset_by_hand(self, self._make_stepping, asked, seed, options)
+        except action_spaces.ActionSpaceChangedError:
+            core.follow_action_space()
+            if len(asked) < len(self):
+                raise
+        return core.reset_by_hand(self, self._make_stepping, asked, seed, options)
 
     def advance(self, actions: Any) -> Transition:
         """Steps the slots whose episodes have not ended.
@@ -183,14 +211,18 @@ class BatchEnv:
 
     def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
         """Sets an attribute on the wrapper, or the innermost environment, that defines it."""
-        self.batch_core.apply(
-            indices, functools.partial(attributes.set_attr, name=name, value=value)
-        )
+        core, slots = self.batch_core, self.batch_core.slots(indices)
+        core.apply(slots, functools.partial(attributes.check_settable, name=name))
+        core.apply(slots, functools.partial(attributes.set_attr, name=name, value=value))
+        core.follow_action_space(if_all_agree=True)
 
     def env_method(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> Any:
         """Calls a method of each environment and returns a list of the results."""
         call = functools.partial(attributes.call_method, name=name, args=args, kwargs=kwargs)
-        return self.batch_core.apply(indices, call)
+        answers = self.batch_core.apply(indices, call)
+        if name not in _ONLY_READING:
+            self.batch_core.follow_action_space(if_all_agree=True)
+        return answers
 
     def env_is_wrapped(self, wrapper_class: type, indices: Indices = None) -> list[bool]:
         """Says of each environment whether a `wrapper_class` is around it."""
@@ -205,9 +237,13 @@ class BatchEnv:
         """Closes the environments and ends any workers. It may be called again."""
         self.batch_core.close()
 
+    def _wrappers_with(self, name: str) -> list["BatchWrapper"]:
+        return [w for w in self.batch_wrappers if name in vars(w) or hasattr(type(w), name)]
+
     def _make_stepping(self) -> Stepping:
         core = self.batch_core
-        stepper: Stepper = FiniteCheck(core.backend, core.on_nonfinite, warn_at_once=True)
+        watched = action_spaces.Watch(core.backend, self.action_space)
+        stepper: Stepper = FiniteCheck(watched, core.on_nonfinite, warn_at_once=True)
         for wrapper in reversed(self.batch_wrappers):
             stepper = protocol.showing(wrapper.stepping_stage(stepper), wrapper.observation_space)
         return Stepping(stepper)

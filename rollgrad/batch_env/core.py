@@ -1,6 +1,8 @@
 """What a batch shares with the wrappers around it: its backend, its seeds and its episodes."""
 
 import contextlib
+import copy
+import dataclasses
 import functools
 import threading
 import warnings
@@ -10,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import action_masks, checks, global_random, seeding, trees
+from rollgrad._core import action_masks, checks, global_random, seeding, spaces, trees
 from rollgrad._core.seeding import Seed
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import task
+from rollgrad.batch_env import action_spaces, task
 from rollgrad.batch_env.backends import attributes
 from rollgrad.batch_env.backends.protocol import Backend, Result
 from rollgrad.batch_env.origin import Origin
@@ -62,6 +64,7 @@ class Core:
         self.holder: object = None
         self._is_closed = self._is_collecting = False
         self.layout = self._backend.layout
+        self._take_action_space(self.layout.action_space)
         self._seeded = np.zeros(self.layout.n_slots, bool)
         # The episodes in progress belong to the layer that reset them; no other may step them.
         self._by_hand: tuple[weakref.ref[Any], Stepping] | None = None
@@ -150,8 +153,29 @@ class Core:
             self._by_hand, self.holder, self._is_collecting = None, holder, True
             try:
                 yield
+            except action_spaces.ActionSpaceChangedError:
+                self.follow_action_space()
+                raise
             finally:
                 self._is_collecting = False
+
+    def follow_action_space(self, *, if_all_agree: bool = False) -> None:
+        """Takes the new action space that environments have, and gives up episodes in the old."""
+        if not self.layout.members_declare_spaces:
+            return
+        with self.lock:
+            found = self.apply(None, action_spaces.of_env)
+            others = action_spaces.other_than(self.layout.action_space, found)
+            if len(others) == 1 and not (
+                if_all_agree and action_spaces.other_than(others[0], found)
+            ):
+                spaces.check_supported(others[0], "The action space")
+                self._take_action_space(others[0])
+                self._by_hand = self.holder = None
+
+    def _take_action_space(self, space: spaces.Space) -> None:
+        # A copy, since an environment may change its own in place.
+        self.layout = dataclasses.replace(self.layout, action_space=copy.deepcopy(space))
 
     def remake(self) -> "Core | None":
         """Returns other environments made in the same way, or `None` if there can be none."""

@@ -165,7 +165,12 @@ class PolicyView:
             features = self.policy.as_features(features)
         with tf.GradientTape() as tape:
             dist, _ = self.step(features, None, self.initial_state(kept_traces.N_MADE_UP_ROWS))
-            distributions.check_fits(dist, spec.action_space, kept_traces.N_MADE_UP_ROWS)
+            try:
+                distributions.check_fits(dist, spec.action_space, kept_traces.N_MADE_UP_ROWS)
+            except ValueError as error:
+                if before := self.kept.checked_spec or getattr(self.policy, "env_interface", None):
+                    raise ValueError(f"{error} This one is for {before.action_space}.") from None
+                raise
         _check_tracked(self.policy, tape.watched_variables())
 
 

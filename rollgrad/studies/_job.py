@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from rollgrad._core.errors import summary_of
 from rollgrad.training import study_folder
 from rollgrad.training.study_folder import Outcome
 
@@ -104,7 +105,7 @@ def _outcome(call: Call) -> Outcome:
         )
     except (Exception, SystemExit) as error:
         traceback.print_exception(error)
-        return failure(f"{type(error).__name__}: {error}").outcome
+        return failure(summary_of(error)).outcome
 
 
 def _as_score(returned: Any) -> float | None:

@@ -22,7 +22,7 @@ from rollgrad._rollout import streams
 from rollgrad._rollout.schedule import Plan
 from rollgrad._scoring import drift
 from rollgrad._scoring.lanes import Spans
-from rollgrad.batch_env import BatchEnv
+from rollgrad.batch_env import BatchEnv, action_spaces
 from rollgrad.env_spec import EnvSpec
 from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies import PolicyLike, protocols
@@ -113,6 +113,7 @@ class Collector:
         self.env, self.policy, self.spec = env, policy, fitting_spec(env, env_spec)
         self._max_steps = None if max_steps is None else checks.check_count("max_steps", max_steps)
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
+        self._action_space = env.action_space
         self._open: OpenEpisodes | None = None
         is_symbolic = seeds.is_tensor(seed) and not tf.executing_eagerly()
         self._seed: Any = seed if seed is None or is_symbolic else seeds.for_python(seed)
@@ -229,10 +230,17 @@ class Collector:
 
     def _audit(self, weights: Sequence[Any] | None, *, is_scored: bool) -> Audit:
         _check_eager()
+        self._check_action_space()
         view = PolicyView(self.policy)  # A new one, since its capabilities may have changed.
         return Audit(
             self.env, lambda: view.at(self.spec, weights, compare=False), is_scored=is_scored
         )
+
+    def _check_action_space(self) -> None:
+        if (now := self.env.action_space) is not self._action_space:
+            if now != self._action_space:
+                raise action_spaces.changed(self._action_space, now)
+            self._action_space = now
 
     def _count(self, given: int | None) -> int:
         return len(self.env) if given is None else checks.check_count("n_episodes", given)
@@ -247,6 +255,7 @@ class Collector:
     ) -> Trajectories:
         if not isinstance(self.env.batch_core.backend, NativeGroup):
             _check_eager()
+        self._check_action_space()
         key = seeds.for_graph(self._seed if seed is None else seed)
         if seed is None:
             key = (

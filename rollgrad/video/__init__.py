@@ -3,6 +3,8 @@
 import pathlib
 from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
+
 from rollgrad._core import checks
 from rollgrad._core.files import PathLike
 from rollgrad._core.seeding import Seed
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from rollgrad.policies import PolicyLike
 
 __all__ = ["record_episodes"]
+
+_USUAL_FPS = 30
 
 
 def record_episodes(
@@ -43,7 +47,7 @@ def record_episodes(
         seed: As for the collector: video `k` shows episode `k` of a collection with this seed.
         deterministic: Take the most likely action in place of a sample.
         env_spec: Converts observations and actions; `EnvSpec(env)` by default.
-        fps: Frames a second; the environment's `metadata["render_fps"]` by default.
+        fps: Frames a second; by default the environment's `metadata["render_fps"]`, or 30.
     """
     from rollgrad.trajectory_collector import Collector
 
@@ -67,8 +71,11 @@ def record_episodes(
 
 
 def _check_render_mode(env: BatchEnv) -> None:
+    """An environment may give frames without declaring a mode; the first frame shows that."""
     mode = getattr(env, "render_mode", None)
-    if mode != "rgb_array":
+    render = getattr(getattr(env[0], "unwrapped", env[0]), "render", None)
+    can_render = render is not None and getattr(render, "__func__", None) is not gym.Env.render
+    if mode != "rgb_array" and not (mode is None and can_render):
         raise ValueError(
             f'A video needs render_mode="rgb_array", but the environments have {mode!r}. '
             'Make the batch with env_kwargs={"render_mode": "rgb_array"}.'
@@ -76,7 +83,4 @@ def _check_render_mode(env: BatchEnv) -> None:
 
 
 def _own_fps(env: BatchEnv) -> float:
-    fps = getattr(env, "metadata", {}).get("render_fps")
-    if fps is None:
-        raise ValueError('The environment has no metadata["render_fps"]. Pass fps=.')
-    return fps
+    return (getattr(env, "metadata", None) or {}).get("render_fps") or _USUAL_FPS

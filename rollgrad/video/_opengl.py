@@ -4,28 +4,41 @@ import contextlib
 import ctypes
 import ctypes.util
 import glob
+import importlib
 import os
 import sys
 from typing import Any
 
+_CONTEXT_MODULES = {"mujoco.gl_context", "mujoco.rendering.classic.gl_context"}
+
 
 def prepare(env: Any) -> None:
-    """Runs where `env` lives, before its first frame. It leaves other environments alone."""
-    if sys.platform == "linux" and hasattr(getattr(env, "unwrapped", env), "mujoco_renderer"):
-        if not {"DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"} & set(os.environ):
-            os.environ["MUJOCO_GL"] = _backend_without_display()
-        if "tensorflow" in sys.modules:
-            _load_mesa_apart()
+    """Runs where `env` lives, before its first frame.
+
+    An environment may keep a model anywhere, so any process that has loaded MuJoCo is prepared.
+    """
+    if sys.platform != "linux" or "mujoco" not in sys.modules:
+        return
+    if "tensorflow" in sys.modules:
+        _load_mesa_apart()
+    if not {"DISPLAY", "WAYLAND_DISPLAY", "MUJOCO_GL"} & set(os.environ):
+        if backend := _backend_without_display():
+            os.environ["MUJOCO_GL"] = backend
+            # Gymnasium reads that when it renders, but MuJoCo's own renderer read it on loading.
+            for name in sys.modules.keys() & _CONTEXT_MODULES:
+                importlib.reload(sys.modules[name])
+        elif hasattr(getattr(env, "unwrapped", env), "mujoco_renderer"):
+            raise OSError(
+                "Without a display, MuJoCo renders through OSMesa or EGL, and neither is "
+                "installed. On Debian or Ubuntu, run: apt-get install libosmesa6"
+            )
 
 
-def _backend_without_display() -> str:
+def _backend_without_display() -> str | None:
     for backend, library in (("osmesa", "OSMesa"), ("egl", "EGL")):
         if ctypes.util.find_library(library):
             return backend
-    raise OSError(
-        "Without a display, MuJoCo renders through OSMesa or EGL, and neither is installed. "
-        "On Debian or Ubuntu, run: apt-get install libosmesa6"
-    )
+    return None
 
 
 def _load_mesa_apart() -> None:

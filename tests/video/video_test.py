@@ -9,6 +9,7 @@ import gymnasium as gym
 import imageio_ffmpeg
 import numpy as np
 import psutil
+import pytest
 from absl.testing import parameterized
 from gymnasium import spaces
 from mpe2 import simple_spread_v4
@@ -17,6 +18,7 @@ from PIL import Image, ImageSequence
 from rollgrad import batch_env, policies, trajectory_collector, video, wrappers
 from rollgrad.video import _writer as video_writer
 from tests import envs
+from tests.video.bodies import DrawsItself, HoldsABody
 
 
 class Lamp(envs.CoinLength):
@@ -40,6 +42,11 @@ class Screen(Lamp):
 
     def observe(self):
         return self.render().ravel()
+
+
+def without_a_display():
+    hidden = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER", "MUJOCO_GL", "PYOPENGL_PLATFORM")
+    return {name: value for name, value in os.environ.items() if name not in hidden}
 
 
 def read(path):
@@ -148,15 +155,30 @@ class VideoTest(parameterized.TestCase):
         ("CartPole-v1", (400, 600), 50), ("InvertedPendulum-v5", (480, 480), 25)
     )
     def test_real_environment_records_without_a_display(self, env_id, size, own_fps):
-        hidden = ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER", "MUJOCO_GL")
-        variables = {name: value for name, value in os.environ.items() if name not in hidden}
         with (
-            mock.patch.dict(os.environ, variables, clear=True),
+            mock.patch.dict(os.environ, without_a_display(), clear=True),
             batch_env.BatchEnv([gym.make(env_id, render_mode="rgb_array")]) as env,
         ):
             (path,) = self.record(env, max_steps=3, seed=0)
         frames, fps = read(path)
         self.assertEqual((frames.shape, fps), ((4, *size, 3), own_fps))
+        self.assertGreater(frames.std(), 5)
+
+    def test_frames_are_enough_without_a_declared_mode_or_rate(self):
+        lamp = Lamp(shape=(8, 8))
+        lamp.render_mode, lamp.metadata = None, {"render_modes": ["rgb_array"]}
+        frames, fps = read(*self.record(batch_env.BatchEnv([lamp])))
+        self.assertEqual((len(frames), fps), (4, 30))
+
+    @parameterized.parameters(HoldsABody, DrawsItself)
+    @pytest.mark.slow
+    def test_a_model_that_is_kept_anywhere_records_without_a_display(self, kind):
+        with (
+            mock.patch.dict(os.environ, without_a_display(), clear=True),
+            batch_env.make_batch_env(kind, backend="process") as env,  # MuJoCo is new to it.
+        ):
+            frames, _ = read(*self.record(env, max_steps=3, seed=0))
+        self.assertLen(frames, 4)
         self.assertGreater(frames.std(), 5)
 
     def test_error_in_mid_episode_leaves_no_file_and_no_encoder(self):
@@ -178,8 +200,9 @@ class VideoTest(parameterized.TestCase):
         self.assertEmpty(list(self.folder.iterdir()))
 
     @parameterized.parameters(
-        ({"render_mode": None}, {}, 'needs render_mode="rgb_array"'),
-        ({"metadata": {}}, {}, "Pass fps="),
+        ({"render_mode": "ansi"}, {}, 'needs render_mode="rgb_array"'),
+        ({"render_mode": None, "render": None}, {}, 'needs render_mode="rgb_array"'),
+        ({"render_mode": None, "render": lambda: None}, {}, "got None.*rgb_array"),
         ({"render": lambda: np.zeros((4, 4, 3))}, {}, "got float64"),
         ({}, {"format": "avi"}, "format must be one of"),
         ({}, {"fps": 0}, "fps must be"),

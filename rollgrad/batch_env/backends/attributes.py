@@ -25,6 +25,16 @@ def has_method(env: Any, name: str) -> bool:
     return any(callable(getattr(layer, name, None)) for layer in layers(env))
 
 
+def check_settable(env: Any, name: str) -> None:
+    """Raises for a name that nothing would read, such as a misspelt one."""
+    if not (has_attr(env, name) or isinstance(env, ReadOnlyMember)):
+        *_, innermost = layers(env)
+        raise AttributeError(
+            f"No layer of {type(innermost).__name__} has an attribute {name!r}, so setting it "
+            "would do nothing. Check its spelling, or give it a first value in the constructor."
+        )
+
+
 def set_attr(env: Any, name: str, value: Any) -> None:
     """Sets the attribute on the layer that defines it, or else on the innermost environment."""
     *wrappers, innermost = layers(env)

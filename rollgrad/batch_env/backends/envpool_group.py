@@ -13,6 +13,7 @@ from rollgrad.batch_env.backends import attributes, protocol
 from rollgrad.batch_env.backends.protocol import Infos, Layout, Outcome, Result
 from rollgrad.batch_env.backends.vector_infos import VectorInfos
 
+NO_LIMIT = 2**31 - 1
 _REFUSED = {
     "episodic_life": (
         "a reset starts a new game, so only first lives would be played. Leave it out, or use "
@@ -33,6 +34,12 @@ class EnvPoolGroup(protocol.LocalBackend):
         for name, cure in _REFUSED.items():
             if options.get(name) is not None and (options[name] or name == "seed"):
                 raise ValueError(f'backend="envpool" cannot honour {name}: {cure}.')
+        # EnvPool calls every end on its last step a truncation, and some of its tasks ignore the
+        # limit. So its own limit is a step later, and the steps are counted here.
+        own_limit = envpool.make_spec(env_id, **options).config.max_episode_steps
+        self._limit = own_limit if 0 < own_limit < NO_LIMIT else None
+        if self._limit is not None:
+            options = {**options, "max_episode_steps": self._limit + 1}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's own bounds.
             # A seed for each: from a single one, pools with neighbouring seeds share streams.
@@ -45,11 +52,10 @@ class EnvPoolGroup(protocol.LocalBackend):
             raise ValueError("EnvPool's batch_size and multi-player modes are not supported.")
         spaces.check_supported(found[0], "The observation space")
         spaces.check_supported(found[1], "The action space")
-        self.layout = Layout(len(seeds), *found, takes_seeds=False)
+        self.layout = Layout(len(seeds), *found, takes_seeds=False, members_declare_spaces=False)
         self._owner = forks.Owner("EnvPool").claim()
-        # Some of its tasks take a time limit and ignore it, so the steps are counted here too.
-        self._limit = options.get("max_episode_steps")
         self._ages = np.zeros(len(seeds), np.int64)
+        self._is_minigrid = type(self._pool).__name__.startswith("MiniGrid")
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
@@ -68,7 +74,11 @@ class EnvPoolGroup(protocol.LocalBackend):
         terminated, truncated = flags[0][order], flags[1][order]
         if self._limit is not None:
             self._ages[slots] += 1
-            truncated |= (self._ages[slots] >= self._limit) & ~terminated
+            truncated |= self._ages[slots] >= self._limit
+            if self._is_minigrid:  # Its pay for success depends on the limit that it was given.
+                spent = 0.9 * self._ages[slots]
+                is_success = np.abs(rewards - (1 - spent / (self._limit + 1))) < 1e-6
+                rewards[is_success] = np.float32(1 - spent[is_success] / self._limit)
         return Outcome(observations, rewards, rewards, terminated, truncated, infos)
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:

@@ -38,6 +38,7 @@ class RoutedBackend:
             n_slots=int(self._starts[-1]),
             takes_seeds=all(layout.takes_seeds for layout in layouts),
             has_raw_rewards=all(layout.has_raw_rewards for layout in layouts),
+            members_declare_spaces=all(layout.members_declare_spaces for layout in layouts),
         )
 
     def _call_groups(self, calls: dict[int, Call]) -> list[Any]:

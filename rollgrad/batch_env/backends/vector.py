@@ -51,6 +51,7 @@ class VectorGroup(protocol.LocalBackend):
             env.single_observation_space,
             env.single_action_space,
             reset_size=reset_size,
+            members_declare_spaces=isinstance(env, vector.SyncVectorEnv),
             has_raw_rewards=not (is_remote and any(inner.call("has_wrapper_attr", "return_rms"))),
         )
         self._filler = spaces.example(env.single_action_space, env.num_envs)

@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 
 from rollgrad._core import global_random
-from rollgrad._core.errors import WorkerError
+from rollgrad._core.errors import WorkerError, summary_of
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env.backends import local, routing
@@ -42,7 +42,7 @@ class Failure:
             pickled_type = cloudpickle.dumps(type(error))
         except Exception:
             pickled_type = None
-        summary = " ".join([f"{type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
+        summary = " ".join([summary_of(error), *getattr(error, "__notes__", ())])
         return Failure(summary, "".join(traceback.format_exception(error)), pickled_type)
 
     def as_error(self, worker: str) -> WorkerError:

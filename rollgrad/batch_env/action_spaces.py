@@ -1,0 +1,71 @@
+"""Notices an environment that changes its action space after the batch was made."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rollgrad._core import old_api
+from rollgrad._core.spaces import Space
+from rollgrad._core.trees import Tree
+from rollgrad.batch_env.backends.protocol import Group, Infos
+
+
+class ActionSpaceChangedError(ValueError):
+    """An environment has another action space than the one that its actions would come from."""
+
+
+def changed(old: Space, new: Space) -> ActionSpaceChangedError:
+    return ActionSpaceChangedError(
+        f"The environment's action space was {old}, but is now {new}. Give all environments of the "
+        "batch the same one, reset it, and then make the policy, the spec and the collector anew. "
+        "To vary the choices from episode to episode, keep one space and give an action mask."
+    )
+
+
+class Watch:
+    """Stands for a group, and raises where a reset leaves an environment in another space."""
+
+    def __init__(self, group: Group, expected: Space) -> None:
+        self._group, self.step, self.apply = group, group.step, group.apply
+        self.layout = dataclasses.replace(group.layout, action_space=expected)
+        self._fitting = _summary(expected)
+
+    def reset(self, slots: np.ndarray, *arguments: Any) -> tuple[Tree, Infos]:
+        result = self._group.reset(slots, *arguments)
+        if self.layout.members_declare_spaces:
+            for space in self.apply(slots.tolist(), of_env):
+                # Comparing two spaces would take as long as a small environment's reset.
+                if (summary := _summary(space)) != self._fitting:
+                    if others := other_than(self.layout.action_space, [space]):
+                        raise changed(self.layout.action_space, others[0])
+                    self._fitting = summary
+        return result
+
+
+def of_env(env: Any) -> Any:
+    """Runs where the environment lives. A world's agents share the space of the first."""
+    space = env.action_space
+    return space(env.possible_agents[0]) if callable(space) else space
+
+
+def other_than(known: Space, found: Sequence[Any]) -> list[Space]:
+    """Returns the spaces that differ from the known one, each once."""
+    summary, distinct = _summary(known), [known]
+    for space in found:
+        if (
+            _summary(space) != summary
+            and (own := old_api.to_gymnasium_space(space)) not in distinct
+        ):
+            distinct.append(own)
+    return distinct[1:]
+
+
+def _summary(space: Any) -> Any:
+    if isinstance(parts := getattr(space, "spaces", None), dict):
+        return [(key, _summary(part)) for key, part in parts.items()]
+    if parts is not None:
+        return list(map(_summary, parts))
+    found = (getattr(space, name, None) for name in ("n", "start", "nvec", "low", "high"))
+    return space.shape, [np.asarray(each).tobytes() for each in found if each is not None]
