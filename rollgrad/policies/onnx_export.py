@@ -11,7 +11,7 @@ from rollgrad._core.files import PathLike
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import distributions
+from rollgrad.policies import distributions, policy_files
 from rollgrad.policies.protocols import PolicyLike
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.wrappers import BatchWrapper, GraphStage
@@ -38,6 +38,7 @@ def export_policy(
     """
     if not str(path).endswith(".onnx"):
         raise ValueError(f"An exported policy's file name must end in .onnx, got {path}.")
+    policy_files.check_normalizes_once(policy, env)
     snapshot = PolicyView(policy).at(EnvSpec(env))
     if snapshot.trace is None:
         raise ValueError("Only a policy with get_dist that can be traced can be exported.")
