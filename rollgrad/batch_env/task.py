@@ -4,6 +4,7 @@ It leaves out where they run, how many they are, and all that has happened to th
 """
 
 import dataclasses
+import dis
 import enum
 import functools
 import inspect
@@ -181,11 +182,15 @@ def _whole_text(value: Any, levels: int) -> str:
 def _text_of_function(function: types.FunctionType) -> str:
     """A library's function is known by its name; any other by its code and the numbers it reads."""
     code = function.__code__
-    if "site-packages" in code.co_filename:
+    if "site-packages" in code.co_filename or str(function.__module__).startswith("rollgrad."):
         return function.__name__
+    uses = [(each.opname, each.argval) for each in dis.get_instructions(code)]
     read = dict(zip(code.co_freevars, map(_content, function.__closure__ or ()), strict=True))
-    read |= {name: function.__globals__.get(name) for name in code.co_names}
+    read |= {name: function.__globals__.get(name) for use, name in uses if use == "LOAD_GLOBAL"}
     read |= {name: each.default for name, each in inspect.signature(function).parameters.items()}
+    for use, name in uses:
+        if use in ("STORE_GLOBAL", "STORE_DEREF"):  # Such as a count of its calls.
+            read.pop(name, None)
     values = (f", {k}={text_of(v)}" for k, v in read.items() if isinstance(v, numbers.Number))
     return f"{function.__name__} <code {_PYTHON} {_digest(code):08x}>{''.join(values)}"
 

@@ -139,7 +139,7 @@ class Normalize(BatchWrapper):
             must_agree: Raise if this wrapper has been given another.
         """
         statistics, own = self._statistics, self._given.get("discount", discount)
-        if statistics.returns is None or self._frozen:
+        if statistics.returns is None:
             self.batch_arguments.pop("discount", None)
             return
         if must_agree and own != discount:
@@ -148,7 +148,7 @@ class Normalize(BatchWrapper):
                 "rewards would be scaled for other returns than those it learns from. Leave "
                 "Normalize's out, and it takes the learner's."
             )
-        if own != statistics.rules.discount:
+        if own != statistics.rules.discount and not self._frozen:
             rules = dataclasses.replace(statistics.rules, discount=float(own))
             self._statistics = dataclasses.replace(
                 statistics, rules=rules, returns=Moments.empty(())

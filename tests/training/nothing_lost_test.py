@@ -99,6 +99,7 @@ class NormalizingTwiceTest(FolderTestCase):
             lambda: idle(wrappers.FrameStack(env, 1), loaded),
             lambda: idle(env, loaded, out=self.out, resume=True),
             lambda: training.save_policy(loaded, self.out / "policy.keras", env),
+            lambda: training.export_policy(loaded, self.out / "policy.onnx", env),
         ):
             with self.assertRaisesRegex(ValueError, "normalises raw observations itself"):
                 call()
@@ -205,6 +206,18 @@ class SameTaskTest(FolderTestCase):
             idle(make_env(3), out=self.out, resume=True, iterations=2)
         self.assertEqual(files_in(self.out), before)
         self.assertLen(idle(make_env(2), out=self.out, resume=True, iterations=2).metrics, 2)
+
+    def test_a_factory_may_count_its_calls(self):
+        n_calls = 0
+
+        def factory():
+            nonlocal n_calls
+            n_calls += 1
+            return envs.Counter()
+
+        for iterations in (1, 2):
+            result = idle(make(factory), out=self.out, resume=True, iterations=iterations)
+        self.assertLen(result.metrics, 2)
 
     def test_the_same_task_resumes_however_it_is_asked_for(self):
         changed = make("Pendulum-v1", env_kwargs={"g": 3.0})

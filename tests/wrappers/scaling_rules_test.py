@@ -6,11 +6,13 @@ import shutil
 import gymnasium as gym
 import hypothesis
 import numpy as np
+import onnxruntime
 import pytest
 from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, evaluation, learners, policies, training, wrappers
+from rollgrad.trajectory_collector import Collector
 from tests import envs
 from tests.cli.run_commands_test import command
 from tests.training import runs
@@ -155,6 +157,27 @@ class DarkImagesTest(parameterized.TestCase):
             )
         with self.assertRaisesRegex(ValueError, "a second time"):
             idle(Normalize(make(task)), saved)
+
+    @pytest.mark.slow
+    def test_an_export_stretches_alike(self):
+        env, path = Normalize(make(Codes, 2)), self.create_tempdir().full_path + "/policy.onnx"
+        collect(env, 2)
+        policy = policies.make_policy(env, network=None)
+        # Action 1 wins where the centre, feature 72, has been stretched past 100.
+        kernel = np.zeros((147, 2), np.float32)
+        kernel[72, 1] = 1
+        policy.output_layer.set_weights([kernel, np.float32([100, 0])])
+        training.export_policy(policy, path, env)
+        images = np.arange(4, 8, dtype=np.uint8).repeat(147).reshape(4, 7, 7, 3)
+        (actions,) = onnxruntime.InferenceSession(path).run(["action"], {"observation": images})
+        self.assertEqual(actions.tolist(), [0, 0, 1, 1])
+
+    @pytest.mark.slow
+    def test_segments_in_workers_stretch_from_their_second_call(self):
+        with Normalize(make(Codes, 2, backend="process", n_workers=2)) as env:
+            collector = Collector(env, policies.make_policy(env, network=None), seed=0)
+            found = [collector.segments(8).batch.packed.observations[:, 3, 3, 0] for _ in range(3)]
+        self.assertEqual((set(found[0]), set(found[2])), ({5, 6}, {0, 255}))
 
     def test_the_graph_stage_stretches_alike(self):
         env = Normalize(make(Codes, 2))
