@@ -22,7 +22,8 @@ def collect(env, n_episodes, *, max_steps=100, seed=0, learn=True):
         deterministic=False,
     )
     plan = Plan(n_episodes, len(env), max_steps, seed)
-    return dispatch.roll_out(env, actor, plan, runner=dispatch.plain_runner(env), learn=learn)
+    runner = dispatch.plain_runner(env)
+    return dispatch.roll_out(env, actor, plan, runner=runner, learn=learn, check=lambda _: None)
 
 
 class Halving(wrappers.Stage):
