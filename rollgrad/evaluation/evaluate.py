@@ -15,7 +15,7 @@ from rollgrad._core.statistics import check_confidence, standard_error
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.evaluation import final_infos
-from rollgrad.policies import PolicyLike, policy_files
+from rollgrad.policies import PolicyLike
 from rollgrad.trajectory_collector import Collector
 
 
@@ -121,7 +121,6 @@ def evaluate_policy(
         deterministic=deterministic,
         learn=False,
     )
-    policy_files.check_normalizes_once(policy, collector.env)
     core = collector.env.batch_core
     core.check_has_raw_rewards()
     n_episodes = worlds.whole(n_episodes, core.layout.world_size)

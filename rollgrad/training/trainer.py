@@ -138,7 +138,6 @@ class Trainer:
         self._collector = self._make_collector(spec, learn=True)
         self._spec = self._collector.spec
         _check_trainable(policy)
-        policy_files.check_normalizes_once(policy, env)
         env.batch_core.check_has_raw_rewards()
         if eval_env is not None:
             if not options["eval_every"]:

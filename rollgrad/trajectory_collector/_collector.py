@@ -25,7 +25,7 @@ from rollgrad._scoring.lanes import Spans
 from rollgrad.batch_env import BatchEnv, action_spaces
 from rollgrad.env_spec import EnvSpec
 from rollgrad.native_envs.group import NativeGroup
-from rollgrad.policies import PolicyLike, protocols
+from rollgrad.policies import PolicyLike, policy_files, protocols
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import (
     _actor_choice,
@@ -111,6 +111,7 @@ class Collector:
         if drift_tolerance is not None:
             checks.check_positive("drift_tolerance", drift_tolerance)
         self.env, self.policy, self.spec = env, policy, fitting_spec(env, env_spec)
+        policy_files.check_normalizes_once(policy, env)
         self._max_steps = None if max_steps is None else checks.check_count("max_steps", max_steps)
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
         self._action_space = env.action_space

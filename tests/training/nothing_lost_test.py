@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from rollgrad import batch_env, evaluation, training, wrappers
+from rollgrad import batch_env, evaluation, training, trajectory_collector, wrappers
 from rollgrad.batch_env import open_files
 from tests import envs
 from tests.cli.run_commands_test import command
@@ -95,6 +95,7 @@ class NormalizingTwiceTest(FolderTestCase):
         idle(env, out=self.out)
         loaded, before = training.load_policy(self.out / "policy.keras"), files_in(self.out)
         for call in (
+            lambda: trajectory_collector.collect_trajectories(env, loaded),
             lambda: evaluation.evaluate_policy(loaded, env),
             lambda: idle(wrappers.FrameStack(env, 1), loaded),
             lambda: idle(env, loaded, out=self.out, resume=True),
