@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 from tf2onnx import utils
 
 _AS_CONVERTED = """
-    Abs Acos Acosh AddN AddV2 All Any ArgMax ArgMin Asin Asinh Atan Atan2 Atanh AvgPool AvgPool3D
-    BatchMatMulV2 BatchToSpaceND BiasAdd BitwiseAnd BitwiseOr BitwiseXor BroadcastTo Ceil
+    Abs Acos Acosh Add AddN AddV2 All Any ArgMax ArgMin Asin Asinh Atan Atan2 Atanh AvgPool
+    AvgPool3D BatchMatMulV2 BatchToSpaceND BiasAdd BitwiseAnd BitwiseOr BitwiseXor BroadcastTo Ceil
     CheckNumerics ClipByValue ConcatV2 Const Conv2D Conv2DBackpropInput Conv3D Cos Cosh Cumprod
     Cumsum DepthToSpace DepthwiseConv2dNative DivNoNan Einsum Elu EnsureShape Equal Erf Exp
     ExpandDims Fill Floor FusedBatchNormV3 Greater GreaterEqual Identity IdentityN If Invert

@@ -97,6 +97,7 @@ FOR_ANY_VALUE = {
     "cube": lambda x, n: x**3,
     "whole_pow": lambda x, n: (n % 30 - 15) ** 7,
     "xlog1py": lambda x, n: math.xlog1py(x, other(x)),
+    "add_as_grappler_writes_it": lambda x, n: tf.raw_ops.Add(x=x, y=real(n)),
     "add_n": lambda x, n: tf.add_n([x, x, real(n)]),
     "clip": lambda x, n: tf.clip_by_value(x, -1, 2),
     "raw_clip": lambda x, n: tf.raw_ops.ClipByValue(t=x, clip_value_min=-1, clip_value_max=2),
