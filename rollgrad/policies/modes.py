@@ -171,9 +171,11 @@ def _of_mixture(dist: Any) -> tf.Tensor:
                 candidates = peak(tf.nn.softmax(terms(candidates)))
     found = terms(candidates)
     chances = tf.reduce_sum(tf.exp(found - tf.reduce_max(found, (0, -1), keepdims=True)), -1)
-    places = np.arange(candidates.shape[0]).reshape(-1, *[1] * (chances.shape.rank - 1))
+    places = np.arange(candidates.shape[0]).reshape(-1, *[1] * dist.batch_shape.rank)
     is_best = _beside(tf.equal(tf.argmax(chances, 0), places), rank)
-    return tf.reduce_sum(candidates * tf.cast(is_best, candidates.dtype), 0)
+    best = tf.reduce_sum(candidates * tf.cast(is_best, candidates.dtype), 0)
+    best.set_shape(structure.sample_shape(dist))
+    return best
 
 
 def _combinations(inner: Any, mixture: Any) -> tf.Tensor | None:
@@ -237,6 +239,9 @@ def _log_density_of_family(dist: Any) -> Callable[[tf.Tensor], tf.Tensor]:
     if isinstance(dist, tfd.Bernoulli):
         chances = dist.probs_parameter()
         return lambda x: tf.math.log(tf.where(tf.cast(x, tf.float32) > 0, chances, 1 - chances))
+    if is_plain(dist, tfd.MultivariateNormalDiag):
+        normal = tfd.Normal(dist.mean(), dist.stddev())
+        return lambda x: tf.reduce_sum(normal.log_prob(x), -1)
     if is_plain(dist, tfd.Beta, squashing.LogitOfBeta):
         first, second = dist.concentration1 - 1, dist.concentration0 - 1
         total = _log_beta(dist.concentration1, dist.concentration0)

@@ -110,6 +110,7 @@ class FormulasTest(parameterized.TestCase):
         self.assertIsNone(_kl_formulas.starting_from(old([0.0], 1.0))(new([0.0], 1.0)))
 
 
+@pytest.mark.slow
 class TrustRegionTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -141,7 +142,6 @@ class TrustRegionTest(parameterized.TestCase):
             found = gradient_checks.fisher_vector_product(policy, batch, vector)
             np.testing.assert_allclose(found, expected, atol=1e-6)
 
-    @pytest.mark.slow
     def test_trpo_takes_a_subclass_with_a_constructor_of_its_own(self):
         global_random.seed(0)
         policy = Own(lambda w, x: Unit(w + 0 * x))

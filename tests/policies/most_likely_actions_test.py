@@ -59,6 +59,13 @@ CASES = {
         None,
         0.9,
     ),
+    "mixed_vectors": (
+        lambda w, x: mixture(
+            [0.3, 0.7] + w + 0 * x, tfd.MultivariateNormalDiag([[-5.0, 1], [5, 2]], [0.1, 0.1])
+        ),
+        spaces.Box(-9, 9, (2,)),
+        [5, 2],
+    ),
     "gamma": (lambda w, x: tfd.Gamma(0.7 + w + 0 * x, 1.0), None, 0.7),
     "dirichlet": (
         lambda w, x: tfd.Dirichlet([0.5, 2, 2] + w + 0 * x),
@@ -129,6 +136,7 @@ class MostLikelyActionsTest(Quiet):
         self.assertAlmostEqual(result.metrics[0]["eval_return"], 0.7 + float(policy.w[0]), 5)
 
 
+@pytest.mark.slow
 class MaskedSubclassesTest(Quiet):
     @parameterized.parameters(NotFirst, WholeNotFirst)
     def test_a_mask_keeps_what_a_subclass_rules_out(self, kind):
@@ -155,7 +163,6 @@ class MaskedSubclassesTest(Quiet):
         batch = Collector(env, policy, deterministic=True, actor=actor).episodes().batch
         self.assertEqual(batch.actions[0, 0], expected)
 
-    @pytest.mark.slow
     def test_an_export_takes_an_own_mode_unless_it_is_forbidden(self):
         import onnxruntime
 
@@ -230,6 +237,7 @@ class ActingAgreesWithScoringTest(Quiet):
             lambda w, x: tfb.Scale(2.0)(tfd.Bernoulli(probs=0.75 + 0 * x, dtype=tf.float32)),
         ),
     )
+    @pytest.mark.slow
     def test_a_choice_between_two_places_has_its_own_probability(self, make):
         batch = Collector(paying(8), Own(make), seed=0).episodes(3).batch
         expected = np.where(batch.packed.actions.ravel() > 0.7, 0.75, 0.25)

@@ -192,6 +192,7 @@ class WaysToAGradientTest(parameterized.TestCase):
         policy = Remembering()
         self.assert_refused(policy, lambda: Collector(self.env, policy).episodes().log_probs)
 
+    @pytest.mark.slow
     def test_an_estimated_entropy_is_a_score_too(self):
         policy = policy_of(MOVING["mixture"])
         self.assert_refused(policy, lambda: Collector(self.env, policy).episodes().entropies)
