@@ -7,6 +7,8 @@ import pytest
 from absl import flags
 from hypothesis import settings
 
+from tests import heavy_work
+
 # The tensors are tiny, and PyTorch's threads spin for minutes when tests share the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TF_NUM_INTRAOP_THREADS", "1")
@@ -44,5 +46,32 @@ def pytest_configure():
     flags.FLAGS.mark_as_parsed()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            item.add_marker("quick")
+
+
 def pytest_collection_finish():
+    heavy_work.watch()
     gc.freeze()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    heavy_work.done.clear()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if (
+        call.when == "call"
+        and report.passed
+        and heavy_work.done
+        and item.get_closest_marker("quick")
+    ):
+        report.outcome = "failed"
+        report.longrepr = f"It {' and '.join(sorted(heavy_work.done))}: add @pytest.mark.slow."
+    return report

@@ -5,6 +5,7 @@ import pathlib
 import subprocess
 import sys
 
+import pytest
 from absl.testing import absltest
 
 from benchmarks import loopback
@@ -19,6 +20,9 @@ with batch_env.make_batch_env("Pendulum-v1", 1, backend="process") as env:
     print(trajectory_collector.collect_trajectories(env, policy, 2).engine)
     training.export_policy(policy, "policy.onnx", env)
 """
+
+
+pytestmark = pytest.mark.slow
 
 
 def setUpModule():

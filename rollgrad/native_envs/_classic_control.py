@@ -188,7 +188,7 @@ class Acrobot(_Classic):
         )
 
     def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> Step:
-        torque = tf.gather(np.float32(self.AVAIL_TORQUE), actions)
+        torque = tf.gather(np.array(self.AVAIL_TORQUE, np.float32), actions)
         # One step of the classical Runge-Kutta method.
         slopes = [self._rates(states, torque)]
         for fraction in (0.5, 0.5, 1.0):

@@ -85,7 +85,11 @@ def act(
             step, n_visits = _engines.traced_step(policy, deterministic), audit.n_visits
             run = _engines.on_xla(policy, step, n_visits)
             audit.check_engine = functools.partial(_engines.holds, policy, step, name, run)
-            compiled = options | {"deterministic": deterministic, "n_visits": n_visits}
+            compiled: dict[str, Any] = {
+                **options,
+                "deterministic": deterministic,
+                "n_visits": n_visits,
+            }
             batch = (
                 _xla_actor.roll_out(env, policy, plan, **compiled)
                 if segment is None

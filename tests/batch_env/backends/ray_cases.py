@@ -9,8 +9,9 @@ import time
 import warnings
 from unittest import mock
 
+import pytest
 import ray
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 from ray.cluster_utils import Cluster
 
 from benchmarks import loopback
@@ -21,14 +22,17 @@ from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.batch_env.backends import contract
 from tests.studies import functions
-from tests.trajectory_collector import spread
+from tests.trajectory_collector import parity, spread
+
+
+pytestmark = pytest.mark.slow
 
 
 def setUpModule():
     loopback.require_loopback_only()
 
 
-class LocalRayTest(contract.OwnEnvironmentsContract, absltest.TestCase):
+class LocalRayTest(contract.OwnEnvironmentsContract, parameterized.TestCase):
     options = {"backend": "ray", "n_workers": 2}
 
     @classmethod
@@ -62,6 +66,10 @@ class LocalRayTest(contract.OwnEnvironmentsContract, absltest.TestCase):
                 own_policies.assert_same_episodes(found, expected)
                 ((modules, _),) = env.batch_core.apply(0, envs.process_facts)
                 self.assertEqual({"onnxruntime", "tensorflow"} & set(modules), {"onnxruntime"})
+
+    @parameterized.named_parameters(parity.named_cases("ray"))
+    def test_it_equals_the_serial_eager_result(self, *values):
+        parity.check(parity.Case(*values), lambda task: self.make(task, parity.N_SLOTS))
 
     def test_errors_deaths_and_hangs_are_named(self):
         for fault, error, message in [
