@@ -24,7 +24,6 @@ from tests.batch_env.backends import contract
 from tests.studies import functions
 from tests.trajectory_collector import parity, spread
 
-
 pytestmark = pytest.mark.slow
 
 
