@@ -1,42 +1,70 @@
-"""The smallest environment and policy that still show a rule."""
+"""The smallest batch, policy and subclasses of distributions that still show a rule."""
 
-import gymnasium as gym
 import keras
 import numpy as np
-from gymnasium import spaces
+import tensorflow as tf
+import tensorflow_probability as tfp
 
 from rollgrad import batch_env, policies
+from tests.envs import Pay
 
-
-class Pay(gym.Env):
-    """Shows its step number, pays the sum of its action, and ends after `length` steps."""
-
-    observation_space = spaces.Box(-1e9, 1e9, (1,))
-
-    def __init__(self, length, action_space=None):
-        self.length, self.action_space = length, action_space or spaces.Box(-100, 100, (1,))
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.time = 0
-        return np.float32([0]), {}
-
-    def step(self, action):
-        self.time += 1
-        return np.float32([self.time]), float(np.sum(action)), self.time == self.length, False, {}
-
-
-def pay(length, action_space=None, n_slots=1):
-    return batch_env.BatchEnv([Pay(length, action_space) for _ in range(n_slots)])
+tfd, tfb = tfp.distributions, tfp.bijectors
 
 
 class Own(policies.Policy):
     """Has one weight vector `w`, and gives the distribution `make(w, features)`."""
 
-    def __init__(self, make, w=(0.0,)):
+    def __init__(self, make, w=(0.0,), **options):
         super().__init__()
-        self.make = make
-        self.w = self.add_weight((len(w),), keras.initializers.Constant(w))
+        start = keras.initializers.Constant(np.float32(w))
+        self.make, self.w = make, self.add_weight(shape=(len(w),), initializer=start, **options)
 
     def get_dist(self, features):
-        return self.make(self.w.value, features)
+        return self.make(tf.convert_to_tensor(self.w), features)
+
+
+def plain(**options):
+    return Own(lambda w, x: tfd.Normal(w + 0 * x, 1.0), **options)
+
+
+def pay(*arguments, n_slots=1, **options):
+    return batch_env.BatchEnv([Pay(*arguments, **options) for _ in range(n_slots)])
+
+
+class Halved(tfd.Categorical):
+    """Samples and scores by half its logits, and leaves its statistics to the base class."""
+
+    def real(self):
+        return tfd.Categorical(self.logits / 2)
+
+    def _log_prob(self, k):
+        return self.real().log_prob(k)
+
+    def _sample_n(self, n, seed=None):
+        return self.real().sample(n, seed=seed)
+
+
+class NotFirst(Halved):
+    """Rules choice 0 out."""
+
+    def real(self):
+        return tfd.Categorical(tf.where([False, True, True], self.logits, -np.inf))
+
+
+class Contrary(tfd.Categorical):
+    def _mode(self):
+        return tf.argmin(self.logits, -1, tf.int32)
+
+
+class Unit(tfd.Normal):
+    def __init__(self, mean):
+        super().__init__(mean, 1.0)
+
+
+class Wide(tfd.Normal):
+    """Is the Normal of `loc + 3` and twice the scale, but only in its sampler and its density."""
+
+    def real(self):
+        return tfd.Normal(self.loc + 3, 2 * self.scale)
+
+    _log_prob, _sample_n = Halved._log_prob, Halved._sample_n

@@ -6,8 +6,8 @@ from absl.testing import parameterized
 
 from rollgrad import batch_env
 from rollgrad.trajectory_collector import Collector
-from tests.policies.one_weight import plain
-from tests.policies.pay import Pay
+from tests.envs import Pay
+from tests.tiny import plain
 
 eagerly_and_in_a_graph = parameterized.parameters(lambda function: function, tf.function)
 

@@ -13,7 +13,7 @@ from rollgrad._core import global_random
 from rollgrad.learners import _kl_formulas
 from rollgrad.policies import distributions
 from rollgrad.trajectory_collector import Collector
-from tests.policies.one_weight import Halved, Own, Unit, Wide, paying, tfb, tfd
+from tests.tiny import Halved, Own, Unit, Wide, pay, tfb, tfd
 
 N_ROWS = 20000
 
@@ -119,7 +119,7 @@ class TrustRegionTest(parameterized.TestCase):
 
     def test_a_subclass_of_categorical_has_its_own_divergence(self):
         policy = Own(lambda w, x: Halved(w + 0 * x), (0.0, 0.0))
-        batch = Collector(paying(3, spaces.Discrete(2)), policy, seed=0).act()
+        batch = Collector(pay(3, spaces.Discrete(2)), policy, seed=0).act()
         region = learners.TrustRegion(policy, batch)
         np.testing.assert_allclose(region.fisher_times([1, 0]), [0.0625, -0.0625], rtol=1e-5)
         policy.w.assign([2, 0])
@@ -127,7 +127,7 @@ class TrustRegionTest(parameterized.TestCase):
 
     def test_a_subclass_without_a_formula_has_the_mean_square_of_its_score(self):
         policy = Own(lambda w, x: Wide(w + 0 * x, 1.0))
-        batch = Collector(paying(5), policy, seed=0).act()
+        batch = Collector(pay(5), policy, seed=0).act()
         expected = np.mean(np.square((batch.actions - 3) / 4))
         found = learners.TrustRegion(policy, batch).fisher_times([1])
         np.testing.assert_allclose(found, expected, rtol=1e-5)
@@ -135,7 +135,7 @@ class TrustRegionTest(parameterized.TestCase):
     @parameterized.parameters((of_two(tfd.Laplace), [1, 1]), (with_operator, [1, 2]))
     def test_the_fisher_matrix_of_a_location_and_a_log_scale(self, make, diagonal):
         policy = Own(lambda w, x: make(w[0] + 0 * x, w[1:]), (0.0, 0.0))
-        batch = Collector(paying(2), policy, seed=0).act()
+        batch = Collector(pay(2), policy, seed=0).act()
         region = learners.TrustRegion(policy, batch)
         for vector, expected in zip(np.eye(2), np.diag(diagonal), strict=True):
             np.testing.assert_allclose(region.fisher_times(vector), expected, atol=1e-6)
@@ -145,7 +145,7 @@ class TrustRegionTest(parameterized.TestCase):
     def test_trpo_takes_a_subclass_with_a_constructor_of_its_own(self):
         global_random.seed(0)
         policy = Own(lambda w, x: Unit(w + 0 * x))
-        batch = Collector(paying(), policy, seed=0).act(64)
+        batch = Collector(pay(), policy, seed=0).act(64)
         learner = learners.TRPO(policy, line_search_steps=0, damping=0.0, max_kl=0.02, epochs=1)
         learner.update(batch, learners.Context(1, 0.0, np.random.default_rng(0)))
         np.testing.assert_allclose(policy.w, [0.2], rtol=1e-4)  # Its divergence is w**2 / 2.

@@ -11,7 +11,7 @@ from keras import optimizers
 
 from rollgrad import learners, policies, training
 from rollgrad.trajectory_collector import Collector
-from tests.policies.one_weight import paying, plain, tfd
+from tests.tiny import pay, plain, tfd
 
 
 class Late(policies.Policy):
@@ -67,7 +67,7 @@ class Stepping(parameterized.TestCase):
         super().setUpClass()
         cls.policy = plain()
         cls.policy.unread = cls.policy.add_weight(shape=(), initializer="ones")
-        cls.batch = Collector(paying(4), cls.policy, seed=0).act()
+        cls.batch = Collector(pay(4), cls.policy, seed=0).act()
 
     def setUp(self):
         super().setUp()
@@ -151,7 +151,7 @@ class LearnersTest(Stepping):
     def test_ppo_takes_a_rate_that_is_no_variable(self, make):
         options = {"optimizer": make(), "value_network": no_values(), "epochs": 1}
         result = training.train(
-            paying(n_envs=8),
+            pay(n_slots=8),
             self.policy,
             algorithm="ppo",
             n_trajectories=32,
@@ -165,14 +165,14 @@ class LearnersTest(Stepping):
     @pytest.mark.slow
     def test_trpo_keeps_a_weight_within_its_constraint(self, most, line_search_steps, expected):
         policy = plain(constraint=lambda w: tf.minimum(w, most))
-        batch = Collector(paying(n_envs=8), policy, seed=0).act(64)
+        batch = Collector(pay(n_slots=8), policy, seed=0).act(64)
         options = {"line_search_steps": line_search_steps, "value_network": no_values()}
         metrics = learners.TRPO(policy, epochs=1, **options).update(batch, context())
         np.testing.assert_allclose([policy.w[0], metrics["kl"]], [expected, expected**2 / 2], 1e-4)
 
     @pytest.mark.slow
     def test_random_draws_in_many_minibatches_follow_the_seed(self):
-        batch, found = Collector(paying(50, n_envs=2), self.policy, seed=0).segments(16).batch, []
+        batch, found = Collector(pay(50, n_slots=2), self.policy, seed=0).segments(16).batch, []
         for _ in range(2):
             tf.random.set_seed(0)
             update = learners.MinibatchUpdate(
@@ -191,7 +191,7 @@ class LateVariablesTest(parameterized.TestCase):
 
     def step(self, descent):
         with tf.GradientTape() as tape:
-            result = Collector(paying(3), descent.policy, seed=0).episodes(4)
+            result = Collector(pay(3), descent.policy, seed=0).episodes(4)
             loss = -tf.reduce_sum(result.log_probs * result.rewards)
         descent.step(tape, loss, result.batch)
         return np.square(result.rewards)  # At a mean of 0, the score is the action.
@@ -227,7 +227,7 @@ class LateVariablesTest(parameterized.TestCase):
         def bias(iterations, out, **options):
             policy = Late()
             options |= {"iterations": iterations, "n_trajectories": 4, "out": out, "seed": 0}
-            training.train(paying(), policy, learner=Early(policy), **options)
+            training.train(pay(), policy, learner=Early(policy), **options)
             return policy.mean.bias.numpy()
 
         folder = self.create_tempdir().full_path

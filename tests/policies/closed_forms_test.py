@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from rollgrad.policies import distributions
-from tests.policies.one_weight import Halved, NotFirst, Unit, Wide, tfb, tfd
+from tests.tiny import Halved, NotFirst, Unit, Wide, tfb, tfd
 
 N_ROWS = 4000
 

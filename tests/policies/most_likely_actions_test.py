@@ -11,9 +11,9 @@ from gymnasium import spaces
 from rollgrad import batch_env, evaluation, training
 from rollgrad.policies.onnx_export import export_policy
 from rollgrad.trajectory_collector import Collector
+from tests.envs import Pay
 from tests.policies.closed_forms_test import mixture
-from tests.policies.one_weight import Contrary, Halved, NotFirst, Own, paying, tfb, tfd
-from tests.policies.pay import Pay
+from tests.tiny import Contrary, Halved, NotFirst, Own, pay, tfb, tfd
 
 TWO, THREE = spaces.Discrete(2), spaces.Discrete(3)
 
@@ -110,7 +110,7 @@ class MostLikelyActionsTest(Quiet):
     def test_a_collection_an_evaluation_and_an_export_take_it(self, make, space, expected):
         import onnxruntime
 
-        env, policy = paying(1, space), Own(make)
+        env, policy = pay(1, space), Own(make)
         warnings.filterwarnings("error", ".*ONNX Runtime cannot")
         for actor in ("auto", "taped"):
             result = Collector(env, policy, deterministic=True, actor=actor).episodes()
@@ -141,14 +141,14 @@ class MaskedSubclassesTest(Quiet):
     @parameterized.parameters(NotFirst, WholeNotFirst)
     def test_a_mask_keeps_what_a_subclass_rules_out(self, kind):
         policy = Own(lambda w, x: kind([1, 0, 0] + w + 0 * x))
-        result = Collector(paying(40, THREE, [True] * 3), policy, seed=0).episodes()
+        result = Collector(pay(40, THREE, [True] * 3), policy, seed=0).episodes()
         self.assertCountEqual(np.unique(result.batch.actions), [1, 2])
         np.testing.assert_allclose(result.entropies, np.log(2), rtol=1e-6)
 
     def test_a_masked_subclass_has_its_own_score(self):
         policy = Own(lambda w, x: Halved(w + 0 * x), (0.0, 0.0, 0.0))
         with tf.GradientTape() as tape:
-            result = Collector(paying(9, THREE, [True, False, True]), policy, seed=0).episodes()
+            result = Collector(pay(9, THREE, [True, False, True]), policy, seed=0).episodes()
         surplus = (np.sum(result.batch.actions == 0) - 4.5) / 2
         np.testing.assert_allclose(
             tape.gradient(result.log_probs, policy.w), [surplus, 0, -surplus]
@@ -159,7 +159,7 @@ class MaskedSubclassesTest(Quiet):
         actor=("auto", "taped"),
     )
     def test_an_own_mode_is_taken_unless_it_is_forbidden(self, mask, expected, actor):
-        env, policy = paying(1, THREE, mask), Own(CASES["own_mode"][0])
+        env, policy = pay(1, THREE, mask), Own(CASES["own_mode"][0])
         batch = Collector(env, policy, deterministic=True, actor=actor).episodes().batch
         self.assertEqual(batch.actions[0, 0], expected)
 
@@ -167,7 +167,7 @@ class MaskedSubclassesTest(Quiet):
         import onnxruntime
 
         path = f"{self.create_tempdir().full_path}/policy.onnx"
-        export_policy(Own(CASES["own_mode"][0]), path, paying(1, THREE), action_masks=True)
+        export_policy(Own(CASES["own_mode"][0]), path, pay(1, THREE), action_masks=True)
         masks = np.array([[1, 1, 1], [1, 1, 0]], bool)
         inputs = {"observation": np.zeros((2, 1), np.float32), "action_mask": masks}
         np.testing.assert_array_equal(
@@ -196,12 +196,12 @@ class MaskedCallablesTest(parameterized.TestCase):
             return tf.constant([[1, 2]]), tf.zeros(1), tf.zeros(1)
 
         space = spaces.MultiDiscrete([2, 3])
-        self.assertEqual(Collector(paying(1, space, [0, 1, 0, 0, 1]), policy).act().rewards, 3)
+        self.assertEqual(Collector(pay(1, space, [0, 1, 0, 0, 1]), policy).act().rewards, 3)
         with self.assertRaisesRegex(ValueError, r"chose \[1, 2\]"):
-            Collector(paying(1, space, [0, 1, 1, 1, 0]), policy).act()
+            Collector(pay(1, space, [0, 1, 1, 1, 0]), policy).act()
 
     def test_one_that_obeys_by_itself_works(self):
-        collector = Collector(paying(5, TWO, [False, True]), self.callable_with((-99.0, 0.0)))
+        collector = Collector(pay(5, TWO, [False, True]), self.callable_with((-99.0, 0.0)))
         self.assertEqual(collector.episodes().rewards.sum(), 5)
 
 
@@ -213,7 +213,7 @@ class ActingAgreesWithScoringTest(Quiet):
     )
     def test_a_point_has_probability_1(self, make):
         policy = Own(lambda w, x: make(w + 0.3 * x))
-        result = Collector(paying(10), policy, seed=0).episodes()
+        result = Collector(pay(10), policy, seed=0).episodes()
         self.assertEqual(result.engine, "onnxruntime")
         self.assertAlmostEqual(result.rewards.sum(), np.tanh(0.3 * np.arange(10)).sum(), 5)
         for scores in (result.log_probs, result.batch.log_probs, result.entropies):
@@ -239,6 +239,6 @@ class ActingAgreesWithScoringTest(Quiet):
     )
     @pytest.mark.slow
     def test_a_choice_between_two_places_has_its_own_probability(self, make):
-        batch = Collector(paying(8), Own(make), seed=0).episodes(3).batch
+        batch = Collector(pay(8), Own(make), seed=0).episodes(3).batch
         expected = np.where(batch.packed.actions.ravel() > 0.7, 0.75, 0.25)
         np.testing.assert_allclose(np.exp(batch.packed.log_probs), expected, rtol=1e-5)

@@ -12,9 +12,9 @@ from absl.testing import parameterized
 
 from rollgrad import batch_env, learners, policies, training
 from rollgrad.trajectory_collector import Collector, score_trajectories
+from tests.envs import Pay
 from tests.policies.closed_forms_test import mixture
-from tests.policies.one_weight import Own, paying, tfb, tfd
-from tests.policies.pay import Pay
+from tests.tiny import Own, pay, tfb, tfd
 
 REFUSAL = "support of the policy's distribution depends on its weights"
 
@@ -147,7 +147,7 @@ class WaysToAGradientTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        cls.policy, cls.env = sliding(), paying(3, n_envs=2)
+        cls.policy, cls.env = sliding(), pay(3, n_slots=2)
 
     def assert_refused(self, policy, score):
         with tf.GradientTape() as tape:
@@ -212,7 +212,7 @@ class WaysToAGradientTest(parameterized.TestCase):
     def test_a_squashed_normal_has_no_density_at_its_bounds_and_may_learn_them(self):
         policy = policy_of(lambda v, z: tfb.Shift(v)(tfb.Tanh())(tfd.Normal(z, 0.3)))
         with tf.GradientTape() as tape:
-            result = Collector(paying(n_envs=50), policy, seed=0).episodes(4000)
+            result = Collector(pay(n_slots=50), policy, seed=0).episodes(4000)
             objective = tf.reduce_mean((result.rewards - 2) * result.log_probs)
         self.assertAlmostEqual(float(tape.gradient(objective, policy.w)[0]), 1, delta=0.1)
 

@@ -14,8 +14,9 @@ from gymnasium import spaces
 from rollgrad import batch_env, evaluation, learners, native_envs, policies, training, wrappers
 from rollgrad._core import global_random
 from rollgrad.trajectory_collector import Collector, score_trajectories
+from tests.envs import Pay
 from tests.own_policies import tfd
-from tests.tiny import Own, Pay, pay
+from tests.tiny import Own, pay
 
 LIMIT = 50
 
