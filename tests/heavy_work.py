@@ -22,7 +22,7 @@ def watch():
         ConcreteFunction._call_flat = _noting(
             "compiles with XLA",
             ConcreteFunction._call_flat,
-            lambda function: function._attrs.get("_XlaMustCompile"),
+            lambda function: getattr(function._attrs.get("_XlaMustCompile"), "b", False),
         )
 
 

@@ -14,6 +14,7 @@ import subprocess, pytest, tensorflow as tf
 
 def test_plain():
     tf.function(tf.abs)(1.0)
+    tf.function(tf.abs, jit_compile=False)(1.0)
 
 def test_compiles():
     tf.function(tf.abs, jit_compile=True)(1.0)
