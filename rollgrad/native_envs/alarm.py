@@ -11,13 +11,11 @@ class Alarm:
     def __init__(self) -> None:
         self._texts: list[str] = []
         # 0, or the number of the first text whose rule was broken, counted from 1.
-        self._cause: tf.Variable | None = None
+        # Made here: a variable made while a caller's function is traced has that traced twice.
+        self._cause = tf.Variable(0, False, name="alarm", dtype=tf.int64)
 
     def watch(self, rules: Mapping[str, tf.Tensor]) -> tf.Tensor:
         """Returns whether these rules hold, and all others have since it last raised."""
-        if self._cause is None:
-            with tf.init_scope():
-                self._cause = tf.Variable(0, False, name="alarm", dtype=tf.int64)
         self._texts += [text for text in rules if text not in self._texts]
         cause = self._cause.value()
         for text, holds in rules.items():
@@ -27,7 +25,7 @@ class Alarm:
         return cause == 0
 
     def raise_if_set(self) -> None:
-        if self._cause is None:
+        if not self._texts:
             return
         with tf.init_scope():
             if not (cause := int(self._cause)):
