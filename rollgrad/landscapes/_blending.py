@@ -2,11 +2,14 @@
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from rollgrad._core import spaces, trees
+from rollgrad._rollout.dense import Normalization
 from rollgrad.policies import PolicyLike, variables
 
 Mover = Callable[[Sequence[float], Any], None]
@@ -52,7 +55,7 @@ class Blender:
             mix = np.maximum(mix, 0) / np.maximum(mix, 0).sum()
             for variable, *values in zip(fixed, *settings, strict=True):
                 _assign(variable, _blend(mix, values))
-            stages = zip(*normalizations, strict=True)
+            stages = itertools.zip_longest(*normalizations)
             self._normalize_with(tuple(_blend_normalizations(mix, each) for each in stages))
 
         with variables.restoring([*own, *fixed]):
@@ -62,7 +65,8 @@ class Blender:
                 self._normalize_with(normalizations[0])
 
     def _normalize_with(self, normalizations: tuple[Any, ...]) -> None:
-        if normalizations and normalizations is not _normalizations(self._policy):
+        present = _normalizations(self._policy)
+        if (normalizations or present) and normalizations is not present:
             policy: Any = self._policy
             policy.env_interface = dataclasses.replace(
                 policy.env_interface, normalizations=normalizations
@@ -91,7 +95,11 @@ def _describe(policy: PolicyLike) -> str:
     parts = [type(policy).__name__]
     for layer in getattr(policy, "hidden_layers", ())[:1]:
         parts.append(getattr(getattr(layer, "activation", None), "__name__", "custom layers"))
-    return " with ".join(parts + ["a normaliser"] * len(_normalizations(policy)))
+    # A run's first policy lacks the stages that came to stretch its dark images.
+    space = getattr(getattr(policy, "env_interface", None), "observation_space", None)
+    if space is None or not any(map(spaces.is_image, trees.leaves(spaces.as_tree(space)))):
+        parts += ["a normaliser"] * len(_normalizations(policy))
+    return " with ".join(parts)
 
 
 def _fixed(policy: PolicyLike) -> list[Any]:
@@ -119,6 +127,8 @@ def _blend(mix: np.ndarray, values: Sequence[np.ndarray]) -> np.ndarray:
     return np.asarray(blended, values[0].dtype)
 
 
-def _blend_normalizations(mix: np.ndarray, stages: Sequence[Any]) -> Any:
-    fields = {name: _blend(mix, [vars(each)[name] for each in stages]) for name in vars(stages[0])}
-    return type(stages[0])(**fields)
+def _blend_normalizations(mix: np.ndarray, stages: Sequence[Normalization | None]) -> Normalization:
+    """One that is missing changes nothing."""
+    ones = np.ones_like(next(filter(None, stages)).mean)
+    fields = [vars(each or Normalization(0 * ones, ones, np.inf * ones)) for each in stages]
+    return Normalization(**{name: _blend(mix, [x[name] for x in fields]) for name in fields[0]})
