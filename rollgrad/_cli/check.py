@@ -19,7 +19,7 @@ from typing import Any
 from absl import flags
 
 from rollgrad._cli import own_policy, run_flags
-from rollgrad._core.errors import text_of
+from rollgrad._core.errors import message_of
 from rollgrad._core.recipes import Recipe
 from rollgrad.training import settings
 
@@ -151,7 +151,7 @@ def _import_function(name: str) -> Any:
     try:
         function = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"--loss={name} cannot be imported: {text_of(error)}") from None
+        raise ValueError(f"--loss={name} cannot be imported: {message_of(error)}") from None
     if not callable(function):
         raise ValueError(f"--loss must name a function, as in my_module:my_loss; got {name}.")
     return function

@@ -16,7 +16,7 @@ from absl import flags
 
 import rollgrad
 from rollgrad._cli import own_modules, quiet
-from rollgrad._core.errors import NonFiniteError, WeightsError, WorkerError, text_of
+from rollgrad._core.errors import NonFiniteError, WeightsError, WorkerError, message_of
 from rollgrad.training import flag_files
 
 COMMANDS = {
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _run(command, [name, *arguments])
     except _USER_MISTAKES as error:
         # A worker's traceback would only show where rollgrad noticed the number.
-        text, is_numeric = text_of(error), isinstance(error, NonFiniteError)
+        text, is_numeric = message_of(error), isinstance(error, NonFiniteError)
         _report(name, text.partition("\n\nIn worker")[0] if is_numeric else text, error)
         return 2
     except KeyboardInterrupt as error:

@@ -3,7 +3,7 @@
 import traceback
 
 
-def text_of(error: BaseException) -> str:
+def message_of(error: BaseException) -> str:
     """Returns its message; or, if it has none, as after a bare `assert`, its type and place."""
     if (text := str(error)).strip():
         return text
@@ -13,8 +13,8 @@ def text_of(error: BaseException) -> str:
 
 
 def summary_of(error: BaseException) -> str:
-    """Is `text_of`, but always starts with the type."""
-    return f"{type(error).__name__}: {error}" if str(error).strip() else text_of(error)
+    """Is `message_of`, but always starts with the type."""
+    return f"{type(error).__name__}: {error}" if str(error).strip() else message_of(error)
 
 
 class WorkerError(RuntimeError):

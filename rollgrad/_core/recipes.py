@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollgrad._core.errors import text_of
+from rollgrad._core.errors import message_of
 
 MAX_LENGTH = 100_000
 _FORM = re.compile(r"(\w+(?:\.\w+)*):(\w+)\s*(\(.*\))?", re.DOTALL)
@@ -96,7 +96,7 @@ def import_module(name: str) -> Any:
         return importlib.import_module(name)
     except (ImportError, SyntaxError, TypeError, ValueError) as error:
         raise ValueError(
-            f"The module {name!r} cannot be imported: {text_of(error)}. Name it as an import "
+            f"The module {name!r} cannot be imported: {message_of(error)}. Name it as an import "
             "statement would, and run the command in its folder or install it."
         ) from None
 

@@ -11,6 +11,8 @@ from rollgrad._core.spaces import Space
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env.backends.protocol import Group, Infos
 
+_PARAMETERS = ("n", "nvec", "start", "low", "high", "shape")
+
 
 class ActionSpaceChangedError(ValueError):
     """An environment has another action space than the one that its actions would come from."""
@@ -63,9 +65,14 @@ def other_than(known: Space, found: Sequence[Any]) -> list[Space]:
 
 
 def _summary(space: Any) -> Any:
-    if isinstance(parts := getattr(space, "spaces", None), dict):
-        return [(key, _summary(part)) for key, part in parts.items()]
-    if parts is not None:
-        return list(map(_summary, parts))
-    found = (getattr(space, name, None) for name in ("n", "start", "nvec", "low", "high"))
-    return space.shape, [np.asarray(each).tobytes() for each in found if each is not None]
+    """Goes by the class's name, so that the `gym` package's spaces count too."""
+    match type(space).__name__:
+        case "Discrete":
+            return space.n, getattr(space, "start", 0)
+        case "Box":
+            return space.low.shape, space.low.tobytes(), space.high.tobytes()
+        case "Dict":
+            return [(key, _summary(part)) for key, part in space.spaces.items()]
+        case "Tuple":
+            return list(map(_summary, space.spaces))
+    return [np.asarray(getattr(space, name, ())).tobytes() for name in _PARAMETERS]

@@ -10,7 +10,7 @@ import gymnasium as gym
 
 from rollgrad import batch_env, wrappers
 from rollgrad._core import checks, extras, recipes
-from rollgrad._core.errors import text_of
+from rollgrad._core.errors import message_of
 from rollgrad._core.files import PathLike
 from rollgrad._core.recipes import Recipe
 from rollgrad.training import options
@@ -170,7 +170,7 @@ def make_raw_env(
         cure = ' In your clone of rollgrad, run: pip install ".[mujoco]"' * ("MuJoCo" in str(error))
         raise ModuleNotFoundError(f"{settings.env} needs a package: {error}{cure}") from None
     except (TypeError, AttributeError, AssertionError, gym.error.Error) as error:
-        cause = text_of(error)
+        cause = message_of(error)
         raise ValueError(f"{settings.env} cannot be made with these settings: {cause}") from None
     with contextlib.ExitStack() as on_error:
         on_error.callback(env.close)

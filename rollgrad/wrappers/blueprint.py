@@ -15,7 +15,7 @@ import numpy as np
 
 from rollgrad._core import array_files, recipes
 from rollgrad._core.array_files import Arrays
-from rollgrad._core.errors import text_of
+from rollgrad._core.errors import message_of
 from rollgrad._core.files import PathLike
 from rollgrad._core.recipes import Recipe
 from rollgrad.batch_env import BatchEnv, origin
@@ -212,7 +212,7 @@ def build(recipe: Recipe, env: BatchEnv) -> BatchWrapper:
     try:
         return kind(env, *recipe.args, **recipe.kwargs)
     except TypeError as error:
-        raise ValueError(f"The wrapper {recipe} cannot be made: {text_of(error)}") from None
+        raise ValueError(f"The wrapper {recipe} cannot be made: {message_of(error)}") from None
 
 
 def _only_serves_training(wrapper: BatchWrapper) -> bool:
