@@ -50,6 +50,10 @@ class OnnxEngine:
     first_state: Sequence[np.ndarray]
     gives_modes: bool
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A session cannot be pickled, and the parent starts one to check the workers' rows."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     @functools.cached_property
     def _session(self) -> Any:
         return self.model.start(self.values)
