@@ -60,7 +60,9 @@ class NormalizeRewardTest(parameterized.TestCase):
 
     @pytest.mark.slow
     def test_in_workers_too(self):
-        self.assert_unscaled(make(scaled, 2, backend="process", n_workers=1))
+        # A worker that was sent `scaled` would import this file, and so TensorFlow.
+        source, layers = functools.partial(envs.Counter, 8, 1.25), [gym.wrappers.NormalizeReward]
+        self.assert_unscaled(make(source, 2, wrappers=layers, backend="process", n_workers=1))
 
     @pytest.mark.slow
     def test_where_the_unscaled_ones_cannot_be_had_it_is_named(self):

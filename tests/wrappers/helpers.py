@@ -2,12 +2,14 @@
 
 import functools
 
+import gymnasium as gym
 import numpy as np
 
 from rollgrad import wrappers
 from rollgrad._core import conversions, spaces
 from rollgrad._rollout import actors, dense, dispatch, families, heads
 from rollgrad._rollout.schedule import Plan
+from tests import envs
 
 
 def collect(env, n_episodes, *, max_steps=100, seed=0, learn=True):
@@ -70,3 +72,16 @@ class _Scaling(wrappers.Stage):
     def step(self, slots, actions):
         outcome = self.inner.step(slots, actions)
         return outcome._replace(observations=outcome.observations * self.factor)
+
+
+class Codes(envs.Cue):
+    """Channel 0 is 1, but for its centre, which is 5 plus the bit."""
+
+    def __init__(self, dtype=np.uint8, unit=1):
+        super().__init__(gym.spaces.Box(0, 255 * unit, (7, 7, 3), dtype))
+        self.unit = unit
+
+    def show(self):
+        image = np.zeros_like(super().show())
+        image[..., 0], image[3, 3, 0] = self.unit, (5 + self.bit) * self.unit
+        return image

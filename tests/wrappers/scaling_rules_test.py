@@ -18,7 +18,7 @@ from tests.cli.run_commands_test import command
 from tests.training import runs
 from tests.training.nothing_lost_test import Still, idle
 from tests.training.trainer_test import PaysForOne, train
-from tests.wrappers.helpers import collect
+from tests.wrappers.helpers import Codes, collect
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
 make, Normalize = batch_env.make_batch_env, wrappers.Normalize
@@ -96,19 +96,6 @@ class DiscountTest(parameterized.TestCase):
         for discount in (1.0, 0.5):
             train(env, policy, learner=Discounting(discount), iterations=1, n_trajectories=2)
             self.assertEqual(env.reward_statistics.mean, 1 + discount / 2)
-
-
-class Codes(envs.Cue):
-    """Channel 0 is 1, but for its centre, which is 5 plus the bit."""
-
-    def __init__(self, dtype=np.uint8, unit=1):
-        super().__init__(gym.spaces.Box(0, 255 * unit, (7, 7, 3), dtype))
-        self.unit = unit
-
-    def show(self):
-        image = np.zeros_like(super().show())
-        image[..., 0], image[3, 3, 0] = self.unit, (5 + self.bit) * self.unit
-        return image
 
 
 def in_dict():
