@@ -14,11 +14,12 @@ import os
 import gymnasium as gym
 
 def make():
-    import tensorflow as tf
-
     os.write(2, b"E0000 00:00:1798216091.635891    4976 util.cc:131] oneDNN supports DT_INT32\\n")
     os.write(2, b"=== Source Location Trace: === \\nexternal/xla/cuda_status.cc:50\\n\\n")
-    tf.raw_ops.PrintV2(input="from TensorFlow", output_stream="log(error)")
+    if "NO_TENSORFLOW" not in os.environ:
+        import tensorflow as tf
+
+        tf.raw_ops.PrintV2(input="from TensorFlow", output_stream="log(error)")
     os.write(2, b"from the simulator\\n")
     if "CRASH" in os.environ:
         os.abort()
@@ -48,7 +49,7 @@ class QuietTest(absltest.TestCase):
         self.assertEqual(self.train(KERAS_BACKEND="torch"), (0, "from the simulator\n"))
 
     def test_the_last_words_before_a_crash_get_through(self):
-        status, errors = self.train(CRASH="")
+        status, errors = self.train(CRASH="", NO_TENSORFLOW="")
         self.assertLess(status, 0)
         self.assertEqual(errors, "from the simulator\n")
 

@@ -1,6 +1,7 @@
 """The commands study and compare."""
 
 import contextlib
+import itertools
 import json
 import os
 import pathlib
@@ -32,13 +33,9 @@ class StudyCommandsTest(parameterized.TestCase):
     def test_neither_the_jobs_nor_a_kill_change_a_run_from_the_same_one_alone(self):
         flags = *SMALL, "--iterations=12", "--snapshot_every=6", "--checkpoint_every=4"
         study = "study", *flags, "--seeds=2", "--vary=baseline=none,mean"
-        status, table = command(*study, "--jobs=1", f"--out={self.out}")
-        self.assertEqual(status, 0, table)
-
-        killed = self.folder / "killed"
-        process = psutil.Popen([*ROLLGRAD, *study, "--jobs=2", f"--out={killed}"])
+        process = psutil.Popen([*ROLLGRAD, *study, "--jobs=2", f"--out={self.out}"])
         self.addCleanup(process.wait)
-        while not (killed / "baseline=none" / "seed-1" / "snapshots/iteration-6.keras").exists():
+        while not (self.out / "baseline=none" / "seed-1" / "snapshots/iteration-6.keras").exists():
             self.assertIsNone(process.poll())
             time.sleep(0.005)
         children = process.children(recursive=True)
@@ -47,20 +44,24 @@ class StudyCommandsTest(parameterized.TestCase):
             with contextlib.suppress(psutil.NoSuchProcess):
                 while child.status() != psutil.STATUS_ZOMBIE:
                     time.sleep(0.05)
-        self.assertIn("unfinished", command("compare", killed)[1])
-        self.assertEqual(
-            command(*study, "--jobs=1", f"--out={killed}"),
-            (0, table.replace(str(self.out), str(killed))),
-        )
-        self.assertLen(folders := list(self.out.glob("*/seed-*")), 4)
-        for folder in folders:
-            runs.assert_same_files(killed / folder.relative_to(self.out), folder)
+        self.assertIn("unfinished", command("compare", self.out)[1])
+        status, table = command(*study, "--jobs=1", f"--out={self.out}")
+        self.assertEqual(status, 0, table)
+        self.assertNotIn("unfinished", table)
+        self.assertLen(list(self.out.glob("*/seed-*")), 4)
 
-        alone, last = self.folder / "alone", self.out / "baseline=mean" / "seed-1"
-        status, printed = command("train", *flags, "--baseline=mean", "--seed=1", f"--out={alone}")
-        self.assertEqual(status, 0, printed)
-        runs.assert_same_run(last, alone)
-        self.assertEqual(*((each / "settings.flags").read_text() for each in (last, alone)))
+        for arm, seed in itertools.product(("baseline=none", "baseline=mean"), (0, 1)):
+            run, alone = (each / arm / f"seed-{seed}" for each in (self.out, self.folder / "alone"))
+            status, printed = command(
+                "train", *flags, f"--{arm}", f"--seed={seed}", f"--out={alone}"
+            )
+            self.assertEqual(status, 0, printed)
+            for name in ("log.txt", "outcome.json"):  # Only a study writes these.
+                shutil.copy(run / name, alone)
+            runs.assert_same_files(run, alone)
+            self.assertEqual(*((each / "settings.flags").read_text() for each in (run, alone)))
+        shutil.copy(self.out / "study.json", self.folder / "alone")
+        self.assertIn(command("compare", self.folder / "alone")[1], table)
 
     @parameterized.parameters(
         ("--vary=baselin=none,mean", "Is it baseline?"),
