@@ -13,7 +13,7 @@ class EcosystemExamplesTest(parameterized.TestCase):
         self.assertTrue(np.isfinite(mean_return))
 
     def test_shared_policy_beats_a_random_one_on_simple_spread(self):
-        random, trained = simple_spread.train(iterations=20)
+        random, trained = simple_spread.train(iterations=14, n_episodes=300)
         self.assertGreater(trained.interval[0], random.interval[1])
 
     def test_pistonball_trains_on_stacked_frames(self):

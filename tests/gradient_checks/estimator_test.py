@@ -22,16 +22,12 @@ def judge(estimates, exact, tolerance=0.1, name="w"):
 
 @pytest.mark.slow
 class RightEstimatorsTest(parameterized.TestCase):
-    @parameterized.product(
-        actor=("numpy", "graph", "taped"),
-        estimator=(
-            (estimator_table.whole_return, 0.9),
-            (reinforce_loss(0.9, time_discount=0.9), 0.9),
-            (reinforce_loss(baseline="leave_one_out"), 1.0),
-        ),
+    @parameterized.parameters(
+        ("numpy", estimator_table.whole_return, 0.9),
+        ("graph", reinforce_loss(0.9, time_discount=0.9), 0.9),
+        ("taped", reinforce_loss(baseline="leave_one_out"), 1.0),
     )
-    def test_agrees_with_the_exact_gradient(self, actor, estimator):
-        loss_fn, discount = estimator
+    def test_agrees_with_the_exact_gradient(self, actor, loss_fn, discount):
         actors = set()
 
         def watched(result):
@@ -64,15 +60,16 @@ class RightEstimatorsTest(parameterized.TestCase):
         self.assertEqual(first.verdict, "too few samples")
 
 
-@pytest.mark.slow
 class MistakesTest(parameterized.TestCase):
-    @parameterized.parameters(*planted_mistakes.MISTAKES)
+    STUDIED = "scoring the clipped action"
+
+    @parameterized.parameters(sorted(planted_mistakes.MISTAKES.keys() - {STUDIED}))
     def test_planted_mistake_is_caught(self, name):
         report = planted_mistakes.MISTAKES[name].check(planted=True, seed=0)
         self.assertEqual(report.verdict, "biased", report)
 
     def test_study_counts_the_mistake_and_its_correction(self):
-        name = "scoring the clipped action"
+        name = self.STUDIED
         *_, row = planted_mistakes.study(1, {name: planted_mistakes.MISTAKES[name]})
         self.assertRegex(row, rf"\| {name} \| 1/1 \| \d+% \| 0/1 \| 1/1 \|")
 

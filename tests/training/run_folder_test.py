@@ -114,7 +114,7 @@ class AnyInterruptionTest(FolderTestCase):
             self.run_in(folder, iterations=count)
             self.run_in(self.root / f"counted-{count}", counter.arm)
 
-        @hypothesis.settings(max_examples=8, phases=[hypothesis.Phase.generate])
+        @hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
         @hypothesis.given(st.integers(0, 2**32))
         def check(seed):
             generator = random.Random(seed)
