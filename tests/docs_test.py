@@ -4,6 +4,7 @@ import contextlib
 import pathlib
 import re
 
+import pytest
 from absl.testing import parameterized
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -15,6 +16,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 class DocsTest(parameterized.TestCase):
     @parameterized.named_parameters((str(page.relative_to(ROOT)), page) for page in PAGES)
     def test_examples_run(self, page):

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 from absl.testing import absltest
 
 import rollgrad
@@ -72,6 +73,7 @@ class LayersTest(absltest.TestCase):
         on_disk = glob(["rollgrad/**/*.py", "tests/**/*.py"])
         self.assertEqual(collections.Counter(listed), collections.Counter(on_disk))
 
+    @pytest.mark.slow
     def test_no_layer_imports_a_later_one(self):
         layers = {src: name for name, target in self.targets.items() for src in target["srcs"]}
         layers_by_module = {module_of(source): layer for source, layer in layers.items()}
@@ -84,6 +86,7 @@ class LayersTest(absltest.TestCase):
         ]
         self.assertEmpty(violations)
 
+    @pytest.mark.slow
     def test_no_package_imports_the_private_names_of_another(self):
         violations = [
             (source, name)
@@ -94,6 +97,7 @@ class LayersTest(absltest.TestCase):
         ]
         self.assertEmpty(violations)
 
+    @pytest.mark.slow
     def test_what_workers_and_help_need_loads_without_tensorflow(self):
         modules = [module_of(src) for layer in LIGHT_LAYERS for src in self.targets[layer]["srcs"]]
         # Stable-Baselines3 itself imports TensorFlow, through TensorBoard.

@@ -3,6 +3,7 @@ import types
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import stable_baselines3 as sb3
 from absl.testing import parameterized
 from stable_baselines3.common import atari_wrappers, callbacks, evaluation, monitor, vec_env
@@ -112,6 +113,7 @@ class StableBaselinesTest(parameterized.TestCase):
             self.assertEqual(found[1].dtype, expected[1].dtype)
             self.assertEqual(ours.reset_infos, theirs.reset_infos)
 
+    @pytest.mark.slow
     def test_a_lost_life_is_no_episode_to_a_monitor_inside(self):
         def make():
             game = gym.make("ale_py:SpaceInvadersNoFrameskip-v4")
@@ -144,6 +146,7 @@ class StableBaselinesTest(parameterized.TestCase):
         self.assertEqual(env.env_is_wrapped(monitor.Monitor), [True, True])
         self.assertEqual(env.render().shape, (800, 600, 3))
 
+    @pytest.mark.slow
     def test_ppo_learns_through_workers_and_sb3s_own_wrappers(self):
         def make(**options):
             env = adapters.to_sb3(batch_env.make_batch_env("CartPole-v1", 8, seed=0, **options))

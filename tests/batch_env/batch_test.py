@@ -86,6 +86,7 @@ class ConstructionTest(parameterized.TestCase):
         step = env.advance([0])
         self.assertEqual((step.rewards[0], step.truncated[0], step.terminated[0]), (6, True, False))
 
+    @pytest.mark.slow
     def test_missing_extra_gives_the_install_command(self):
         source = (
             "import sys; sys.modules['envpool'] = None; from rollgrad import batch_env;"

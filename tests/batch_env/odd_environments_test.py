@@ -100,6 +100,7 @@ class MakingTest(parameterized.TestCase):
         ("Pendulum-v1", {"env_kwargs": {"max_episode_steps": 400, "disable_env_checker": True}}),
         ("Pendulum-v1", {"env_kwargs": {"max_episode_steps": 400}, "backend": "tensorflow"}),
     )
+    @pytest.mark.slow
     def test_a_time_limit_replaces_the_registered_one(self, source, options):
         self.assertEqual(lengths(make(source, 2, **options)), [400, 400])
 
@@ -120,6 +121,7 @@ class MakingTest(parameterized.TestCase):
         env.step([0])
         self.assertEqual(cloudpickle.loads(cloudpickle.dumps(env)).step([0])[:2], (2, 2))
 
+    @pytest.mark.slow
     def test_an_entry_point_in_the_main_script_reaches_the_workers(self):
         script = """if True:
             import gymnasium as gym
@@ -149,6 +151,7 @@ class MakingTest(parameterized.TestCase):
 
 @pytest.mark.extras
 class OtherLibrariesTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_an_atari_id_of_the_old_form_needs_no_import(self):
         script = (
             "from rollgrad import batch_env; print(batch_env.make_batch_env('Pong-v4').spec.id)"
@@ -162,6 +165,7 @@ class OtherLibrariesTest(parameterized.TestCase):
         env.set_attr("max_cycles", 5)
         self.assertEqual(lengths(env, 3), [5, 5, 5])
 
+    @pytest.mark.slow
     def test_ales_vector_environment_keeps_its_infos_when_a_slot_ends(self):
         from ale_py.vector_env import AtariVectorEnv
 

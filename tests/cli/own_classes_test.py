@@ -91,6 +91,7 @@ class OwnClassesTest(parameterized.TestCase):
             self.assertRegex(command("evaluate", "run", f"--policy={flag}")[1], message)
 
     @pytest.mark.extras
+    @pytest.mark.slow
     def test_record_takes_them_too(self):
         self.succeed("train", *FLAGS, "--iterations=1", "--out=run")
         self.succeed("record", "run", "--format=gif")
@@ -114,6 +115,7 @@ class OwnClassesTest(parameterized.TestCase):
         ("--baseline=leave_one_out", "--task=random_mdp"),
         ("--env=Mine-v0", "--import=my_envs", "--wrapper=my_envs:Pays(2)"),
     )
+    @pytest.mark.slow
     def test_check_makes_a_new_policy(self, *flags):
         self.succeed("check", "--policy=mine:Mine", *flags)
 

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 
+import pytest
 from absl.testing import parameterized
 
 from rollgrad._cli import cli
@@ -22,6 +23,7 @@ def run(command):
     return status, out.getvalue(), err.getvalue()
 
 
+@pytest.mark.slow
 class ResearchCommandsTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):

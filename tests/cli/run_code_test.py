@@ -91,8 +91,8 @@ class RunCodeTest(parameterized.TestCase):
         self.enter_context(mock.patch.object(evaluate, "run", try_import))
         self.assertIn("No module named 'marker'", command("evaluate", ".")[1])
 
-    @pytest.mark.slow
     @parameterized.parameters("evaluate . --n_episodes=1", "train --resume --out=.")
+    @pytest.mark.slow
     def test_the_user_may_import_it(self, line):
         self.name_in_settings("--import=marker")
         status, printed = command(*line.split(), "--import=marker")

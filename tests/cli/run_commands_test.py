@@ -53,6 +53,7 @@ class CommandsTest(parameterized.TestCase):
             self.assertFalse(terminated)
         self.succeed("evaluate", self.out, "--reward_threshold=475")
 
+    @pytest.mark.slow
     def test_the_saved_settings_repeat_the_run_on_workers_too(self):
         flags = "--env=CartPole-v1", "--iterations=2", "--baseline=Mean", "--frame_stack=2"
         self.succeed("train", *flags, "--seed=4", f"--out={self.out}")
@@ -76,6 +77,7 @@ class CommandsTest(parameterized.TestCase):
             np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
     @pytest.mark.extras
+    @pytest.mark.slow
     def test_a_cnn_takes_training_steps_on_atari_frames(self):
         flags = (
             "--env=ALE/Pong-v5 --atari --frame_stack=4 --algorithm=ppo --hidden_sizes= --n_envs=1"
@@ -89,6 +91,7 @@ class CommandsTest(parameterized.TestCase):
             self.assertGreater(np.abs(first_convolution.bias).max(), 0)  # It starts at 0.
 
     @pytest.mark.extras
+    @pytest.mark.slow
     def test_a_version_1_run_can_be_evaluated_recorded_and_plotted(self):
         result = json.loads(self.succeed("evaluate", OLD_RUN, "--n_episodes=3", "--json"))
         self.assertLen(result["returns"], 3)
@@ -104,6 +107,7 @@ class CommandsTest(parameterized.TestCase):
         self.succeed("plot", f"lr=1={self.folder}/lr=1-*", f"--out={self.out}/curves.svg")
         self.assertIn("<!-- lr=1 -->", (self.out / "curves.svg").read_text())
 
+    @pytest.mark.slow
     def test_a_version_1_run_can_be_resumed_for_longer_but_not_changed(self):
         shutil.copytree(OLD_RUN, self.out)
         status, printed = command("train", f"--out={self.out}", "--resume", "--discount=0.5")
@@ -168,6 +172,7 @@ class CommandsTest(parameterized.TestCase):
         done = subprocess.run([sys.executable, "-c", code, OLD_RUN / "policy.keras"])
         self.assertEqual(done.returncode, 0)
 
+    @pytest.mark.slow
     def test_help_and_early_mistakes_do_not_wait_for_tensorflow(self):
         code = f"""if True:
             import sys

@@ -4,6 +4,7 @@ import functools
 import itertools
 import pathlib
 
+import pytest
 from absl.testing import parameterized
 from matplotlib.figure import Figure
 
@@ -39,6 +40,7 @@ def plots():
 
 
 class FiguresTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_each_draws_on_given_axes_with_its_label_as_text_and_nothing_covered(self):
         for name, plot in plots().items():
             with self.subTest(name):

@@ -1,6 +1,7 @@
 """A record's `pad` and `pack` keep a tensor's gradient."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 
@@ -28,6 +29,7 @@ class TensorRowsTest(parameterized.TestCase):
         np.testing.assert_allclose(tape.gradient(total, self.policy.w), [expected], rtol=1e-5)
 
     @eagerly_and_in_a_graph
+    @pytest.mark.slow
     def test_each_row_gets_the_derivatives_of_its_place(self, wrap):
         rows, places = tf.Variable([[1.0], [2.0], [3.0]]), np.float32([[[1], [10]], [[7], [100]]])
 

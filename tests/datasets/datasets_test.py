@@ -11,6 +11,7 @@ from unittest import mock
 import gymnasium as gym
 import minari
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from gymnasium import spaces
 from hypothesis import given
@@ -134,6 +135,7 @@ class CollectTest(parameterized.TestCase):
         np.testing.assert_array_equal(dataset.actions, counter.actions)
         np.testing.assert_array_equal(dataset.rewards, [0.1] * 20)
 
+    @pytest.mark.slow
     def test_behaviour_cloning_example_balances_the_pole(self):
         self.assertGreater(behaviour_cloning.main(n_steps=1000, n_epochs=25, max_steps=100), 90)
 
@@ -149,6 +151,7 @@ class ScoringTest(parameterized.TestCase):
         ),
         ("masked", envs.OneAllowed, {"where": "info"}, {}),
     )
+    @pytest.mark.slow
     def test_a_stored_dataset_scores_as_its_episodes_did(self, kind, env_kwargs, options):
         env = batch_env.make_batch_env(kind, 2, env_kwargs=env_kwargs)
         policy, path = policies.make_policy(env, **options), self.create_tempfile("data.npz")
@@ -203,6 +206,7 @@ class FileTest(parameterized.TestCase):
         datasets.save(dataset, self.path)
         assert_same(datasets.load(self.path), dataset)
 
+    @pytest.mark.slow
     def test_version_1_file_still_loads_without_tensorflow(self):
         assert_same(datasets.load(VERSION_1), by_hand())
         self.assertEqual(datasets.load(VERSION_1).metadata, {"note": "déjà vu"})
@@ -230,6 +234,7 @@ class FileTest(parameterized.TestCase):
             self.path.write_bytes(whole[:size])
             self.assert_refused("cut short")
 
+    @pytest.mark.slow
     def test_changed_byte_never_gives_other_data_or_a_stray_error(self):
         whole = VERSION_1.read_bytes()
         for place in range(0, len(whole), 7):

@@ -1,9 +1,11 @@
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from examples import pistonball, simple_spread, stable_baselines
 
 
+@pytest.mark.slow
 class EcosystemExamplesTest(parameterized.TestCase):
     @parameterized.parameters(("ppo", 512), ("ddpg", 128), ("trpo", 512))
     def test_stable_baselines_takes_steps(self, algorithm, n_steps):

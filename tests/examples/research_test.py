@@ -37,6 +37,7 @@ class ExamplesTest(absltest.TestCase):
         self.assertLessEqual(before.max(), 0.5 + 1e-6)
         self.assertGreater(after[-3:].mean(), max(0.9, after[0] + 0.1))
 
+    @pytest.mark.slow
     def test_notebooks_run_and_show_what_they_say(self):
         # One kernel for both, since starting TensorFlow takes longer than either.
         joined = nbformat.v4.new_notebook()

@@ -14,6 +14,7 @@ from tests.cli.run_commands_test import command
 from tests.training import runs
 
 
+@pytest.mark.slow
 class TrainingExamplesTest(absltest.TestCase):
     def test_only_a_recurrent_policy_solves_the_memory_task(self):
         out = pathlib.Path(self.create_tempdir())
@@ -26,7 +27,6 @@ class TrainingExamplesTest(absltest.TestCase):
         self.assertBetween(plain, 44, 56)  # Chance, within 4 standard errors.
         self.assertTrue((out / "memory.png").exists())
 
-    @pytest.mark.slow
     def test_the_beta_policy_trains_by_the_command_in_its_docstring(self):
         words = beta_policy.__doc__.partition("rollgrad ")[2].replace("\\", " ").split()
         out = pathlib.Path(self.create_tempdir())
@@ -34,7 +34,6 @@ class TrainingExamplesTest(absltest.TestCase):
         self.assertEqual(command(*words, *smaller)[0], 0)
         self.assertEqual(runs.metrics_of(out)[0]["n_episodes"], "16")
 
-    @pytest.mark.slow
     def test_the_study_of_baselines_makes_its_tables_and_its_figure(self):
         out = pathlib.Path(self.create_tempdir())
         with contextlib.redirect_stdout(io.StringIO()) as printed:

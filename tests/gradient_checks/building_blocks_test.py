@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 import tensorflow_probability as tfp
 from absl.testing import parameterized
@@ -52,6 +53,7 @@ class FlattenTest(parameterized.TestCase):
             gradient_checks.flatten_gradients([None, None])
 
 
+@pytest.mark.slow
 class PerEpisodeTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("dense", built_in(hidden_sizes=(4,)), DISCRETE),
@@ -138,6 +140,7 @@ class FisherTest(parameterized.TestCase):
         product = gradient_checks.fisher_vector_product(policy, batch, vector)
         np.testing.assert_allclose(product, fisher @ vector, atol=1e-5)
 
+    @pytest.mark.slow
     def test_fisher_without_a_kl_formula_is_the_mean_square_of_the_score(self):
         global_random.seed(0)
         policy, env = (
@@ -155,6 +158,7 @@ class FisherTest(parameterized.TestCase):
         ("squashed", built_in(squash=True), BOX),
         ("gru", built_in(recurrent="gru", recurrent_size=3), DISCRETE),
     )
+    @pytest.mark.slow
     def test_small_step_has_the_kl_that_the_fisher_matrix_predicts(self, make_policy, actions):
         policy, batch = collect(make_policy, actions)
         moved, generator, parts = policy.get_deterministic_copy(), np.random.default_rng(0), []

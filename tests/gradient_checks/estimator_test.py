@@ -64,26 +64,31 @@ class MistakesTest(parameterized.TestCase):
     STUDIED = "scoring the clipped action"
 
     @parameterized.parameters(sorted(planted_mistakes.MISTAKES.keys() - {STUDIED}))
+    @pytest.mark.slow
     def test_planted_mistake_is_caught(self, name):
         report = planted_mistakes.MISTAKES[name].check(planted=True, seed=0)
         self.assertEqual(report.verdict, "biased", report)
 
+    @pytest.mark.slow
     def test_study_counts_the_mistake_and_its_correction(self):
         name = self.STUDIED
         *_, row = planted_mistakes.study(1, {name: planted_mistakes.MISTAKES[name]})
         self.assertRegex(row, rf"\| {name} \| 1/1 \| \d+% \| 0/1 \| 1/1 \|")
 
+    @pytest.mark.slow
     def test_table_shows_that_a_sum_scales_by_the_batch_size(self):
         rows = {"mean": estimator_table.row(), "sum": estimator_table.row(reduction="sum")}
         _, _, mean, total = (line.split("|") for line in estimator_table.table(4, 5, rows))
         self.assertAlmostEqual(float(total[3]), 4 * float(mean[3]), delta=0.03)
         self.assertEqual(total[6:], mean[6:])
 
+    @pytest.mark.slow
     def test_dropping_the_time_discount_is_biased(self):
         report = check_estimator(reinforce_loss(0.9), discount=0.9, seed=0)
         self.assertEqual(report.verdict, "biased", report)
 
     @parameterized.parameters((1.5, "scaled by 1.5"), (-1.0, "sign is wrong"))
+    @pytest.mark.slow
     def test_rescaled_gradient_is_biased(self, factor, note):
         exact = gradient_checks.delayed_reward_mdp().exact_gradient
         report = check_estimator(
@@ -141,11 +146,13 @@ class StatisticsTest(parameterized.TestCase):
         ("rare", lambda generator, shape: generator.poisson(0.05, shape) - 0.05),
         ("seldom", lambda generator, shape: generator.poisson(0.4, shape) - 0.4),
     )
+    @pytest.mark.slow
     def test_false_alarms_are_at_most_one_percent_over_all_coordinates(self, draw):
         generator, exact = np.random.default_rng(0), np.ones(30)
         reports = [judge(exact + draw(generator, (24, 30)), exact, 1e-3) for _ in range(1000)]
         self.assertLessEqual(sum(report.verdict == "biased" for report in reports), 10)
 
+    @pytest.mark.slow
     def test_bias_just_past_the_tolerance_is_seldom_called_consistent(self):
         generator = np.random.default_rng(0)
         reports = [judge(generator.normal(1.101, 0.3, (50, 1)), [1.0]) for _ in range(1000)]

@@ -152,6 +152,7 @@ class OffPolicyTest(parameterized.TestCase):
         self.assertEqual([verdict(True), verdict(False)], ["consistent", "biased"])
 
     @parameterized.parameters((1.0, 1.0), (1.5, 0.5), (np.inf, 1.0))
+    @pytest.mark.slow
     def test_vtrace_meets_its_known_fixed_point(self, max_ratio, max_trace):
         task = small_task()
         (policy, target), (_, behaviour) = table_policy(task, 0), table_policy(task, 1)
@@ -225,6 +226,7 @@ class HigherOrderTest(parameterized.TestCase):
         self.assertGreater(distance(first_order, exact), 0.2)
 
 
+@pytest.mark.slow
 class ComparisonTest(parameterized.TestCase):
     def test_estimators_see_the_same_batches_and_share_one_table_and_plot(self):
         def spoils(result):

@@ -54,6 +54,7 @@ class PolicyChecksTest(parameterized.TestCase):
         ("squashed", BOX, {"squash": True}),
         ("recurrent", DISCRETE, {"recurrent": "gru", "recurrent_size": 3}),
     )
+    @pytest.mark.slow
     def test_right_policy_passes_and_is_left_as_it_was(self, actions, options):
         env = wrappers.Normalize(make_env(actions))
         policy = policies.make_policy(env, **options)
@@ -66,6 +67,7 @@ class PolicyChecksTest(parameterized.TestCase):
         np.testing.assert_equal(policy.get_weights(), weights)
         np.testing.assert_array_equal(env.reset(seed=0), first)
 
+    @pytest.mark.slow
     def test_half_stopped_gradient_fails_finite_differences(self):
         policy = HalfStopped()
         result = trajectory_collector.collect_trajectories(make_env(), policy, seed=0)
@@ -94,11 +96,13 @@ class PolicyChecksTest(parameterized.TestCase):
         self.assertEqual([subject for _, subject in failed(report)], expected)
 
     @parameterized.parameters((np.inf, []), (1.0, [("score mean", "mean")]))
+    @pytest.mark.slow
     def test_scoring_the_clipped_action_moves_the_scores_mean(self, limit, expected):
         report = gradient_checks.check_policy(make_env(BOX), Opaque(limit), max_steps=2, seed=0)
         self.assertEqual(failed(report), expected)
         self.assertIn("were not checked", str(report))
 
+    @pytest.mark.slow
     def test_unused_variable_is_named(self):
         policy = custom_policies.SoftmaxTable(np.zeros((2, 3)))
         policy.spare = tf.Variable(1.0, name="spare")
@@ -158,6 +162,7 @@ class SignalToNoiseTest(parameterized.TestCase):
         self.assertAlmostEqual(ratios.mean(), 0.25, delta=0.01)
         self.assertBetween(np.sqrt(np.mean(errors**2)) / ratios.std(), 0.95, 1.3)
 
+    @pytest.mark.slow
     def test_no_signal_gives_no_batch_size(self):
         global_random.seed(0)
         env = batch_env.BatchEnv([envs.Counter() for _ in range(4)])

@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from gymnasium.utils import env_checker
 from hypothesis import given, settings
@@ -128,6 +129,7 @@ class ClosedFormTest(parameterized.TestCase):
         np.testing.assert_allclose(task.exact_gradient(policy), slopes, atol=1e-4)
 
     @parameterized.named_parameters(*TASKS)
+    @pytest.mark.slow
     def test_task_is_a_gymnasium_environment_whose_episodes_have_the_exact_mean(self, make_task):
         with warnings.catch_warnings(action="ignore"):
             env_checker.check_env(make_task(), skip_render_check=True)

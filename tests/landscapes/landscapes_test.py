@@ -4,6 +4,7 @@ import pathlib
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from rollgrad import (
@@ -81,6 +82,7 @@ class LandscapesTest(parameterized.TestCase):
         plane = landscapes.plane(self.env, at(0, 0), n_points=3, **EXACT)
         np.testing.assert_allclose(-plane.means, [[2, 1, 2], [1, 0, 1], [2, 1, 2]], atol=1e-6)
 
+    @pytest.mark.slow
     def test_directions_give_the_bowls_slope_and_curvature_despite_the_noise(self):
         around = landscapes.random_directions(self.env, at(3, 0), n_directions=12, **NOISY)
         # Each episode's noise is the same at all points, so it cancels from a second difference.
@@ -106,6 +108,7 @@ class LandscapesTest(parameterized.TestCase):
         exact = [task.expected_return(policy, 0.8) for policy in ends]
         np.testing.assert_array_less(np.abs(line.means - exact), 3.5 * line.standard_errors)
 
+    @pytest.mark.slow
     def test_each_end_keeps_its_own_normaliser(self):
         env = batch_env.make_batch_env(lambda: envs.AnySpaces(action_space=envs.SPACES["box"]), 4)
         ends = []
@@ -130,6 +133,7 @@ class LandscapesTest(parameterized.TestCase):
             landscapes.line(self.env, policy, at(100, 0), **EXACT)
         np.testing.assert_equal(policy.get_weights(), before)
 
+    @pytest.mark.slow
     def test_progress_is_shown_and_the_report_saves(self):
         with contextlib.redirect_stderr(io.StringIO()) as shown:
             plane = landscapes.plane(self.env, at(0, 0), n_points=2)

@@ -98,6 +98,7 @@ class StatisticsTest(parameterized.TestCase):
 
     @settings(max_examples=15)
     @given(SCORES, SCORES, strategies.randoms(use_true_random=False))
+    @pytest.mark.slow
     def test_order_scale_and_sides_change_the_figures_as_they_should(self, a, b, random):
         found = compare({"a": a, "b": b, "moved": [2 * x + 1 for x in random.sample(a, len(a))]})
         for column in (found.iqm, found.mean, found.median):

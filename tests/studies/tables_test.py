@@ -38,6 +38,7 @@ class TablesTest(parameterized.TestCase):
         self.comparison.save(path := pathlib.Path(self.create_tempdir(), name))
         return path.read_bytes().decode(errors="replace")
 
+    @pytest.mark.slow
     def test_html(self):
         cells, tags = cells_of(self.saved("table.html"))
         self.assertContainsSubset(LABELS, cells)
@@ -68,6 +69,7 @@ class TablesTest(parameterized.TestCase):
     def test_text_holds_no_control_character(self):
         self.assertIn("a [31mb c", repr(studies.compare({"a\x1b[31mb\nc": [1]})))
 
+    @pytest.mark.slow
     def test_figures_are_vectors_with_fonts_that_publishers_take(self):
         self.assertIn("<svg", self.saved("scores.svg"))
         self.assertRegex(pdf := self.saved("scores.pdf"), "(?s)^%PDF.*/FontFile2")

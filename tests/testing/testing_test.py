@@ -1,5 +1,6 @@
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -65,6 +66,7 @@ class AssertionsTest(testing.GradientAssertions, parameterized.TestCase):
             with self.fails("too few samples"):
                 assertion(gradient_checks.reinforce_loss(), n_trajectories=2, n_batches=2)
 
+    @pytest.mark.slow
     def test_policy_assertions(self):
         keras.utils.set_random_seed(0)
         env = batch_env.make_batch_env(lambda: testing.IdentityEnv(spaces.Discrete(3), 2), 8)

@@ -5,6 +5,7 @@ import warnings
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 
@@ -26,6 +27,7 @@ def bias_after(optimizer, reward_scale=None, layer=ONES, **options):
     return policy.output_layer.bias.numpy()
 
 
+@pytest.mark.slow
 class OptimizersTest(parameterized.TestCase):
     @parameterized.parameters(
         (lambda: keras.optimizers.LossScaleOptimizer(SGD(0.01)), {}),
@@ -62,6 +64,7 @@ class OptimizersTest(parameterized.TestCase):
         runs.assert_same_run(parts, whole)
 
 
+@pytest.mark.slow
 class LayersTest(parameterized.TestCase):
     # The derivative of 0.25 * bias**2 at 1 is 0.5. The output is the bias, for an input of 0.
     @parameterized.product(
@@ -117,6 +120,7 @@ class LayersTest(parameterized.TestCase):
         self.assertGreater(critic.bias[0], 0)
 
 
+@pytest.mark.slow
 class MinibatchesTest(parameterized.TestCase):
     @parameterized.parameters((257, [129, 128]), (100, [100]))
     def test_each_step_counts_once_in_a_pass(self, n_steps, sizes):

@@ -5,6 +5,7 @@ from unittest import mock
 import hypothesis
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from hypothesis import strategies as st
@@ -19,6 +20,7 @@ from tests.training.trainer_test import train
 
 class PaddingTest(parameterized.TestCase):
     @hypothesis.given(st.lists(st.integers(1, 70), min_size=1, max_size=9).map(np.array))
+    @pytest.mark.slow
     def test_stretches_hold_each_step_once_in_at_most_twice_the_room(self, lengths):
         blocks = padding.by_time(lengths)
         self.assertCountEqual(np.concatenate([b.rows[b.live] for b in blocks]), range(sum(lengths)))
@@ -41,6 +43,7 @@ class PaddingTest(parameterized.TestCase):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 
     @parameterized.parameters("reinforce", "ppo")
+    @pytest.mark.slow
     def test_one_long_episode_among_many_is_not_padded(self, algorithm):
         env = batch_env.BatchEnv([envs.Counter(600 if i == 0 else 1) for i in range(500)])
         self.enter_context(mock.patch.object(EpisodeBatch, "pad", side_effect=AssertionError))
@@ -48,6 +51,7 @@ class PaddingTest(parameterized.TestCase):
         self.assertEqual(train(env, **options).metrics[0]["env_steps"], 1099)
 
     @parameterized.parameters("a2c", "ppo")
+    @pytest.mark.slow
     def test_chunks_and_blocks_take_the_steps_of_the_one_graph(self, algorithm):
         def weights():
             global_random.seed(0)

@@ -60,6 +60,7 @@ class StableBaselinesTest(parameterized.TestCase):
         np.testing.assert_allclose(curve(self.only("*.npz")), expected)
         np.testing.assert_allclose(curve(self.run_folder, metric="eval_return"), expected)
 
+    @pytest.mark.slow
     def test_a_score_is_the_evaluation_and_its_task_is_the_monitors(self):
         scores = studies.compare({"sb3": self.run_folder}).scores["sb3"]
         np.testing.assert_equal(scores, {"CartPole-v1": [self.evaluations.last_mean_reward]})

@@ -136,6 +136,7 @@ class OwnLearnerTest(FolderTestCase):
             train(env, policy, out=self.out, **options | made)
         self.assertEqual((env[0].n_resets, self.out.exists()), (0, False))
 
+    @pytest.mark.slow
     def test_an_algorithms_name_picks_its_learner_with_its_schedules(self):
         def weights(make_options):
             global_random.seed(0)
@@ -175,6 +176,7 @@ class SegmentsTest(FolderTestCase):
         runs.assert_same_run(self.out, whole)
         self.assertEqual(training.load_policy(self.out / "policy.keras").std, 0.5)
 
+    @pytest.mark.slow
     def test_a_version_3_run_resumes_its_open_episodes(self):
         shutil.copytree(DATA / "run-v3", self.out)
         before = Checkpoint.read(self.out / "checkpoint.npz").metrics
@@ -184,6 +186,7 @@ class SegmentsTest(FolderTestCase):
         # Two segments of 3 steps came before, and max_steps is 8.
         self.assertEqual((earlier, last["n_episodes"], last["mean_length"]), (before, 2, 8))
 
+    @pytest.mark.slow
     def test_info_keywords_become_columns_and_appear_in_evaluations(self):
         env = batch_env.make_batch_env(Succeeds, 3, env_kwargs={"lengths": (1, 3)})
         options = {"loss_fn": own_loss, "iterations": 1, "segment_steps": 8, "eval_every": 1}
@@ -200,6 +203,7 @@ class SegmentsTest(FolderTestCase):
         with self.assertRaisesRegex(ValueError, r"info\['label'\] is 'text'"):
             train(env, info_keywords=["label"], **options)
 
+    @pytest.mark.slow
     def test_the_commands_take_info_keywords(self):
         flags = "--env=FrozenLake-v1", "--iterations=1", "--info_keywords=prob", "--noprogress"
         self.assertEqual(command("train", *flags, f"--out={self.out}")[0], 0)

@@ -9,6 +9,7 @@ import zipfile
 import gymnasium as gym
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 
@@ -49,6 +50,7 @@ def returns(policy, env):
     return evaluation.evaluate_policy(policy, env, 3, seed=0, max_steps=20).returns
 
 
+@pytest.mark.slow
 class RememberingTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -160,6 +162,7 @@ class RememberingTest(parameterized.TestCase):
             training.load_run(self.out)
 
 
+@pytest.mark.slow
 class StoredRunsTest(parameterized.TestCase):
     # Each file holds what the policy scored, live, in the release that stored the run.
     @parameterized.parameters(("run-v1-own", {"env": "Pendulum-v1"}), ("run-v2-own", {}))
@@ -208,6 +211,7 @@ class SavingTest(parameterized.TestCase):
             train(env, policy, out=out, overwrite=True, iterations=1)
         self.assertEqual((env[0].n_resets, len(list(out.iterdir()))), (0, 1))
 
+    @pytest.mark.slow
     def test_a_function_that_is_not_registered_is_named_early_and_late(self):
         env, out = batch_env.BatchEnv([envs.Counter()]), pathlib.Path(self.create_tempdir())
         policy = policies.make_policy(env, hidden_sizes=(2,), activation=own_activation)
@@ -217,6 +221,7 @@ class SavingTest(parameterized.TestCase):
             training.load_policy(out / "policy.keras")
         training.load_policy(out / "policy.keras", {"own_activation": own_activation})
 
+    @pytest.mark.slow
     def test_spaces_specs_and_numpy_values_may_be_a_constructors_arguments(self):
         class Takes(own_policies.BetaHead):
             def __init__(self, spec, space, size, bounds):

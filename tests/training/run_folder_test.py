@@ -163,6 +163,7 @@ class FilesAgreeTest(FolderTestCase):
         self.assertEqual(evaluation.evaluate_policy(best, env).mean, 0)
         self.assertLen(runs.arrays_of(self.out / "evaluations.npz")["timesteps"], 1)
 
+    @pytest.mark.slow
     def test_a_key_that_a_callback_adds_becomes_a_column(self):
         def add(progress):
             if progress.iteration in (2, 3):
@@ -177,6 +178,7 @@ class FilesAgreeTest(FolderTestCase):
         self.assertEqual((rows[1]["'=note"], result.metrics[1]["mine"]), ("'=1+1", 0.5))
 
     @parameterized.parameters(shutil.move, lambda out, _: shutil.rmtree(out))
+    @pytest.mark.slow
     def test_a_folder_that_goes_away_is_an_error_and_the_run_is_saved_whole(self, remove):
         class Remover(envs.Counter):
             def step(env, action):
@@ -201,12 +203,14 @@ class FilesAgreeTest(FolderTestCase):
             self.assertEqual(command("train", f"--out={folder}", "--resume")[0], 0)
             self.assertLen(runs.metrics_of(folder), 4)
 
+    @pytest.mark.slow
     def test_a_callback_may_change_the_working_directory(self):
         with contextlib.chdir(self.root), contextlib.ExitStack() as stack:
             leave = lambda _: stack.enter_context(contextlib.chdir(self.create_tempdir()))  # noqa: E731
             train(batch_env.make_batch_env(PaysForOne), out="run", iterations=2, callbacks=[leave])
         self.assertLen(runs.metrics_of(self.out), 2)
 
+    @pytest.mark.slow
     def test_the_same_command_resumes_however_its_values_are_spelt(self):
         flags = *CARTPOLE, "--iterations=1", "--resume", f"--out={self.out}"
         spelling = '--env_kwargs={"sutton_barto_reward": true,\n "render_mode": null}'
@@ -216,6 +220,7 @@ class FilesAgreeTest(FolderTestCase):
         self.assertIn("cannot be resumed", command(*flags, "--env_kwargs={}")[1])
 
     @pytest.mark.extras
+    @pytest.mark.slow
     def test_monitor_files_keep_their_header_when_their_episodes_are_dropped(self):
         from stable_baselines3.common.monitor import load_results
 
@@ -224,6 +229,7 @@ class FilesAgreeTest(FolderTestCase):
             train(env, out=self.out, steps_per_iteration=48, callbacks=[stop_at(2)])
         self.assertLen(load_results(self.out / "monitor"), runs_episodes(self.out))
 
+    @pytest.mark.slow
     def test_overwriting_gives_the_monitor_a_new_start(self):
         starts = []
         for _ in range(2):
@@ -284,6 +290,7 @@ class DamagedCheckpointTest(FolderTestCase):
         self.assertRegex(printed, rf"\A.*checkpoint.npz.*{cause}.*\n\Z")
         self.assertEqual(runs.metrics_of(self.out), runs.metrics_of(DATA / "run-v1"))
 
+    @pytest.mark.slow
     def test_a_checkpoint_without_any_one_kind_of_array_is_refused_by_name(self):
         names = array_files.read(DATA / "run-v1/checkpoint.npz", "checkpoint", 1)
         for name in {name.split("/")[0]: name for name in names}.values():
@@ -303,6 +310,7 @@ class DamagedCheckpointTest(FolderTestCase):
         self.assert_refused(change, cause)
 
 
+@pytest.mark.slow
 class StoredRunsTest(FolderTestCase):
     """The expected values are what commit 273a593 gave."""
 

@@ -5,6 +5,7 @@ import shutil
 import tempfile
 
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, evaluation, landscapes, param_utils, policies, training
@@ -44,12 +45,14 @@ class SnapshotsTest(parameterized.TestCase):
                 found = param_utils.get_flat_params(run.policy)
             np.testing.assert_array_equal(found, self.seen[iteration])
 
+    @pytest.mark.slow
     def test_a_resumed_run_keeps_them_but_none_from_past_its_checkpoint(self):
         out = self.copy()
         shutil.copy(self.snapshots[4], out / "snapshots" / "iteration-8.keras")
         train(out, resume=True, iterations=6)
         self.assertEqual(list(training.find_snapshots(out)), [0, 2, 4, 6])
 
+    @pytest.mark.slow
     def test_overwriting_removes_them(self):
         train(out := self.copy(), overwrite=True, iterations=1, snapshot_every=0)
         self.assertEmpty(training.find_snapshots(out))
@@ -60,6 +63,7 @@ class SnapshotsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "snapshot_every need out"):
             train(None)
 
+    @pytest.mark.slow
     def test_a_line_runs_from_one_to_another(self):
         env, ends = batch_env.make_batch_env("CartPole-v1", 4), (self.snapshots[i] for i in (0, 4))
         options = {"deterministic": True, "seed": 0}

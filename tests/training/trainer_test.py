@@ -76,6 +76,7 @@ class LearningTest(parameterized.TestCase):
         np.testing.assert_allclose(result.policy.output_layer.bias, [-paid, paid], rtol=1e-6)
 
     @parameterized.parameters((True, 2.0), (False, 1.0))
+    @pytest.mark.slow
     def test_the_critic_bootstraps_at_truncation_alone(self, truncates, expected):
         class OneStep(envs.Counter):
             observe = PaysForOne.observe
@@ -100,6 +101,7 @@ class LearningTest(parameterized.TestCase):
         ("lstm", "discrete", lambda env: policies.make_policy(env, recurrent="lstm")),
         ("own_recurrent", "discrete", lambda env: custom_policies.RunningSum()),
     )
+    @pytest.mark.slow
     def test_ppo_scores_its_minibatches_as_they_were_acted(self, action_space, make_policy):
         env = batch_env.BatchEnv([envs.AnySpaces(action_space=envs.SPACES[action_space])])
         (row,) = train(
@@ -123,6 +125,7 @@ class BookkeepingTest(parameterized.TestCase):
         self.env = batch_env.make_batch_env(PaysForOne, 2)
 
     @pytest.mark.extras
+    @pytest.mark.slow
     def test_the_folder_holds_the_run_and_each_row_is_there_at_once(self):
         from tensorboard.backend.event_processing import event_accumulator
 
@@ -146,6 +149,7 @@ class BookkeepingTest(parameterized.TestCase):
             ],
         )
 
+    @pytest.mark.slow
     def test_evaluation_keeps_the_best_policy_and_not_the_last(self):
         def spoil(progress):
             progress.policy.output_layer.bias.assign([0, 9] if progress.iteration < 3 else [9, 0])
@@ -170,10 +174,12 @@ class BookkeepingTest(parameterized.TestCase):
         result = train(batch_env.make_batch_env(envs.Counter, 2), **options)
         self.assertLen(result.metrics, n_iterations)
 
+    @pytest.mark.slow
     def test_steps_per_iteration_follows_the_episodes_length(self):
         metrics = train(self.env, steps_per_iteration=60, iterations=2).metrics
         self.assertEqual(metrics[1]["n_episodes"], 20)
 
+    @pytest.mark.slow
     def test_an_earlier_run_goes_only_when_asked_and_other_files_stay(self):
         train(self.env, out=self.out, iterations=2, eval_every=1)
         (self.out / "notes.txt").write_text("mine")
@@ -185,6 +191,7 @@ class BookkeepingTest(parameterized.TestCase):
         self.assertFalse((self.out / "best_policy.keras").exists())
         self.assertEqual((self.out / "notes.txt").read_text(), "mine")
 
+    @pytest.mark.slow
     def test_two_runs_cannot_share_a_folder(self):
         def second_run(progress):
             train(self.env, out=self.out, resume=True)
@@ -248,6 +255,7 @@ class ResumeTest(parameterized.TestCase):
         self.train(broken, resume=True)
         runs.assert_same_run(broken, whole)
 
+    @pytest.mark.slow
     def test_another_policy_cannot_take_over_a_checkpoint(self):
         out, env = self.create_tempdir(), batch_env.make_batch_env(PaysForOne)
         train(env, out=out, iterations=1)

@@ -33,6 +33,7 @@ class EvaluationEnvTest(parameterized.TestCase):
         ("global_noise", lambda: batch_env.make_batch_env(envs.GlobalNoise, 2), None),
         ("given", lambda: batch_env.BatchEnv([remembering()]), remembering),
     )
+    @pytest.mark.slow
     def test_evaluating_does_not_change_the_course_of_training(self, make, make_eval_env):
         weights = []
         eval_env = make_eval_env and batch_env.BatchEnv([make_eval_env()])
@@ -44,6 +45,7 @@ class EvaluationEnvTest(parameterized.TestCase):
             self.assertEmpty(said)
         np.testing.assert_equal(*weights)
 
+    @pytest.mark.slow
     def test_what_set_attr_has_set_holds_in_evaluations(self):
         env = batch_env.make_batch_env(envs.Counter, 2)
         env.set_attr("reward", 2.0)
@@ -51,6 +53,7 @@ class EvaluationEnvTest(parameterized.TestCase):
         metrics = train(env, **SHORT, eval_every=1, callbacks=[lengthen]).metrics
         self.assertEqual([row["eval_return"] for row in metrics], [6, 8, 10])
 
+    @pytest.mark.slow
     def test_gymnasiums_normaliser_evaluates_with_the_statistics_of_training(self):
         env, other = (batch_env.make_batch_env(remembering) for _ in range(2))
         result = train(env, iterations=1, eval_every=1, eval_episodes=1, eval_env=other)
@@ -60,6 +63,7 @@ class EvaluationEnvTest(parameterized.TestCase):
     @parameterized.parameters(
         (lambda one: [one],), (lambda one: [lambda: one],), (lambda one: [iter([one]).__next__],)
     )
+    @pytest.mark.slow
     def test_a_batch_that_cannot_be_made_again_warns_once_and_stays_open(self, listed):
         one = envs.Counter()
         _, said = warnings_of(lambda: train(batch_env.BatchEnv(listed(one)), **SHORT, eval_every=1))
@@ -77,6 +81,7 @@ class EvaluationEnvTest(parameterized.TestCase):
                 train(env, **options)
 
 
+@pytest.mark.slow
 class WarningsTest(parameterized.TestCase):
     def test_a_never_ending_task_takes_two_episodes_at_a_time_and_warns_once(self):
         env = batch_env.make_batch_env(lambda: envs.Counter(length=-1), 8)
@@ -101,6 +106,7 @@ class WarningsTest(parameterized.TestCase):
         self.assertEqual((status, said), (0, []))
 
 
+@pytest.mark.slow
 class DarkImageTest(parameterized.TestCase):
     @parameterized.parameters((5, False, 1), (5, True, 0), (200, False, 0))
     def test_an_image_of_small_codes_is_pointed_out_unless_it_is_normalised(

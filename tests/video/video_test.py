@@ -70,6 +70,7 @@ class VideoTest(parameterized.TestCase):
         return video.record_episodes(env, policies.make_policy(env), self.folder, **options)
 
     @parameterized.parameters("mp4", "gif")
+    @pytest.mark.slow
     def test_three_steps_give_four_frames_at_the_environments_rate(self, format):
         (path,) = self.record(batch_env.BatchEnv([Lamp()]), format=format)
         frames, fps = read(path)
@@ -78,6 +79,7 @@ class VideoTest(parameterized.TestCase):
         self.assertEqual(fps, 20)
 
     @parameterized.parameters(None, "gru")
+    @pytest.mark.slow
     def test_video_k_shows_episode_k_of_the_same_seed(self, recurrent):
         env = batch_env.BatchEnv([Lamp(lengths=(1, 2, 5)) for _ in range(3)])
         policy = policies.make_policy(env, recurrent=recurrent)
@@ -88,6 +90,7 @@ class VideoTest(parameterized.TestCase):
         self.assertGreater(len(set(lengths)), 1)
         self.assertEqual([len(read(path)[0]) for path in paths], list(lengths + 1))
 
+    @pytest.mark.slow
     def test_policy_sees_the_real_observations(self):
         env = batch_env.BatchEnv([Lamp(lengths=(4,))])
         policy = policies.make_policy(env)
@@ -95,6 +98,7 @@ class VideoTest(parameterized.TestCase):
         video.record_episodes(env, policy, self.folder)
         self.assertEqual(env[0].actions, [0, 0, 1, 1])
 
+    @pytest.mark.slow
     def test_wrappers_around_workers_are_used_and_learn_nothing(self):
         def make_lamp():
             lamp = envs.Counter(length=2)
@@ -111,6 +115,7 @@ class VideoTest(parameterized.TestCase):
         self.assertEqual([len(read(path)[0]) for path in paths], [3, 3])
         np.testing.assert_array_equal(seen[0].observations, seen[1].observations)
 
+    @pytest.mark.slow
     def test_agents_of_one_world_share_a_video(self):
         options = {"render_mode": "rgb_array", "max_cycles": 2}
         with batch_env.make_batch_env(simple_spread_v4.parallel_env, 2, env_kwargs=options) as env:
@@ -118,16 +123,19 @@ class VideoTest(parameterized.TestCase):
         self.assertEqual([len(read(path)[0]) for path in paths], [3, 3])
         self.assertLen(list(self.folder.iterdir()), 2)
 
+    @pytest.mark.slow
     def test_max_steps_and_fps_are_obeyed(self):
         (path,) = self.record(batch_env.BatchEnv([Lamp(shape=(8, 8))]), max_steps=2, fps=5)
         frames, fps = read(path)
         self.assertEqual((len(frames), fps), (3, 5))
 
+    @pytest.mark.slow
     def test_fast_gif_drops_frames_and_keeps_its_duration(self):
         (path,) = self.record(batch_env.BatchEnv([Lamp(lengths=(19,))]), format="gif", fps=100)
         frames, fps = read(path)
         self.assertEqual((len(frames), fps), (10, 50))
 
+    @pytest.mark.slow
     def test_a_long_episode_keeps_neither_frames_nor_observations(self):
         env = batch_env.BatchEnv([Screen(lengths=(1000,), shape=(128, 160, 3))])
         policy = policies.make_policy(env)
@@ -140,6 +148,7 @@ class VideoTest(parameterized.TestCase):
         self.assertEqual(imageio_ffmpeg.count_frames_and_secs(str(path))[0], 1001)
 
     @parameterized.parameters("mp4", "gif")
+    @pytest.mark.slow
     def test_encoders_memory_does_not_grow_with_length(self, format):
         frame, sizes = np.zeros((96, 96, 3), np.uint8), []
         before = set(psutil.Process().children())
@@ -154,6 +163,7 @@ class VideoTest(parameterized.TestCase):
     @parameterized.parameters(
         ("CartPole-v1", (400, 600), 50), ("InvertedPendulum-v5", (480, 480), 25)
     )
+    @pytest.mark.slow
     def test_real_environment_records_without_a_display(self, env_id, size, own_fps):
         with (
             mock.patch.dict(os.environ, without_a_display(), clear=True),
@@ -164,6 +174,7 @@ class VideoTest(parameterized.TestCase):
         self.assertEqual((frames.shape, fps), ((4, *size, 3), own_fps))
         self.assertGreater(frames.std(), 5)
 
+    @pytest.mark.slow
     def test_frames_are_enough_without_a_declared_mode_or_rate(self):
         lamp = Lamp(shape=(8, 8))
         lamp.render_mode, lamp.metadata = None, {"render_modes": ["rgb_array"]}
@@ -181,6 +192,7 @@ class VideoTest(parameterized.TestCase):
         self.assertLen(frames, 4)
         self.assertGreater(frames.std(), 5)
 
+    @pytest.mark.slow
     def test_error_in_mid_episode_leaves_no_file_and_no_encoder(self):
         lamp = Lamp()
         lamp.render = lambda: np.zeros((8 + lamp.time, 8, 3), np.uint8)
@@ -190,6 +202,7 @@ class VideoTest(parameterized.TestCase):
         self.assertEmpty(list(self.folder.iterdir()))
         self.assertEmpty(set(psutil.Process().children()) - before)
 
+    @pytest.mark.slow
     def test_encoders_failure_is_reported(self):
         too_wide = np.zeros((2, 70_000, 3), np.uint8)
         with (
@@ -213,6 +226,7 @@ class VideoTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, message):
             self.record(batch_env.BatchEnv([lamp]), **options)
 
+    @pytest.mark.slow
     def test_import_leaves_tensorflow_alone(self):
         code = "import sys, rollgrad.video; print('tensorflow' in sys.modules)"
         self.assertEqual(subprocess.check_output([sys.executable, "-c", code]).strip(), b"False")

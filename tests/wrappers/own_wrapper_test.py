@@ -5,6 +5,7 @@ import pathlib
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, training, wrappers
@@ -35,6 +36,7 @@ class Halve(wrappers.BatchWrapper):
 
 class OwnWrapperTest(parameterized.TestCase):
     @parameterized.parameters("serial", "process")
+    @pytest.mark.slow
     def test_it_changes_observations_and_hears_of_each_live_step(self, backend):
         with batch_env.make_batch_env(envs.Counter, 2, backend=backend) as inner:
             env = Halve(inner, np.float64, np.float64)
@@ -50,6 +52,7 @@ class OwnWrapperTest(parameterized.TestCase):
             env.step([0, 0])
             self.assertLen(env.seen, count)
 
+    @pytest.mark.slow
     def test_a_state_that_grows_is_resumed(self):
         out = pathlib.Path(self.create_tempdir())
         for iterations in (1, 2):

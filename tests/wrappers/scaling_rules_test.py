@@ -53,8 +53,8 @@ class RewardsTest(parameterized.TestCase):
         env.set_attr("reward", 3.0)
         np.testing.assert_allclose(collect(env, 1).packed.rewards, [expected], rtol=1e-6)
 
-    @pytest.mark.slow
     @parameterized.parameters(("ppo", 100), ("a2c", -10_000), ("trpo", 1000))
+    @pytest.mark.slow
     def test_the_better_action_is_learned_whatever_is_added(self, algorithm, offset):
         env = Normalize(make(Offset, 8, env_kwargs={"offset": offset}))
         rate = {} if algorithm == "trpo" else {"learning_rate": 0.3, "anneal": False}
@@ -68,8 +68,8 @@ class Discounting(Still):
 
 
 class DiscountTest(parameterized.TestCase):
-    @pytest.mark.slow
     @parameterized.parameters(None, 0.5)
+    @pytest.mark.slow
     def test_the_sums_have_the_discount_of_the_algorithm(self, given):
         env = Normalize(make(lambda: envs.Counter(100), 4), discount=given)
         collect(env, 1)  # Without a discount of its own, these sums are of another one.
@@ -124,8 +124,8 @@ class DarkImagesTest(parameterized.TestCase):
             found.append(env.normalize_observations(np.full((8, 8, 3), 200)).max())
         self.assertEqual(found, expected)
 
-    @pytest.mark.slow
     @parameterized.parameters(Codes, in_dict)
+    @pytest.mark.slow
     def test_the_defaults_learn_from_codes_and_the_saved_policy_acts_alike(self, task):
         env, out = Normalize(make(task, 8)), pathlib.Path(self.create_tempdir())
         policy = policies.make_policy(env, hidden_sizes=(64, 64))

@@ -3,6 +3,7 @@
 import pathlib
 
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from gymnasium import spaces
 
@@ -87,6 +88,7 @@ class FactoryTest(parameterized.TestCase):
             batch_env.make_batch_env(envs.Counter, **options)
 
 
+@pytest.mark.slow
 class WorkersTest(parameterized.TestCase):
     def results(self, **backend):
         folder = pathlib.Path(self.create_tempdir())

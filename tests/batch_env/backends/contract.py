@@ -5,6 +5,7 @@ import warnings
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from rollgrad import batch_env, policies, trajectory_collector
@@ -128,6 +129,7 @@ class BackendContract:
             serial = stream(batch_env.make_batch_env("CartPole-v1", 3), 1)
             fragments.assert_same_segments(batches, serial, atol=1e-3)
 
+    @pytest.mark.slow
     def test_gradient_equals_per_step_taping_for_a_recurrent_policy(self):
         policy, gradients = recurrent_policy(), []
         for actor in ("auto", "taped"):

@@ -14,6 +14,7 @@ class SerialTest(contract.OwnEnvironmentsContract, absltest.TestCase):
     options = {"backend": "serial"}
 
 
+@pytest.mark.slow
 class TwoWorkersTest(contract.OwnEnvironmentsContract, absltest.TestCase):
     options = {"backend": "process", "n_workers": 2}
 
@@ -47,6 +48,7 @@ class EnvPoolTest(contract.BackendContract, absltest.TestCase):
             self.make("CartPole-v1", 2, wrappers=[gym.wrappers.FlattenObservation])
 
 
+@pytest.mark.slow
 class TensorFlowTest(contract.BackendContract, absltest.TestCase):
     options = {"backend": "tensorflow"}
 
@@ -81,6 +83,7 @@ class NativeVectorTest(VectorContract, absltest.TestCase):
     seeds_like_serial = False
 
 
+@pytest.mark.slow
 class AsyncVectorTest(absltest.TestCase):
     def test_mode_that_would_swallow_a_step_is_refused(self):
         options = {"context": "spawn", "shared_memory": False}

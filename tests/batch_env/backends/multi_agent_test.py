@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import supersuit
 from absl.testing import absltest
 from mpe2 import simple_adversary_v3, simple_spread_v4
@@ -30,6 +31,7 @@ class MultiAgentTest(absltest.TestCase):
         with self.assertRaisesRegex(ValueError, "reset together"):
             env.reset([0])
 
+    @pytest.mark.slow
     def test_simple_spread_is_the_same_on_workers_and_concatenated(self):
         def make(n_worlds, **options):
             return batch_env.make_batch_env(simple_spread_v4.parallel_env, n_worlds, **options)

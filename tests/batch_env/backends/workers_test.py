@@ -35,6 +35,7 @@ def has_ended(pid):
     return False
 
 
+@pytest.mark.slow
 class WorkersTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
