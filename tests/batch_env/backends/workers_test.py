@@ -41,6 +41,9 @@ class WorkersTest(parameterized.TestCase):
     def setUpClass(cls):
         super().setUpClass()
         cls.policy = policies.make_policy(envs.Faulty())
+        cls.shared = cls.enterClassContext(
+            batch_env.make_batch_env(envs.Faulty, 3, backend="process", n_workers=2)
+        )
 
     def setUp(self):
         super().setUp()
@@ -59,6 +62,11 @@ class WorkersTest(parameterized.TestCase):
         env.set_attr("fault", fault, 2)
         env.set_attr("once", once, 2)
         return env
+
+    def reuse(self, fault):
+        """Is `make` on workers that are running already, for a fault that they survive."""
+        self.shared.set_attr("fault", fault, 2)
+        return self.shared
 
     def collect(self, env, **options):
         return contract.collect(env, self.policy, 5, seed=0, **options).batch
@@ -87,7 +95,7 @@ class WorkersTest(parameterized.TestCase):
 
     @parameterized.parameters(("reset", "numpy"), ("step", "numpy"), ("step", "graph"))
     def test_error_names_the_environment_and_the_batch_goes_on(self, fault, actor):
-        env = self.make(fault)
+        env = self.reuse(fault)
         with self.assertRaisesRegex(
             batch_env.WorkerError, rf"(?s)no such level.*environment 2 in {fault}.*envs.py"
         ) as caught:
@@ -203,7 +211,7 @@ class WorkersTest(parameterized.TestCase):
     )
     def test_bad_value_names_the_environment_and_the_field(self, fault, actor, message):
         with self.assertRaisesRegex(ValueError, message):
-            self.collect(self.make(fault), actor=actor, keep_infos=True)
+            self.collect(self.reuse(fault), actor=actor, keep_infos=True)
 
     def test_unguarded_script_with_its_own_class_and_id(self):
         script = self.start_script("""
@@ -246,7 +254,7 @@ class WorkersTest(parameterized.TestCase):
     @parameterized.parameters(("two_arguments", "lava at 7"), ("unpicklable_error", "holds a lock"))
     def test_awkward_exception_keeps_its_message(self, fault, message):
         with self.assertRaisesRegex(batch_env.WorkerError, f"(?s){message}.*environment 2.*Trace"):
-            self.collect(self.make(fault))
+            self.collect(self.reuse(fault))
 
     def test_answer_larger_than_the_shared_memory_arrives_whole(self):
         (answer,) = self.make().env_method("evaluate", lambda: np.arange(5_000_000), indices=0)
