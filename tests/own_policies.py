@@ -28,7 +28,7 @@ class LayerNormMLP(policies.Policy):
 
     def get_dist(self, features):
         hidden = self.body(features)
-        return tfd.MultivariateNormalDiag(self.mean(hidden), self.spread(hidden) + 0.05)
+        return tfd.Independent(tfd.Normal(self.mean(hidden), self.spread(hidden) + 0.05), 1)
 
 
 class BetaHead(policies.Policy):

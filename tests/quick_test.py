@@ -10,7 +10,7 @@ import pytest
 from absl.testing import absltest
 
 CASES = """
-import subprocess, pytest, tensorflow as tf
+import pytest, tensorflow as tf
 
 def test_plain():
     tf.function(tf.abs)(1.0)

@@ -17,7 +17,7 @@ from rollgrad._core import global_random
 from rollgrad.learners import _minibatch_update
 from rollgrad.training import options
 from rollgrad.trajectory_collector import Collector
-from tests import envs, own_policies
+from tests import custom_policies, envs, own_policies
 from tests.training.trainer_test import PaysForOne
 from tests.trajectory_collector.segments_test import wandering
 
@@ -212,10 +212,11 @@ class TRPOTest(parameterized.TestCase):
         self.assertLess(min(shares), 1)
         self.assertGreater(task.expected_return(policy), start + 4)
 
-    @parameterized.parameters("beta", "mixture", "two_layer_lstm")
+    @parameterized.parameters("beta", "mixture", "recurrent")
     @pytest.mark.slow
     def test_the_compiled_fisher_product_is_the_curvature_of_the_divergence(self, name):
-        policy, env_kwargs = own_policies.make(name)
+        recurrent = custom_policies.RunningSum(), {}
+        policy, env_kwargs = recurrent if name == "recurrent" else own_policies.make(name)
         collector = Collector(
             batch_env.make_batch_env(envs.AnySpaces, 3, env_kwargs=env_kwargs), policy, seed=0
         )

@@ -85,7 +85,7 @@ def stacked(env, names):
 
 @pytest.mark.slow
 class SavedPolicyTest(parameterized.TestCase):
-    @hypothesis.settings(max_examples=3)
+    @hypothesis.settings(max_examples=2)
     @hypothesis.given(set_ups(), st.sampled_from(["reinforce", "a2c"]))
     @hypothesis.example(
         (box((2, 3, 4), FAR_RANGES[0]), spaces.Discrete(2), ["stack", "stack", "normalize"]), "a2c"

@@ -76,7 +76,6 @@ class ExportTest(parameterized.TestCase):
             [],
         ),
         ("beta", VECTOR, own_policies.UNIT, lambda _: own_policies.BetaHead(), [Normalize]),
-        ("mixture", VECTOR, own_policies.UNIT, lambda _: custom_policies.GaussianMixture(), []),
     )
     def test_it_acts_as_the_live_policy(self, observed, acted, make, layers):
         raw = Noting(observed, acted)

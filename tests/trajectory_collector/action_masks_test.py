@@ -20,7 +20,9 @@ class ActionMasksTest(parameterized.TestCase):
         np.testing.assert_allclose(result.log_probs[1:], 0, atol=1e-6)  # There was no choice.
         return result
 
-    @parameterized.product(where=PLACES, backend=("serial", "process"))
+    @parameterized.parameters(
+        *((where, "serial") for where in PLACES), ("step_info", "process"), ("method", "process")
+    )
     def test_they_are_obeyed_under_wrappers_that_change_the_observation(self, where, backend):
         with batch_env.make_batch_env(
             envs.OneAllowed,

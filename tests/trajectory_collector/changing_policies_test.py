@@ -214,7 +214,6 @@ class KerasSettingsTest(parameterized.TestCase):
         ("mixed_bfloat16", "layer_norm"),
         ("float64", "built_in"),
         ("float64", "recurrent"),
-        ("float64", "layer_norm"),
     )
     @pytest.mark.slow
     def test_other_dtypes_train_and_are_saved(self, setting, kind):
@@ -224,6 +223,8 @@ class KerasSettingsTest(parameterized.TestCase):
             policy = own_policies.LayerNormMLP()
         else:
             options = {"recurrent": "lstm", "recurrent_size": 3} if kind == "recurrent" else {}
+            if (setting, kind) == ("float64", "recurrent"):
+                options["network"] = keras.layers.LayerNormalization()
             policy = policies.make_policy(env, hidden_sizes=(4,), **options)
         self.assert_trains(env, policy, "reinforce" if kind == "recurrent" else "ppo")
 

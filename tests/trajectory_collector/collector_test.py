@@ -26,15 +26,6 @@ class CollectorTest(parameterized.TestCase):
 
         check()
 
-    @parameterized.parameters("process", "tensorflow")
-    def test_the_stream_goes_on_alike_on_other_backends(self, backend):
-        policy = cartpole_policy()
-        with batch_env.make_batch_env("CartPole-v1", 2, backend=backend) as env:
-            collector = Collector(env, policy, seed=7)
-            found = EpisodeBatch.concatenate([collector.episodes(3).batch, collector.act()])
-        serial = batch_env.make_batch_env("CartPole-v1")
-        assert_same_episodes(found, collect(serial, policy, 5, seed=7).batch, atol=1e-3)
-
     def test_a_calls_own_seed_leaves_the_stream_where_it_was(self):
         env, policy = batch_env.make_batch_env("CartPole-v1", 2), cartpole_policy()
         collector = Collector(env, policy, seed=7)

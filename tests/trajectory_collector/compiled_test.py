@@ -136,7 +136,7 @@ class GradientTest(CompiledCase):
             np.random.default_rng(0).normal(0, 0.5, policy.count_params()),
         )
 
-        @tf.function
+        @tf.function(autograph=False)
         def step(seed):
             with tf.GradientTape() as tape:
                 result = collect(env, policy, 11, seed=seed, actor=actor)

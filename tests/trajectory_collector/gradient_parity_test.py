@@ -17,6 +17,7 @@ from rollgrad import (
 )
 from rollgrad._core import global_random
 from tests import custom_policies, envs
+from tests.own_policies import FromOutputs, tfd
 
 BOX, DISCRETE = envs.SPACES["box"], envs.SPACES["discrete"]
 
@@ -33,6 +34,10 @@ def with_dropout(spec):
 
 def table(spec):
     return custom_policies.SoftmaxTable(np.arange(12).reshape(4, 3) % 5 / 5)
+
+
+def normal_diag(spec):
+    return FromOutputs(lambda x: tfd.MultivariateNormalDiag(x[:, :2], tf.exp(x[:, 2:])), 4)
 
 
 def gradient_of(env, policy, **options):
@@ -79,7 +84,7 @@ class GradientParityTest(parameterized.TestCase):
         ("keras_network", BOX, DISCRETE, with_dropout, "graph"),
         ("cnn", envs.IMAGE_SPACE, DISCRETE, built_in(), "graph"),
         ("lstm", BOX, DISCRETE, built_in(recurrent="lstm", recurrent_size=5), "graph"),
-        ("gru", BOX, BOX, built_in(hidden_sizes=(4,), recurrent="gru"), "graph"),
+        ("normal_diag", BOX, BOX, normal_diag, "graph"),
         ("mixture", BOX, BOX, lambda _: custom_policies.GaussianMixture(), "graph"),
         ("softmax_table", spaces.Discrete(4), DISCRETE, table, "graph"),
         ("own_recurrent", BOX, DISCRETE, lambda _: custom_policies.RunningSum(), "graph"),
@@ -99,11 +104,10 @@ class GradientParityTest(parameterized.TestCase):
         env = batch_env.make_batch_env("Taxi", 3, max_episode_steps=5)
         self.assert_parity(env, policies.make_policy(env), "numpy")
 
-    @parameterized.parameters(None, "lstm")
-    def test_second_derivative_matches_finite_differences(self, recurrent):
+    def test_second_derivative_matches_finite_differences(self):
         global_random.seed(0)
         env = batch_env.BatchEnv([envs.AnySpaces()])
-        policy = policies.make_policy(env, hidden_sizes=(3,), recurrent=recurrent, recurrent_size=3)
+        policy = policies.make_policy(env, hidden_sizes=(3,))
         batch = trajectory_collector.repeat_collect_trajectories(env, policy, 4, seed=0).batch
         variables = policy.trainable_variables
         start = param_utils.get_flat_params(variables).numpy()

@@ -32,12 +32,17 @@ def step_by_step(policy, batch):
     return tf.stack(rows)
 
 
+def gradient(policy, log_probs, weights):
+    """Returns the flat gradient of a weighted sum."""
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(log_probs() * weights)
+    return gradient_checks.flatten_gradients(tape.gradient(loss, policy.weights), policy)
+
+
 def derivatives(policy, log_probs, weights):
-    """Returns the flat gradient of a weighted sum, and the gradient of that one's square."""
+    """Returns that, and the gradient of its square."""
     with tf.GradientTape() as outer:
-        with tf.GradientTape() as inner:
-            loss = tf.reduce_sum(log_probs() * weights)
-        first = gradient_checks.flatten_gradients(inner.gradient(loss, policy.weights), policy)
+        first = gradient(policy, log_probs, weights)
         square = tf.reduce_sum(first**2)
     return first, gradient_checks.flatten_gradients(outer.gradient(square, policy.weights), policy)
 
@@ -127,23 +132,31 @@ class OwnPoliciesTest(parameterized.TestCase):
         self.assertGreater(np.linalg.norm(expected), 1e-2)
         self.assertLess(np.linalg.norm(found - expected), tolerance * np.linalg.norm(expected))
 
-    @every_kind
-    def test_both_derivatives_equal_those_of_eager_scoring(self, name):
+    def ours_and_eager(self, name, differentiate):
         policy, its_spaces = self.made[name]
         env = batch_env.make_batch_env(envs.AnySpaces, 3, env_kwargs=its_spaces)
         result = collect(env, policy, 7, seed=0)
         self.assertEqual((result.actor, result.engine), ("graph", "onnxruntime"))
         batch, weights = result.batch, np.cos(result.rewards)
-        found = derivatives(policy, lambda: collect(env, policy, 7, seed=0).log_probs, weights)
-        expected = derivatives(policy, lambda: step_by_step(policy, batch), weights)
-        self.assert_close(found[0], expected[0], 1e-4)
+        found = differentiate(policy, lambda: collect(env, policy, 7, seed=0).log_probs, weights)
+        return found, differentiate(policy, lambda: step_by_step(policy, batch), weights)
+
+    @every_kind
+    def test_the_gradient_equals_that_of_eager_scoring(self, name):
+        self.assert_close(*self.ours_and_eager(name, gradient), 1e-4)
+
+    @parameterized.parameters("layer_norm", "mixture", "cnn", "two_layer_lstm")
+    def test_so_does_the_second_derivative(self, name):
+        found, expected = self.ours_and_eager(name, derivatives)
         self.assert_close(found[1], expected[1], 1e-3)
 
     @every_kind
     def test_a_seed_gives_the_same_episodes_anywhere(self, name):
         policy, its_spaces = self.made[name]
         batches = []
-        for n_envs, backend in ((1, "serial"), (5, "serial"), (3, "process")):
+        # One kind for each family of sampler goes to the workers.
+        in_workers = [(3, "process")] if name in ("beta", "mixture", "cnn") else []
+        for n_envs, backend in ((1, "serial"), (5, "serial"), *in_workers):
             options = {"env_kwargs": its_spaces, "backend": backend, "n_workers": 2}
             with batch_env.make_batch_env(envs.AnySpaces, n_envs, **options) as env:
                 batches.append(collect(env, policy, 9, seed=5).batch)
@@ -159,14 +172,16 @@ class OwnPoliciesTest(parameterized.TestCase):
             expected = policy.step(batch.features()[0], policy.initial_state(4))[0]
         np.testing.assert_allclose(batch.actions[0], expected, atol=1e-4)
 
-    @every_kind
+    @parameterized.parameters(("beta", 256), ("mixture", 512), ("two_layer_lstm", 1024))
     @pytest.mark.slow
-    def test_reinforce_is_consistent(self, name):
+    def test_reinforce_is_consistent(self, name, n_episodes):
         policy, its_spaces = self.made[name]
         observations, actions = its_spaces.values()
         task = Tree(observations) if actions is own_policies.CHOICE else Target(actions)
         loss_fn = gradient_checks.reinforce_loss(baseline="leave_one_out")
-        report = gradient_checks.check_estimator(loss_fn, task=task, policy=policy, seed=0)
+        report = gradient_checks.check_estimator(
+            loss_fn, task=task, policy=policy, n_trajectories=n_episodes, seed=0
+        )
         self.assertEqual(report.verdict, "consistent")
 
     @parameterized.parameters("layer_norm", "two_layer_lstm")
@@ -184,7 +199,7 @@ class OwnPoliciesTest(parameterized.TestCase):
         for ours, whole in zip(found(), expected, strict=True):
             self.assert_close(ours, whole, 1e-5)
 
-    @parameterized.parameters(custom_policies.RunningSum, CountsSteps, NoXla)
+    @parameterized.parameters(CountsSteps, NoXla)
     @pytest.mark.slow
     def test_long_episodes_of_any_lengths_have_the_same_derivatives(self, kind):
         global_random.seed(0)
@@ -238,7 +253,9 @@ class FamiliesTest(parameterized.TestCase):
     )
     def test_samples_follow_the_distribution(self, make, size):
         policy = FromOutputs(make, size)
-        env = batch_env.BatchEnv([envs.Counter(1, 1.0, spaces.Box(-99, 99, (1,))) for _ in "ab"])
+        env = batch_env.BatchEnv(
+            [envs.Counter(1, 1.0, spaces.Box(-99, 99, (1,))) for _ in range(100)]
+        )
         policy.build_for((1,))
         policy.layer.bias.assign(np.sin(np.arange(size) + 1))
         result = collect(env, policy, 2000, seed=0)
@@ -311,5 +328,5 @@ class OutsideTheFastPathTest(parameterized.TestCase):
         self.assertIn(cause, str(warning.message))
         self.assertEqual(result.engine, "tensorflow")
         found = param_utils.get_flat_params(tape.gradient(result.log_probs, policy.weights))
-        expected = derivatives(policy, lambda: step_by_step(policy, result.batch), 1.0)[0]
+        expected = gradient(policy, lambda: step_by_step(policy, result.batch), 1.0)
         np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)

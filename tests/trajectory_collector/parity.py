@@ -43,7 +43,7 @@ CASES = [
     serial      onnxruntime  parent   segments  recurrent  wrapped  reals
     serial      tensorflow   parent   episodes  recurrent  wrapped  reals
     process     numpy        workers  segments  dense      wrapped  reals
-    process     onnxruntime  workers  episodes  recurrent  bare     choices
+    process     onnxruntime  workers  episodes  recurrent  wrapped  reals
     process     tensorflow   parent   segments  dense      bare     choices
     ray         numpy        parent   episodes  dense      wrapped  reals
     ray         onnxruntime  workers  segments  recurrent  bare     choices

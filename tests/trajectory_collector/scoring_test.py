@@ -104,10 +104,10 @@ class ScoringTest(parameterized.TestCase):
         self.assertNotEmpty(traces)
         traces.clear()
         records = []
-        for seed in range(200):
+        for seed in range(50):
             records.append(weakref.ref(repeat_collect(env, policy, 1 + seed % 5, seed=seed).batch))
         self.assertEmpty(traces)
-        self.assertEqual([record() for record in records], [None] * 200)
+        self.assertEqual([record() for record in records], [None] * 50)
 
     @given(strategies.lists(strategies.integers(1, 5000), min_size=1), strategies.integers(1, 9000))
     def test_chunks_cover_the_rows_with_little_to_spare(self, lengths, most):

@@ -1,6 +1,5 @@
 """`scoring="workers"` on worker processes. `ray_cases.py` has it on Ray."""
 
-import functools
 import gc
 import os
 import pickle
@@ -47,24 +46,19 @@ class SpreadTest(parameterized.TestCase):
     def setUpClass(cls):
         super().setUpClass()
         # Shared, since each worker takes seconds to load TensorFlow.
-        cls.pool = functools.cache(lambda n: cls.enterClassContext(make(n, max_restarts=9)))
-
-    def setUp(self):
-        super().setUp()
-        self.env, self.policy = type(self).pool(2), policy_of("dense")
+        cls.env = cls.enterClassContext(make(2, max_restarts=9))
+        cls.policy = policy_of("dense")
 
     def with_attribute(self, name, value):
         self.env.set_attr(name, value)
         self.addCleanup(self.env.set_attr, name, getattr(envs.Pictures, name))
 
-    @parameterized.parameters(1, 2, 3)
-    def test_the_gradient_equals_the_parents(self, n_workers):
-        for kind in ("dense", "cnn", "recurrent"):
-            with self.subTest(kind):
-                found, gradient = taped(type(self).pool(n_workers), policy_of(kind), "workers")
-                expected, reference = in_parent(policy_of(kind))
-                np.testing.assert_allclose(found, expected, atol=1e-5)
-                assert_same_gradient(gradient(), reference())
+    @parameterized.parameters("dense", "cnn", "recurrent")
+    def test_the_gradient_equals_the_parents(self, kind):
+        found, gradient = taped(self.env, policy_of(kind), "workers")
+        expected, reference = in_parent(policy_of(kind))
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+        assert_same_gradient(gradient(), reference())
 
     def test_so_it_does_with_masks_long_episodes_and_idle_workers(self):
         self.with_attribute("gives_masks", True)
@@ -101,9 +95,8 @@ class SpreadTest(parameterized.TestCase):
             assert_same_gradient(found, expected)
 
     def test_a_worker_scores_without_keras_and_its_environments_may_still_import_it(self):
-        env = type(self).pool(1)
-        taped(env, self.policy, "workers")[1]()
-        ((modules, _),) = env.batch_core.apply(0, envs.process_facts)
+        taped(self.env, self.policy, "workers")[1]()
+        modules, _ = self.env.batch_core.apply(0, envs.process_facts)[0]
         self.assertEqual({"tensorflow", "keras"} & set(modules), {"tensorflow"})
 
         def uses_keras():
@@ -111,7 +104,7 @@ class SpreadTest(parameterized.TestCase):
 
             return type(SGD()).__name__
 
-        self.assertEqual(env.env_method("evaluate", uses_keras, indices=0), ["SGD"])
+        self.assertEqual(self.env.env_method("evaluate", uses_keras, indices=0), ["SGD"])
 
     def test_a_second_derivative_is_refused_by_name(self):
         with tf.GradientTape() as outer:

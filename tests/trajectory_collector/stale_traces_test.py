@@ -223,12 +223,13 @@ class ActingTest(parameterized.TestCase):
             returns = evaluation.evaluate_policy(policy, task, 3).returns
         np.testing.assert_array_equal(np.diff(returns), [1, 1])
 
-    @parameterized.parameters("parent", "workers")
+    @parameterized.parameters(("parent", 2), ("workers", 1))
     @pytest.mark.slow
-    def test_rows_that_workers_visited_count(self, scoring):
+    def test_rows_that_workers_visited_count(self, scoring, n_workers):
         config = Config(at=0.0)
         policy = normal(lambda w, x: w + 50 * tf.cast(x == config.at, tf.float32))
-        with batch_env.make_batch_env(lambda: Pay(10), 2, backend="process") as env:
+        options = {"env_kwargs": {"length": 10}, "n_workers": n_workers}
+        with batch_env.make_batch_env(Pay, 2, backend="process", **options) as env:
             collector = Collector(env, policy, seed=0, scoring=scoring)
             for config.at in (8.0, 7.0):
                 result = collector.episodes()
