@@ -42,7 +42,9 @@ class Recurrent(policies.Policy):
 def policy_of(kind):
     """They are shared, so that each is traced once."""
     global_random.seed(0)
-    return {"dense": Dense, "cnn": own_policies.CNN, "recurrent": Recurrent}[kind]()
+    policy = {"dense": Dense, "cnn": own_policies.CNN, "recurrent": Recurrent}[kind]()
+    policy.build_for(envs.IMAGE_SPACE.shape)
+    return policy
 
 
 def loss_of(result, entropy_weight=0.3):
