@@ -87,6 +87,7 @@ class BuiltInTest(parameterized.TestCase):
         np.testing.assert_allclose(steps, [paid, paid - 0.25 * (2 * paid - 1)], rtol=1e-5)
         self.assertBetween(learner.value_network.bias.numpy()[0], 0.26, paid)
 
+    @pytest.mark.slow
     def test_at_a_lambda_of_0_reinforce_credits_an_action_with_its_own_reward_alone(self):
         env = batch_env.make_batch_env(PaysForOne, 8, env_kwargs={"length": 3})
         policy = policies.make_policy(env)
@@ -138,6 +139,7 @@ class PPOTest(parameterized.TestCase):
             learner.update(batch, context())
 
     @parameterized.parameters(2**26, 0)
+    @pytest.mark.slow
     def test_target_kl_ends_the_passes_without_the_step_that_found_it(self, most_bytes):
         self.enter_context(mock.patch.object(_minibatch_update, "_MOST_BYTES_COPIED", most_bytes))
         policy, batch = bandit()
@@ -147,6 +149,7 @@ class PPOTest(parameterized.TestCase):
         self.assertEqual((n_updates, int(learner.optimizer.iterations)), (3, 3))
 
     @parameterized.parameters("traced", "in NumPy")
+    @pytest.mark.slow
     def test_an_extra_loss_trains_and_follows_the_python_values_that_it_reads(self, kind):
         (policy, batch), pull = bandit(), [3.0]
 
@@ -190,6 +193,7 @@ class TRPOTest(parameterized.TestCase):
         # At equal logits, a gap of g has a divergence of g**2 / 8, to second order.
         np.testing.assert_allclose(policy.output_layer.bias, [-0.2, 0.2], rtol=1e-4)
 
+    @pytest.mark.slow
     def test_each_step_keeps_within_its_bound_and_the_exact_return_rises(self):
         task = gradient_checks.delayed_reward_mdp()
         policy, max_kl = task.make_policy(), 0.2
@@ -240,6 +244,7 @@ class PaysForItsFirstSight(envs.Cue):
 
 
 class PartsTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_a_recurrent_critic_values_a_fragment_as_inside_its_episode(self):
         env = wandering(2, (5, 7))
         policy = policies.make_policy(env, recurrent="gru", recurrent_size=2)
@@ -310,6 +315,7 @@ class PartsTest(parameterized.TestCase):
         np.testing.assert_allclose(batch.pad(found), expected, atol=1e-5)
 
     @parameterized.parameters(None, "gru")
+    @pytest.mark.slow
     def test_each_pass_holds_each_step_once_and_scores_it_as_it_was_taken(self, recurrent):
         env = wandering(3, action_space=gym.spaces.Discrete(3))
         policy = policies.make_policy(env, recurrent=recurrent, recurrent_size=2)

@@ -112,6 +112,7 @@ class SettingsTest(Stepping):
         np.testing.assert_allclose(self.policy.w, [-11])
 
     @parameterized.parameters("step", "minibatches")
+    @pytest.mark.slow
     def test_a_changed_setting_counts(self, way):
         optimizer = optimizers.SGD(optimizers.schedules.ExponentialDecay(1.0, 1, 1.0))
         step = self.stepper(optimizer, way)
@@ -142,12 +143,12 @@ class SettingsTest(Stepping):
         np.testing.assert_allclose([policy.w[0], policy.unread], [-0.1, 0.9], rtol=1e-6)
 
 
+@pytest.mark.slow
 class LearnersTest(Stepping):
     @parameterized.parameters(
         lambda: optimizers.Adam(lambda: 0.1),
         *needing_keras_groups(lambda: in_groups(optimizers.SGD(0.1))),
     )
-    @pytest.mark.slow
     def test_ppo_takes_a_rate_that_is_no_variable(self, make):
         options = {"optimizer": make(), "value_network": no_values(), "epochs": 1}
         result = training.train(
@@ -162,7 +163,6 @@ class LearnersTest(Stepping):
         self.assertGreater(float(self.policy.w[0]), 0.04)
 
     @parameterized.parameters((0.0, 10, 0.0), (0.05, 10, 0.05), (0.05, 0, 0.05))
-    @pytest.mark.slow
     def test_trpo_keeps_a_weight_within_its_constraint(self, most, line_search_steps, expected):
         policy = plain(constraint=lambda w: tf.minimum(w, most))
         batch = Collector(pay(n_slots=8), policy, seed=0).act(64)
@@ -170,7 +170,6 @@ class LearnersTest(Stepping):
         metrics = learners.TRPO(policy, epochs=1, **options).update(batch, context())
         np.testing.assert_allclose([policy.w[0], metrics["kl"]], [expected, expected**2 / 2], 1e-4)
 
-    @pytest.mark.slow
     def test_random_draws_in_many_minibatches_follow_the_seed(self):
         batch, found = Collector(pay(50, n_slots=2), self.policy, seed=0).segments(16).batch, []
         for _ in range(2):
@@ -184,6 +183,7 @@ class LearnersTest(Stepping):
         self.assertEqual(*found)
 
 
+@pytest.mark.slow
 class LateVariablesTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -210,7 +210,6 @@ class LateVariablesTest(parameterized.TestCase):
         )
         np.testing.assert_allclose(policy.mean, [0.1], rtol=1e-4)
 
-    @pytest.mark.slow
     def test_a_run_with_such_a_learner_resumes_exactly(self):
         class Early:
             def __init__(self, policy):

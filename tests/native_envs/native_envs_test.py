@@ -4,6 +4,7 @@ import itertools
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -119,6 +120,7 @@ class NativeEnvsTest(parameterized.TestCase):
 
         np.testing.assert_array_equal(make(Upright, 2).reset(seed=0), [[1, 0, 0]] * 2)
 
+    @pytest.mark.slow
     def test_xla_clips_actions_and_gives_the_gradient_of_taping_on_gymnasium(self):
         global_random.seed(0)
         env = make("Pendulum-v1")
@@ -132,6 +134,7 @@ class NativeEnvsTest(parameterized.TestCase):
         found, expected = map(param_utils.get_flat_params, (found, expected))
         self.assertLess(np.linalg.norm(found - expected), 1e-4 * np.linalg.norm(expected))
 
+    @pytest.mark.slow
     def test_random_endless_environment_gives_the_same_episodes_compiled_or_not(self):
         env = make(RandomWalk, 9)
         policy = policies.make_policy(env, layer_arguments={"kernel_initializer": "zeros"})
@@ -142,6 +145,7 @@ class NativeEnvsTest(parameterized.TestCase):
         self.assertGreater(compiled.lengths.max(), 256)
         assert_same_episodes(compiled, stepped)
 
+    @pytest.mark.slow
     def test_wrappers_are_compiled_too_and_learn_the_same(self):
         def around(backend):
             env = batch_env.make_batch_env("CartPole-v1", 3, backend=backend)
@@ -162,6 +166,7 @@ class NativeEnvsTest(parameterized.TestCase):
         assert_same_episodes(ours.act(5), theirs.act(5), atol=1e-4)
         fragments.assert_close(compiled.env.get_state(), stepped.env.get_state(), atol=1e-5)
 
+    @pytest.mark.slow
     def test_a_subclass_with_a_stage_of_its_own_is_not_compiled_as_its_parent(self):
         class Halved(wrappers.ScaleReward):
             def stage_factory(self):
@@ -170,6 +175,7 @@ class NativeEnvsTest(parameterized.TestCase):
         env = Halved(make("CartPole-v1"), 2.0)
         self.assertEqual(collect(env, policies.make_policy(env), 1, max_steps=2).actor, "numpy")
 
+    @pytest.mark.slow
     def test_compiled_segments_carry_the_environments_noise_on(self):
         env = make(RandomWalk, 2, env_kwargs={"chance_to_move": 0.1})
         policy = policies.make_policy(env, layer_arguments={"kernel_initializer": "zeros"})
@@ -198,6 +204,7 @@ class NativeEnvsTest(parameterized.TestCase):
         with self.assertRaisesRegex(AttributeError, "torque_noise_max"):
             make("Acrobot-v1", 1).set_attr("torque_noise_max", 0.5)
 
+    @pytest.mark.slow
     def test_set_attr_reaches_compiled_dynamics(self):
         env = make(RandomWalk)
         policy = policies.make_policy(env)
@@ -205,6 +212,7 @@ class NativeEnvsTest(parameterized.TestCase):
             env.set_attr("pay", pay)
             self.assertEqual(np.abs(collect(env, policy, 3, max_steps=2).rewards).max(), pay)
 
+    @pytest.mark.slow
     def test_nan_is_named_on_the_compiled_path_too(self):
         env = make(RandomWalk, env_kwargs={"pay": np.nan})
         policy = policies.make_policy(env)
@@ -217,6 +225,7 @@ class NativeEnvsTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "logits came out as NaN"):
             collect(env, policy, 3, max_steps=2)
 
+    @pytest.mark.slow
     def test_compilations_are_bounded(self):
         traces = []
 
@@ -265,6 +274,7 @@ class NativeTable(native_envs.NativeEnv):
 
 
 class ExactGradientTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_xla_actor_agrees_with_the_exact_gradient(self):
         task = gradient_checks.delayed_reward_mdp()
         loss_fn = gradient_checks.reinforce_loss(0.9, baseline="leave_one_out", time_discount=0.9)

@@ -189,6 +189,7 @@ class DefaultsTest(parameterized.TestCase):
         np.testing.assert_allclose(first(frames), expected, rtol=1e-5)
 
     @parameterized.parameters((30, 1000), (-1000, -30), (30, np.inf), (30, 3e38), (0, 50))
+    @pytest.mark.slow
     def test_actions_start_inside_their_bounds(self, low, high):
         part = spaces.Box(low, high, (1,))
         for space in (part, spaces.Tuple([spaces.Discrete(2), part])):
@@ -199,6 +200,7 @@ class DefaultsTest(parameterized.TestCase):
             self.assertGreater(np.mean((low < actions[-1]) & (actions[-1] < high)), 0.9)
             self.assertBetween(actions[-1].std(), 0.8, 1.2)
 
+    @pytest.mark.slow
     def test_other_policies_and_datasets_take_keys_that_are_not_text(self):
         class Own(tf.Module):
             def get_dist(self, features):

@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 
@@ -21,6 +22,7 @@ class CapabilitiesTest(parameterized.TestCase):
         )
 
     @parameterized.parameters((True, 0), (False, 3))
+    @pytest.mark.slow
     def test_a_policy_that_declares_itself_pure_is_not_run_eagerly_again(
         self, is_pure, n_eager_calls
     ):

@@ -180,6 +180,7 @@ class MaskedCallablesTest(parameterized.TestCase):
         policy = Own(lambda w, x: tfd.Categorical(w + 0 * x), logits)
         return lambda x: policy(x)
 
+    @pytest.mark.slow
     def test_a_forbidden_choice_never_reaches_the_environment(self):
         one, policy, taken = Pay(100, TWO, [True, False]), self.callable_with((0.0, 0.0)), []
         env = batch_env.BatchEnv([one])
@@ -211,6 +212,7 @@ class ActingAgreesWithScoringTest(Quiet):
         ("vector", lambda x: tfd.VectorDeterministic(tf.tanh(x))),
         ("bent", lambda x: tfb.Tanh()(tfd.Independent(tfd.Deterministic(x), 1))),
     )
+    @pytest.mark.slow
     def test_a_point_has_probability_1(self, make):
         policy = Own(lambda w, x: make(w + 0.3 * x))
         result = Collector(pay(10), policy, seed=0).episodes()

@@ -4,6 +4,7 @@ import functools
 
 import numpy as np
 import onnxruntime
+import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, training, trajectory_collector, wrappers
@@ -77,6 +78,7 @@ class ExportTest(parameterized.TestCase):
         ),
         ("beta", VECTOR, own_policies.UNIT, lambda _: own_policies.BetaHead(), [Normalize]),
     )
+    @pytest.mark.slow
     def test_it_acts_as_the_live_policy(self, observed, acted, make, layers):
         raw = Noting(observed, acted)
         env = functools.reduce(lambda inner, wrap: wrap(inner), layers, batch_env.BatchEnv([raw]))
@@ -100,6 +102,7 @@ class ExportTest(parameterized.TestCase):
             given = {"action_mask": raw.mask[None] > 0} if where == "info" else {}
             self.assertEqual(next(replay(self.path, [observation], **given)), [raw.mask.argmax()])
 
+    @pytest.mark.slow
     def test_what_cannot_go_into_the_file_is_named(self):
         env = batch_env.BatchEnv([envs.AnySpaces()])
         with self.assertRaisesRegex(ValueError, "Scaled.*graph_stage"):

@@ -2,6 +2,7 @@ import os
 
 import keras
 import numpy as np
+import pytest
 import scipy.stats
 import tensorflow as tf
 from absl.testing import parameterized
@@ -54,6 +55,7 @@ class PoliciesTest(parameterized.TestCase):
         expected = scipy.stats.norm.logpdf(np.arctanh(0.5)) - np.log(1.5)
         np.testing.assert_allclose(policy.log_prob(FEATURES[:1], [[3.0]]), [expected], rtol=1e-5)
 
+    @pytest.mark.slow
     def test_numpy_heads_sample_the_distributions_that_they_score(self):
         env = batch_env.BatchEnv([envs.Counter(100, action_space=envs.MIXED_SPACE)])
         logits = np.linspace(-1, 1, 14)
@@ -143,6 +145,7 @@ class PoliciesTest(parameterized.TestCase):
         ("nested", "nested", "nested", {"recurrent": "lstm", "recurrent_size": 2}),
         ("image", "image", "box", {"per_dimension_std": True, "init_std": 0.3}),
     )
+    @pytest.mark.slow
     def test_keras_file_keeps_the_policy(self, observations, actions, options):
         observation_space = envs.SPACES.get(observations, envs.IMAGE_SPACE)
         env = batch_env.BatchEnv([envs.AnySpaces(observation_space, envs.SPACES[actions])])
@@ -168,6 +171,7 @@ class PoliciesTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "initial_state"):
             policies.CategoricalPolicy(2, recurrent="gru")(FEATURES)
 
+    @pytest.mark.slow
     def test_reference_policies(self):
         env = batch_env.BatchEnv([envs.AnySpaces(action_space=envs.MIXED_SPACE)])
         zero = collect(env, policies.ZeroPolicy(env), 3)

@@ -4,6 +4,7 @@ import zipfile
 
 import keras
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, training, trajectory_collector, wrappers
@@ -23,6 +24,7 @@ class PolicyFilesTest(parameterized.TestCase):
         ("nested", envs.MIXED_SPACE, {}, "numpy"),
         ("recurrent", envs.SPACES["box"], {"recurrent": "gru", "recurrent_size": 3}, "graph"),
     )
+    @pytest.mark.slow
     def test_the_saved_policy_acts_on_raw_observations_as_it_did_on_normalised_ones(
         self, space, options, actor
     ):

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from hypothesis import given
@@ -31,6 +32,7 @@ class ImportanceWeightsTest(parameterized.TestCase):
 
 class VTraceTest(parameterized.TestCase):
     @given(st.integers(0, 2**32), st.integers(1, 9), st.sampled_from([0.5, 1.0, np.inf]))
+    @pytest.mark.slow
     def test_it_follows_the_papers_recursion(self, seed, n_steps, max_ratio):
         generator = np.random.default_rng(seed)
         rewards, values, log_ratios = generator.normal(size=(3, n_steps, 3))

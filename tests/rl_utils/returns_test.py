@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from hypothesis import given, strategies
@@ -34,6 +35,7 @@ class ReturnsTest(parameterized.TestCase):
     @given(
         strategies.lists(strategies.integers(1, 20), min_size=1, max_size=4), fractions, fractions
     )
+    @pytest.mark.slow
     def test_returns_and_advantages_equal_their_definitions(self, lengths, discount, gae_lambda):
         masks = np.arange(max(lengths))[:, None] < lengths
         rewards, values = np.where(
@@ -98,6 +100,7 @@ class ReturnsTest(parameterized.TestCase):
             ),
         ),
     )
+    @pytest.mark.slow
     def test_padding_is_ignored_and_shapes_must_match(self, function):
         signature = [tf.TensorSpec((None, None))] * 2
         results = []

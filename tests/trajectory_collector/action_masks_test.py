@@ -4,6 +4,7 @@ import functools
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, evaluation, policies, wrappers
@@ -23,6 +24,7 @@ class ActionMasksTest(parameterized.TestCase):
     @parameterized.parameters(
         *((where, "serial") for where in PLACES), ("step_info", "process"), ("method", "process")
     )
+    @pytest.mark.slow
     def test_they_are_obeyed_under_wrappers_that_change_the_observation(self, where, backend):
         with batch_env.make_batch_env(
             envs.OneAllowed,
@@ -46,6 +48,7 @@ class ActionMasksTest(parameterized.TestCase):
         vector_env = gym.vector.SyncVectorEnv(factories, autoreset_mode=mode)
         self.assert_obeyed(batch_env.BatchEnv.from_vector_env(vector_env))
 
+    @pytest.mark.slow
     def test_the_method_is_reached_in_an_async_vector_environment(self):
         factories = [functools.partial(envs.OneAllowed, "method")] * 2
         vector_env = gym.vector.AsyncVectorEnv(factories, context="spawn")

@@ -41,6 +41,7 @@ def moved(policy):
 
 class OtherWeightsTest(parameterized.TestCase):
     @every_policy
+    @pytest.mark.slow
     def test_given_weights_act_score_and_get_the_gradient(self, make):
         env, policy = counters(length=6, n_slots=4), make()
         weights, copy = moved(policy)
@@ -70,6 +71,7 @@ class OtherWeightsTest(parameterized.TestCase):
             collect(counters(), policies.CategoricalPolicy(2), weights=weights)
 
     @parameterized.product(name=list(TWO_CHOICES), scope_is_first=(False, True))
+    @pytest.mark.slow
     def test_a_stateless_scope_holds_inside_and_not_outside(self, name, scope_is_first):
         policy = TWO_CHOICES[name]()
         batch = collect(counters(length=4), policies.CategoricalPolicy(2), seed=0).batch
@@ -82,6 +84,7 @@ class OtherWeightsTest(parameterized.TestCase):
             np.testing.assert_allclose(found, expected, rtol=1e-4)
 
     @every_policy
+    @pytest.mark.slow
     def test_the_gradient_is_taken_at_the_weights_that_scored(self, make):
         policy = make()
         _, copy = moved(policy)
@@ -99,6 +102,7 @@ class OtherWeightsTest(parameterized.TestCase):
 
 class ChangesTest(parameterized.TestCase):
     @parameterized.parameters("built_in", "own")
+    @pytest.mark.slow
     def test_lora_is_trained_copied_and_saved(self, name):
         env, policy = counters(length=5), TWO_CHOICES[name]()
         collect(env, policy)
@@ -117,11 +121,13 @@ class ChangesTest(parameterized.TestCase):
         self.assertLen(copy.trainable_variables, len(policy.trainable_variables))
         np.testing.assert_allclose(score(copy, result).log_probs, expected, rtol=1e-5)
 
+    @pytest.mark.slow
     def test_variables_that_are_added_in_a_run_are_an_error(self):
         with self.assertRaisesRegex(ValueError, "gained .*lora.* between calls"):
             callbacks = [lambda progress: progress.policy.output_layer.enable_lora(1)]
             train(counters(n_slots=2), iterations=2, callbacks=callbacks)
 
+    @pytest.mark.slow
     def test_a_quantised_policy_acts_with_its_own_mean(self):
         env = counters(spaces.Box(-999.0, 999.0, (1,)), length=2)
         policy = policies.make_policy(env, layer_arguments={"kernel_initializer": "ones"})
@@ -135,6 +141,7 @@ class ChangesTest(parameterized.TestCase):
                 evaluation.evaluate_policy(each, env, 1)
             np.testing.assert_allclose(env[0].actions[-1], -0.79, rtol=1e-2)
 
+    @pytest.mark.slow
     def test_a_value_that_a_function_closes_over_is_followed(self):
         held = {"logits": tf.Variable([0.0, 0.0]), "scale": 1.0}
         policy = types.SimpleNamespace(
@@ -159,6 +166,7 @@ class ChangesTest(parameterized.TestCase):
         self.assertIs(replaced.batch, result.batch)
 
 
+@pytest.mark.slow
 class NarrowAndSaturatedTest(parameterized.TestCase):
     @parameterized.parameters(
         (lambda: policies.NormalPolicyLearnedStd(1, 1e-8, constant(0.7)),),

@@ -1,6 +1,7 @@
 """What lasts between the calls of one `Collector`."""
 
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from hypothesis import given, strategies
@@ -14,6 +15,7 @@ collect = trajectory_collector.repeat_collect_trajectories
 
 
 class CollectorTest(parameterized.TestCase):
+    @pytest.mark.slow
     def test_calls_of_any_sizes_join_into_the_episodes_of_the_seed(self):
         env, policy = batch_env.make_batch_env("CartPole-v1", 3), cartpole_policy()
 
@@ -56,6 +58,7 @@ class CollectorTest(parameterized.TestCase):
             self.assertEqual(env.reward_statistics.count, count)
 
     @parameterized.parameters("serial", "tensorflow")
+    @pytest.mark.slow
     def test_a_record_without_observations_has_the_rest_and_cannot_be_scored(self, backend):
         env, policy = batch_env.make_batch_env("CartPole-v1", 2, backend=backend), cartpole_policy()
         lean, full = (

@@ -100,6 +100,7 @@ class CompiledCase(parameterized.TestCase):
         self.assertLess(np.linalg.norm(found - expected), 1e-4 * np.linalg.norm(expected))
 
 
+@pytest.mark.slow
 class GradientTest(CompiledCase):
     def test_the_whole_compiled_step_agrees_with_the_exact_gradient(self):
         task = gradient_checks.delayed_reward_mdp()
@@ -154,7 +155,6 @@ class GradientTest(CompiledCase):
         self.assert_same_gradient(found, tape.gradient(loss, policy.trainable_variables))
 
     @parameterized.parameters(own_policies.LayerNormMLP, LearnedStart)
-    @pytest.mark.slow
     def test_a_step_of_maml_is_differentiated_twice(self, make_policy):
         env, policy = make(Drift, 5), make_policy()
         Collector(env, policy)
@@ -208,6 +208,7 @@ class GradientTest(CompiledCase):
 
 
 class EpisodesTest(CompiledCase):
+    @pytest.mark.slow
     def test_they_are_gymnasiums_and_follow_the_seed_without_a_new_trace(self):
         env = make("CartPole-v1", 12, max_episode_steps=20)
         policy = policies.make_policy(env, layer_arguments={"kernel_initializer": "zeros"})
@@ -241,6 +242,7 @@ class EpisodesTest(CompiledCase):
             for name in ("observations", "actions", "rewards", "log_probs"):
                 self.assertFalse(first[name][length:, column].numpy().any())
 
+    @pytest.mark.slow
     def test_wrappers_are_read_and_learn_at_each_call(self):
         env = wrappers.Normalize(wrappers.ScaleReward(make(Drift, 6), 2.0), rewards=False)
         policy = policies.make_policy(env)
@@ -252,6 +254,7 @@ class EpisodesTest(CompiledCase):
         expected = (first.observations[0] - seen.mean(axis=0)) / seen.std(axis=0)
         np.testing.assert_allclose(run(SEED)["observations"][0], expected, atol=1e-4)
 
+    @pytest.mark.slow
     def test_under_xla_a_wrapper_must_not_learn(self):
         env = wrappers.Normalize(make(Drift))
         policy = policies.make_policy(env)
@@ -290,6 +293,7 @@ class MistakesTest(CompiledCase):
         )
         self.assert_refused("for ever", make(Drift), lambda c, _: c.episodes(), seed=seed)
 
+    @pytest.mark.slow
     def test_what_a_graph_cannot_do_is_named(self):
         class Tilted(native_envs.Pendulum):
             def reset(self, generator):
@@ -324,6 +328,7 @@ class MistakesTest(CompiledCase):
         optimizer.build(policy.trainable_variables)
         return step
 
+    @pytest.mark.slow
     def test_a_fault_stops_the_step_before_the_weights_change(self):
         env = make(Drift)
         env.set_attr("pay", pay := tf.Variable(np.nan))
@@ -343,6 +348,7 @@ class MistakesTest(CompiledCase):
         with self.assertWarnsRegex(UserWarning, "keeps the old pay"):
             env.set_attr("pay", 2.0)
 
+    @pytest.mark.slow
     def test_drift_raises_and_leaves_the_weights_as_they_were(self):
         policy = own_policies.FromOutputs(
             lambda x: tfd.Independent(tfd.Normal(x - 9 * tf.reduce_mean(x, axis=0), 1.0), 1), 2
@@ -355,6 +361,7 @@ class MistakesTest(CompiledCase):
         with self.assertRaisesRegex(tf.errors.InvalidArgumentError, "scores its actions otherwise"):
             env.close()
 
+    @pytest.mark.slow
     def test_under_xla_a_fault_moves_no_weight_and_raises_at_the_next_use_of_the_batch(self):
         env, policy = make(Drift), tiny.Own(lambda w, x: tfd.Normal(w + 0 * x[:, :2], 1.0))
         env.set_attr("pay", pay := tf.Variable(np.nan))

@@ -3,6 +3,7 @@
 import gymnasium as gym
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -105,6 +106,7 @@ class EpisodesTest(parameterized.TestCase):
         self.assertEqual(collect(BatchEnv([envs.Counter]), policy, 10**9).actor, "taped")
         self.assertEqual(seen, [0, 1, 2])
 
+    @pytest.mark.slow
     def test_refill_does_not_favour_short_episodes(self):
         wide, narrow = (batch_env.make_batch_env(envs.CoinLength, size) for size in (8, 1))
         batches = [repeat_collect(wide, COIN, 10, seed=seed).batch for seed in range(100)]
@@ -112,6 +114,7 @@ class EpisodesTest(parameterized.TestCase):
         # 1,000 episodes give a standard error of 0.14.
         self.assertAlmostEqual(np.mean([batch.lengths for batch in batches]), 5.5, delta=0.45)
 
+    @pytest.mark.slow
     def test_long_episodes_do_not_depend_on_the_batch_size(self):
         policy = policies.make_policy(envs.Counter(action_space=envs.MIXED_SPACE))
         make = lambda: envs.CoinLength((3, 150), envs.MIXED_SPACE)  # noqa: E731
@@ -134,6 +137,7 @@ class EpisodesTest(parameterized.TestCase):
         self.assertEqual(batch.rewards.ravel().tolist(), [1, 2])
 
     @parameterized.parameters(("graph", False), ("graph", True), ("taped", True), ("opaque", True))
+    @pytest.mark.slow
     def test_seed_decides_the_episodes_on_every_path(self, actor, is_custom):
         env = BatchEnv([envs.AnySpaces(action_space=envs.SPACES["box"]) for _ in range(3)])
         policy = custom_policies.GaussianMixture() if is_custom else policies.make_policy(env)
@@ -143,6 +147,7 @@ class EpisodesTest(parameterized.TestCase):
         assert_same_episodes(one, again, atol=0)
         self.assertFalse(np.isin(one.packed.actions, two.packed.actions).any())
 
+    @pytest.mark.slow
     def test_unseeded_calls_differ_and_repeat_after_set_random_seed(self):
         env = batch_env.make_batch_env(envs.CoinLength, 2)
         collect(env, COIN)
@@ -171,11 +176,13 @@ class EpisodesTest(parameterized.TestCase):
         unmasked = collect(env, policy, actor=actor, use_action_masks=False)
         np.testing.assert_allclose(unmasked.log_probs, -np.log(6), atol=1e-6)
 
+    @pytest.mark.slow
     def test_users_own_categorical_obeys_action_masks(self):
         env = batch_env.make_batch_env("Taxi", 2, max_episode_steps=20)
         batch = collect(env, custom_policies.SoftmaxTable(np.zeros((500, 6)))).batch
         self.assertTrue(batch.packed.action_masks[np.arange(40), batch.packed.actions].all())
 
+    @pytest.mark.slow
     def test_images_stay_bytes(self):
         env = BatchEnv([envs.AnySpaces(envs.IMAGE_SPACE)])
         batch = collect(env, policies.make_policy(env)).batch

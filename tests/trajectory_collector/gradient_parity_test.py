@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -50,6 +51,7 @@ def gradient_of(env, policy, **options):
     return result, tape.gradient(loss, policy.trainable_variables)
 
 
+@pytest.mark.slow
 class GradientParityTest(parameterized.TestCase):
     def assert_parity(self, env, policy, actor):
         fast, fast_gradients = gradient_of(env, policy)

@@ -139,6 +139,7 @@ class FamiliesTest(parameterized.TestCase):
             self.gradient(make)
 
     @parameterized.named_parameters(STILL.items())
+    @pytest.mark.slow
     def test_a_fixed_edge_is_not(self, make):
         self.assertIsNotNone(self.gradient(make))
 

@@ -117,6 +117,7 @@ class NoXla(custom_policies.RunningSum):
         return super().get_dist_and_state(same, state)
 
 
+@pytest.mark.slow
 class OwnPoliciesTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -173,7 +174,6 @@ class OwnPoliciesTest(parameterized.TestCase):
         np.testing.assert_allclose(batch.actions[0], expected, atol=1e-4)
 
     @parameterized.parameters(("beta", 256), ("mixture", 512), ("two_layer_lstm", 1024))
-    @pytest.mark.slow
     def test_reinforce_is_consistent(self, name, n_episodes):
         policy, its_spaces = self.made[name]
         observations, actions = its_spaces.values()
@@ -185,7 +185,6 @@ class OwnPoliciesTest(parameterized.TestCase):
         self.assertEqual(report.verdict, "consistent")
 
     @parameterized.parameters("layer_norm", "two_layer_lstm")
-    @pytest.mark.slow
     def test_chunks_change_no_derivative(self, name):
         policy, its_spaces = self.made[name]
         env = batch_env.make_batch_env(envs.AnySpaces, 3, env_kwargs=its_spaces)
@@ -200,7 +199,6 @@ class OwnPoliciesTest(parameterized.TestCase):
             self.assert_close(ours, whole, 1e-5)
 
     @parameterized.parameters(CountsSteps, NoXla)
-    @pytest.mark.slow
     def test_long_episodes_of_any_lengths_have_the_same_derivatives(self, kind):
         global_random.seed(0)
         lengths, policy = (3, 104, 1, 45), kind()
@@ -251,6 +249,7 @@ class FamiliesTest(parameterized.TestCase):
         ("normal_mixture", mixed(tfd.Normal), 6),
         ("beta_mixture", mixed(tfd.Beta), 6),
     )
+    @pytest.mark.slow
     def test_samples_follow_the_distribution(self, make, size):
         policy = FromOutputs(make, size)
         env = batch_env.BatchEnv(
@@ -276,6 +275,7 @@ class Tempered(tfd.Normal):
         return super()._log_prob(x) * self.temperature
 
 
+@pytest.mark.slow
 class HiddenInputsTest(parameterized.TestCase):
     def setUp(self):
         super().setUp()
@@ -316,6 +316,7 @@ class OutsideTheFastPathTest(parameterized.TestCase):
         ("bijector", bent(tfb.Softplus()), "softplus"),
         ("numpy", lambda x: tfd.Normal(x[:, :1], np.ones_like(x.numpy()[:, :1])), "traced"),
     )
+    @pytest.mark.slow
     def test_the_gradient_is_right_and_one_warning_names_the_cause(self, make, cause):
         global_random.seed(0)
         policy = FromOutputs(lambda x: tfd.Independent(make(x), 1), 2)

@@ -8,6 +8,7 @@ import threading
 
 import keras
 import numpy as np
+import pytest
 import threadpoolctl
 from absl.testing import parameterized
 
@@ -40,6 +41,7 @@ class GlobalGeneratorsTest(parameterized.TestCase):
     policy = policies.CategoricalPolicy(2, {"kernel_initializer": "zeros"})
 
     @parameterized.product(when=("constructor", "reset", "step"), by_hand=(False, True))
+    @pytest.mark.slow
     def test_no_environment_can_rewind_the_collector_but_the_user_can(self, when, by_hand):
         def actions():
             env = batch_env.make_batch_env(Rewinding, env_kwargs={"when": when})
@@ -59,6 +61,7 @@ class GlobalGeneratorsTest(parameterized.TestCase):
         batch_env.BatchEnv([Rewinding("reset")]).reset()
         self.assertEqual(random.random(), random.Random(42).random())
 
+    @pytest.mark.slow
     def test_a_configuration_repeats_on_workers_that_draw_from_the_global_generators(self):
         def observations():
             keras.utils.set_random_seed(0)
@@ -78,6 +81,7 @@ class GlobalGeneratorsTest(parameterized.TestCase):
 
 class ThreadsTest(parameterized.TestCase):
     @parameterized.parameters("serial", "process")
+    @pytest.mark.slow
     def test_threads_that_share_a_batch_each_get_their_seeds_episodes(self, backend):
         policy = contract.cartpole_policy()
         with (
@@ -115,6 +119,7 @@ class ThreadsTest(parameterized.TestCase):
             collect(env, lambda features: collect(env, inner, 1), 1)
 
 
+@pytest.mark.slow
 class ForksTest(parameterized.TestCase):
     def assert_refused_in_a_fork(self, function, cause):
         reading, writing = os.pipe()

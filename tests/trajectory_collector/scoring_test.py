@@ -6,6 +6,7 @@ import weakref
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from absl.testing import parameterized
 from gymnasium import spaces
@@ -33,6 +34,7 @@ def constant(values):
 
 class ScoringTest(parameterized.TestCase):
     @parameterized.parameters((0.5, -1.04394, 0.5, -0.75), (2.0, -2.91894, 2.0, 3.0))
+    @pytest.mark.slow
     def test_raw_sample_is_scored_as_a_constant(self, sample, log_prob, d_mean, d_log_std):
         policy = policies.NormalPolicyLearnedStd(1, 1.0, constant(sample))
         env = counters(UNIT_BOX)
@@ -76,6 +78,7 @@ class ScoringTest(parameterized.TestCase):
     @parameterized.product(
         actor=("numpy", "graph", "taped"), name=("box", "discrete", "multi_binary", "nested")
     )
+    @pytest.mark.slow
     def test_nan_output_is_an_error_and_no_action(self, actor, name):
         env = counters(envs.SPACES[name])
         policy = policies.make_policy(env, layer_arguments=constant(np.nan))
@@ -90,6 +93,7 @@ class ScoringTest(parameterized.TestCase):
             collect(env, ConstantLogits(logits))
         self.assertEmpty(env[0].actions)
 
+    @pytest.mark.slow
     def test_changing_lengths_cause_no_new_traces_and_hold_no_memory(self):
         traces = []
 
@@ -120,6 +124,7 @@ class ScoringTest(parameterized.TestCase):
         sizes = {routes.chunk_sizes(np.array([1, n - 1]), 4096)[0] for n in totals}
         self.assertEqual(sizes, set(range(1152, 2049, 128)))
 
+    @pytest.mark.slow
     def test_scoring_graph_is_traced_once_and_dies_with_its_policy(self):
         env = batch_env.make_batch_env(envs.CoinLength, 2)
         policy = policies.make_policy(env)
@@ -154,6 +159,7 @@ class ScoringTest(parameterized.TestCase):
         keras.optimizers.SGD(1.0).apply([tf.constant([0, 1e4])], [policy.output_layer.bias])
         self.assertEqual(share_of_ones(), 0)
 
+    @pytest.mark.slow
     def test_users_policy_enters_and_leaves_evaluation_mode(self):
         env, policy = counters(length=50), ConstantLogits([0, 0.1])
         for deterministic in (False, True, False):
@@ -169,12 +175,14 @@ class ScoringTest(parameterized.TestCase):
         with self.assertRaisesRegex(trajectory_collector.DriftError, "random or stateful"):
             collect(counters(length=20), policy)
 
+    @pytest.mark.slow
     def test_changed_python_value_is_traced_again(self):
         env, policy = counters(), ConstantLogits([0, 1])
         collect(env, policy)
         policy.scale = 0.0
         np.testing.assert_allclose(collect(env, policy).log_probs, np.log(0.5), rtol=1e-6)
 
+    @pytest.mark.slow
     def test_python_control_flow_is_traced_and_numpy_code_still_acts(self):
         class Branching(tf.Module):
             def get_dist(self, features):
@@ -200,11 +208,13 @@ class ScoringTest(parameterized.TestCase):
         )
         np.testing.assert_allclose(score(), np.log(0.5), rtol=1e-6)
 
+    @pytest.mark.slow
     def test_very_narrow_normal_raises_no_false_alarm(self):
         env = batch_env.make_batch_env("Pendulum-v1", 4)
         policy = policies.NormalPolicyFixedStd(1, 1e-5, hidden_sizes=(64, 64))
         self.assertEqual(collect(env, policy, seed=0).actor, "numpy")
 
+    @pytest.mark.slow
     def test_overridden_forward_pass_is_honoured(self):
         class OwnDist(policies.CategoricalPolicy):
             def get_dist(self, features):
@@ -248,6 +258,7 @@ class ScoringTest(parameterized.TestCase):
         with self.assertWarnsRegex(UserWarning, "no policy gradient"):
             tape.gradient(log_probs, policy.trainable_variables)
 
+    @pytest.mark.slow
     def test_estimated_entropy_has_an_unbiased_value_and_gradient(self):
         class OneComponent(tf.Module):
             def __init__(self):
@@ -265,6 +276,7 @@ class ScoringTest(parameterized.TestCase):
         self.assertAlmostEqual(float(mean), 1.71894, delta=0.02)
         self.assertAlmostEqual(float(tape.gradient(mean, policy.log_std)), 1.0, delta=0.12)
 
+    @pytest.mark.slow
     def test_recurrent_state_starts_anew_with_each_episode(self):
         policy = policies.CategoricalPolicy(2, recurrent="lstm", recurrent_size=3)
         result = repeat_collect(counters(length=3), policy, 4)
@@ -277,6 +289,7 @@ class ScoringTest(parameterized.TestCase):
         np.testing.assert_allclose(unrolled, result.log_probs, rtol=1e-5)
 
     @parameterized.parameters("serial", "process")
+    @pytest.mark.slow
     def test_overridden_conversions_are_honoured(self, backend):
         class OwnSpec(env_spec.EnvSpec):
             def convert_obs_gym_to_tf(self, observations):
@@ -295,6 +308,7 @@ class ScoringTest(parameterized.TestCase):
         self.assertEqual(policy.output_layer.kernel.shape, (5, 2))
         self.assertEqual((result.rewards.sum(), result.batch.raw_rewards.sum()), (30, 3))
 
+    @pytest.mark.slow
     def test_variables_that_would_never_be_trained_are_reported(self):
         class Module(tf.Module):
             def __init__(self):

@@ -91,6 +91,7 @@ class StreamTest(parameterized.TestCase):
         self.assertEqual(batch.final_observations[:, 0].tolist(), [3, 1, 3, 6, 1])
 
     @hypothesis.given(LENGTHS, st.integers(1, 4), CUTS, st.integers(1, 13))
+    @pytest.mark.slow
     def test_fragments_join_into_the_episodes_of_an_uncut_stream(
         self, lengths, n_slots, cuts, max_steps
     ):
@@ -109,6 +110,7 @@ class StreamTest(parameterized.TestCase):
     @hypothesis.settings(max_examples=15)
     @hypothesis.given(LENGTHS, st.integers(1, 3), CUTS)
     @hypothesis.example([130, 7], 2, [45, 101])  # Long enough for the compiled scan.
+    @pytest.mark.slow
     def test_a_recurrent_policy_scores_a_fragment_as_inside_its_episode(
         self, lengths, n_slots, cuts
     ):
@@ -124,6 +126,7 @@ class StreamTest(parameterized.TestCase):
             expected = whole.log_probs[first : first + length, number]
             np.testing.assert_allclose(scored.log_probs[:length, column], expected, atol=1e-5)
 
+    @pytest.mark.slow
     def test_gradient_equals_per_step_taping_and_stops_at_a_cut(self):
         policy, gradients = shared("recurrent"), {}
         for actor in ("graph", "taped"):
@@ -147,6 +150,7 @@ class StreamTest(parameterized.TestCase):
         ("unknown", "sampled by TensorFlow"),
         ("opaque", None),
     )
+    @pytest.mark.slow
     def test_any_policy_gives_one_stream_however_it_is_cut_or_resumed(self, kind, warning):
         laplace = own_policies.FromOutputs(lambda x: own_policies.tfd.Laplace(x, 1.0), 2)
         normal = policies.NormalPolicyFixedStd(2, 1.0)

@@ -41,6 +41,7 @@ def kill_worker_of(env, slot):
     os.kill(env.env_method("evaluate", os.getpid, indices=slot)[0], signal.SIGKILL)
 
 
+@pytest.mark.slow
 class SpreadTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -69,7 +70,6 @@ class SpreadTest(parameterized.TestCase):
         ]
         assert_same_gradient(*gradients)
 
-    @pytest.mark.slow
     def test_so_it_does_when_a_world_is_cut_short(self):
         with make(1, envs.LeavingAgents, 2) as env:
             policy = policies.make_policy(env)
@@ -157,7 +157,6 @@ class SpreadTest(parameterized.TestCase):
         self.assertEqual(n_kept(), [3, 3])
         self.assertLen(held[1].batch.final_observations, 4)
 
-    @pytest.mark.slow
     def test_a_lost_worker_repeats_its_episodes_and_its_fragments(self):
         policy, own = policy_of("recurrent"), policy_of("recurrent").trainable_variables
 
@@ -178,7 +177,6 @@ class SpreadTest(parameterized.TestCase):
         np.testing.assert_array_equal(last.observations, same.observations)
         np.testing.assert_array_equal(last.first_steps, same.first_steps)
 
-    @pytest.mark.slow
     def test_a_worker_that_cannot_repeat_or_be_replaced_is_named(self):
         with make(1, max_restarts=1) as env:
             env.set_attr("ignores_seeds", True)

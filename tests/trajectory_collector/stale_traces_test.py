@@ -48,6 +48,7 @@ def evaluated(policy, env):
     return evaluation.evaluate_policy(policy, env, seed=0).mean
 
 
+@pytest.mark.slow
 class GradientTest(parameterized.TestCase):
     def test_policies_with_equal_outputs_keep_their_own_custom_gradients(self):
         found = []
@@ -113,6 +114,7 @@ class GradientTest(parameterized.TestCase):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+@pytest.mark.slow
 class LossTest(parameterized.TestCase):
     def train_twice(self, policy, config, **options):
         optimizer = keras.optimizers.SGD(0.1)
@@ -123,7 +125,6 @@ class LossTest(parameterized.TestCase):
             found.append(float(policy.w[0]))
         return found
 
-    @pytest.mark.slow
     def test_a_losss_custom_gradient_is_that_of_its_present_code(self):
         policy, config = normal(lambda w, x: 0 * x), Config()
 
@@ -133,7 +134,6 @@ class LossTest(parameterized.TestCase):
         found = self.train_twice(policy, config, extra_loss=extra_loss)
         np.testing.assert_allclose(found, [-0.1, 0], atol=1e-6)
 
-    @pytest.mark.slow
     def test_what_a_layer_adds_to_the_loss_is_that_of_its_present_code(self):
         config = Config(k=1.0)
 
@@ -145,6 +145,7 @@ class LossTest(parameterized.TestCase):
         np.testing.assert_allclose(self.train_twice(policy, config), [-0.1, 0], atol=1e-6)
 
 
+@pytest.mark.slow
 class ActingTest(parameterized.TestCase):
     def test_a_built_in_policy_follows_what_its_activation_reads(self):
         box = [1.0]
@@ -224,7 +225,6 @@ class ActingTest(parameterized.TestCase):
         np.testing.assert_array_equal(np.diff(returns), [1, 1])
 
     @parameterized.parameters(("parent", 2), ("workers", 1))
-    @pytest.mark.slow
     def test_rows_that_workers_visited_count(self, scoring, n_workers):
         config = Config(at=0.0)
         policy = normal(lambda w, x: w + 50 * tf.cast(x == config.at, tf.float32))
