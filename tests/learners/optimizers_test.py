@@ -146,8 +146,10 @@ class SettingsTest(Stepping):
 @pytest.mark.slow
 class LearnersTest(Stepping):
     @parameterized.parameters(
-        lambda: optimizers.Adam(lambda: 0.1),
-        *needing_keras_groups(lambda: in_groups(optimizers.SGD(0.1))),
+        [
+            lambda: optimizers.Adam(lambda: 0.1),
+            *needing_keras_groups(lambda: in_groups(optimizers.SGD(0.1))),
+        ]
     )
     def test_ppo_takes_a_rate_that_is_no_variable(self, make):
         options = {"optimizer": make(), "value_network": no_values(), "epochs": 1}
@@ -164,7 +166,11 @@ class LearnersTest(Stepping):
 
     @parameterized.parameters((0.0, 10, 0.0), (0.05, 10, 0.05), (0.05, 0, 0.05))
     def test_trpo_keeps_a_weight_within_its_constraint(self, most, line_search_steps, expected):
-        policy = plain(constraint=lambda w: tf.minimum(w, most))
+        class AtMost(keras.constraints.Constraint):
+            def __call__(self, w):
+                return tf.minimum(w, most)
+
+        policy = plain(constraint=AtMost())
         batch = Collector(pay(n_slots=8), policy, seed=0).act(64)
         options = {"line_search_steps": line_search_steps, "value_network": no_values()}
         metrics = learners.TRPO(policy, epochs=1, **options).update(batch, context())
