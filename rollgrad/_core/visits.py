@@ -1,5 +1,6 @@
 """A sample of the rows that a rollout visits, on which a fast form is held to the eager one."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,14 +35,20 @@ class Visits:
         if self._n_new_bytes > _MOST_BYTES or len(self._parts) > 1024:
             self.sample()
 
-    def sample(self) -> Rows:
-        """Returns the rows that are kept; `()` if it was shown none."""
+    def sample(self, share: float = 1.0) -> Rows:
+        """Returns the rows that are kept; `()` if it was shown none.
+
+        Args:
+            share: Its part of a collection that many run. It keeps twice that part of the sample,
+                since their episodes differ in length. So more workers send no more rows in all.
+        """
         if not self._parts:
             return ()
         rows = tuple(map(np.concatenate, zip(*self._parts, strict=True)))
         drawn = self._generator.random(len(rows[0]) - len(self._ranks))
         ranks = np.concatenate([self._ranks, drawn])
-        kept = np.sort(ranks.argsort()[: _size_for(rows, self._size)])
+        size = math.ceil(_size_for(rows, self._size) * min(1, 2 * share))
+        kept = np.sort(ranks.argsort()[:size])
         self._ranks, self._n_new_bytes = ranks[kept], 0
         self._parts = [rows := trees.take(rows, kept)]
         return rows

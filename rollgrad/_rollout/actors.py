@@ -47,8 +47,8 @@ class Actor(Protocol):
     def finish(self) -> dict[str, Tree]:
         """Returns the record's `actions` and `log_probs`, for all the rows acted on, in turn."""
 
-    def visited(self) -> Rows:
-        """Returns the features and the state's leaves for a sample of those rows, or `()`."""
+    def visited(self, share: float) -> Rows:
+        """Returns the features and the state's leaves for a `Visits.sample` of those, or `()`."""
 
 
 class Engine(Protocol):
@@ -166,8 +166,8 @@ class HeadActor:
         self._ticks.append((parameters, draws, actions))
         return self.convert_action(actions)
 
-    def visited(self) -> Rows:
-        return self._visits.sample()
+    def visited(self, share: float) -> Rows:
+        return self._visits.sample(share)
 
     def latest(self) -> dict[str, Tree]:
         """Returns what `finish` does, for the latest tick alone."""

@@ -36,8 +36,9 @@ class _Job:
     def __call__(self, group: Any) -> Share:
         around = stages.Stages(group, self.layers)
         batch = loop.run_episodes(around.top, self.actor, self.plan)
-        visited = () if batch is None else self.actor.visited()
-        return Share(self.plan.episodes_of(group.layout), batch, around.report(), visited)
+        episodes = self.plan.episodes_of(group.layout)
+        visited = () if batch is None else self.actor.visited(len(episodes) / self.plan.n_episodes)
+        return Share(episodes, batch, around.report(), visited)
 
 
 def roll_out(

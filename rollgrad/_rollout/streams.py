@@ -120,7 +120,8 @@ class Stream:
         lost, self._lost, self._has_replayed = self._lost, {}, False
         self._marks = self._read_marks()
         standing, actions, reports = self._standing(), self._diary.actions(), self._stages.report()
-        return Segment(batch, standing, actions, reports, lost, actor.visited())
+        visited = actor.visited(len(state.busy) / plan.n_slots)
+        return Segment(batch, standing, actions, reports, lost, visited)
 
     def _standing(self) -> Standing:
         state = self._slots

@@ -85,8 +85,8 @@ class SamplingActor:
     def finish(self) -> dict[str, Tree]:
         return trees.concatenate(self._ticks)
 
-    def visited(self) -> Rows:
-        return self._visits.sample()
+    def visited(self, share: float) -> Rows:
+        return self._visits.sample(share)
 
     def _call(self, features: np.ndarray, masks: np.ndarray | None) -> Any:
         if self._n_visits:

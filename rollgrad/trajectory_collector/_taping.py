@@ -58,7 +58,7 @@ class TapedActor:
     def finish(self) -> dict[str, Tree]:
         return self._inner.finish()
 
-    def visited(self) -> Rows:
+    def visited(self, share: float) -> Rows:
         return ()  # It runs the policy itself.
 
     def packed_scores(self, batch: EpisodeBatch) -> tuple[tf.Tensor, tf.Tensor]:

@@ -126,8 +126,8 @@ class SpreadTest(parameterized.TestCase):
 
         with mock.patch.object(ProcessChannel, "receive", receive):
             batch = collector.episodes(8, seed=0).batch
-        # However many steps it took, each worker sends 128 rows of features for the trace's check.
-        sampled = 2 * 128 * np.zeros(envs.IMAGE_SPACE.shape, np.float32).nbytes
+        # However many steps they took, the workers send 256 rows of features for the trace's check.
+        sampled = 256 * np.zeros(envs.IMAGE_SPACE.shape, np.float32).nbytes
         self.assertBetween((sum(sizes) - sampled) / batch.n_steps, 20, 32)
         expected = collector.act(8, seed=0)
         for found in (batch, pickle.loads(pickle.dumps(batch)), batch[:]):
