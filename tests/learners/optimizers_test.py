@@ -144,6 +144,7 @@ class SettingsTest(Stepping):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 class LearnersTest(Stepping):
     @parameterized.parameters(
         [

@@ -43,6 +43,7 @@ class ExportingCase(parameterized.TestCase):
         )
 
 
+@pytest.mark.any_version
 class ListTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("any_value", operations.FOR_ANY_VALUE, ORDINARY + LARGE + NOT_FINITE, 1e-30),

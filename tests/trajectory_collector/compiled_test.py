@@ -101,6 +101,7 @@ class CompiledCase(parameterized.TestCase):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 class GradientTest(CompiledCase):
     def test_the_whole_compiled_step_agrees_with_the_exact_gradient(self):
         task = gradient_checks.delayed_reward_mdp()

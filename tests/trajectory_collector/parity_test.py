@@ -10,6 +10,7 @@ from rollgrad import batch_env
 from tests.trajectory_collector import parity
 
 
+@pytest.mark.any_version
 class ParityTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):

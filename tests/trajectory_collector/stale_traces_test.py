@@ -49,6 +49,7 @@ def evaluated(policy, env):
 
 
 @pytest.mark.slow
+@pytest.mark.any_version
 class GradientTest(parameterized.TestCase):
     def test_policies_with_equal_outputs_keep_their_own_custom_gradients(self):
         found = []
