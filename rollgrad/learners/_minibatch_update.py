@@ -14,7 +14,7 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.features import Features
 from rollgrad._scoring.lanes import Spans
 from rollgrad._scoring.rows import columns_of
-from rollgrad.learners import _critic, _optimizers, added_losses
+from rollgrad.learners import _critic, _optimizers, _weight_rules, added_losses
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.learners._sample_loss import Call, Data, Sample, SampleLoss, named
 from rollgrad.learners.descent import Descent
@@ -181,7 +181,8 @@ class MinibatchUpdate:
         # The graph holds what the traces read, so their ids last.
         networks = [(each.traced.digest, *map(id, each.traced.sources)) for each in call.networks]
         forms = list(data.by_row), list(numbers), call.fixed, graphs.form_of(data)
-        key = networks, traced, forms, _optimizers.settings_of(self.optimizer)
+        rules = _weight_rules.marks_of(self._descent.trained, "regularizer", "constraint")
+        key = networks, traced, forms, _optimizers.settings_of(self.optimizer), rules
         descend = functools.partial(self._descend, call)
         needs_python = _optimizers.has_python_rate(self.optimizer)
         if self._can_use_xla and not needs_python and _suits_xla(call, batch, rows):

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rollgrad._core import graphs, hyperparameters, remote_records
 from rollgrad._core.records import EpisodeBatch
-from rollgrad.learners import _optimizers, added_losses
+from rollgrad.learners import _optimizers, _weight_rules, added_losses
 from rollgrad.learners._critic import Critic
 from rollgrad.policies import PolicyLike, variables
 from rollgrad.policies.view import PolicyView
@@ -152,7 +152,8 @@ class Descent:
             with _optimizers.asking_python(self.optimizer):
                 return self.apply(gradients)
 
-        key = [each is None for each in gradients], _optimizers.settings_of(self.optimizer)
+        rules = _weight_rules.marks_of(self.trained, "constraint")
+        key = [each is None for each in gradients], _optimizers.settings_of(self.optimizer), rules
         if self._compiled is None or self._compiled[0] != key:
             self._compiled = key, graphs.Graph(apply, (list(gradients),))
         return self._compiled[1](list(gradients))

@@ -1,6 +1,7 @@
 """A compiled step does to each weight what the eager Keras optimiser would."""
 
 import warnings
+from unittest import mock
 
 import keras
 import numpy as np
@@ -131,6 +132,60 @@ class SettingsTest(Stepping):
         self.stepper(wrap(optimizers.SGD(0.1, weight_decay=1.0)), way)()
         np.testing.assert_allclose(self.policy.w, [-0.19], rtol=1e-6)
         self.assertEqual(float(self.policy.unread), 1)
+
+    @parameterized.product(way=("step", "minibatches"), is_own=(False, True))
+    @pytest.mark.slow
+    def test_a_changed_regulariser_counts(self, way, is_own):
+        rule = keras.regularizers.L1(1.0)
+
+        class Own(keras.regularizers.Regularizer):
+            def __call__(self, w):
+                return rule(w)
+
+        self.enter_context(mock.patch.object(self.policy.w, "_regularizer", None))
+        self.policy.w.regularizer = Own() if is_own else rule
+        self.policy.w.assign([10.0])
+        step = self.stepper(optimizers.SGD(0.1), way)
+        for rule.l1 in (1.0, 4.0):  # The slopes are 2, and then 5.
+            step()
+        np.testing.assert_allclose(self.policy.w, [8.6], rtol=1e-6)
+
+    @parameterized.product(way=("step", "minibatches"), is_own=(False, True))
+    @pytest.mark.slow
+    def test_a_changed_constraint_counts(self, way, is_own):
+        rule = keras.constraints.MaxNorm()
+
+        class Own(keras.constraints.Constraint):
+            def __call__(self, w):
+                return rule(w)
+
+        self.enter_context(mock.patch.object(self.policy.w, "_constraint", None))
+        self.policy.w.constraint = Own() if is_own else rule
+        step = self.stepper(optimizers.SGD(1.0), way)
+        for rule.max_value in (0.5, 0.25):
+            step()
+            np.testing.assert_allclose(self.policy.w, [-rule.max_value], rtol=1e-5)
+
+    def test_an_unchanged_rule_is_compiled_once_and_a_variable_in_it_counts(self):
+        most, traces = tf.Variable(-1.0), []
+
+        class AtMost(keras.constraints.Constraint):
+            def __call__(self, w):
+                return tf.minimum(w, most)
+
+        class Counting(optimizers.SGD):
+            def update_step(self, *arguments):
+                traces.append(None)
+                super().update_step(*arguments)
+
+        self.enter_context(mock.patch.object(self.policy.w, "_constraint", AtMost()))
+        step = self.stepper(Counting(0.1), "step")
+        step()
+        n_traces = len(traces)
+        most.assign(-5.0)
+        step()
+        self.assertLen(traces, n_traces)
+        np.testing.assert_allclose(self.policy.w, [-5.1], rtol=1e-6)
 
     def test_a_regulariser_alone_moves_a_weight(self):
         policy = plain()
