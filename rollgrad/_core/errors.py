@@ -12,6 +12,11 @@ def message_of(error: BaseException) -> str:
     return f"{type(error).__name__}{place}"
 
 
+def one_line(message: str) -> str:
+    """Returns the start of a library's long message, to quote as a cause."""
+    return " ".join(message.split())[:300]
+
+
 def summary_of(error: BaseException) -> str:
     """Is `message_of`, but always starts with the type."""
     return f"{type(error).__name__}: {error}" if str(error).strip() else message_of(error)

@@ -14,6 +14,7 @@ import tf2onnx
 from onnx import numpy_helper
 
 from rollgrad._core import graphs, onnx_operations
+from rollgrad._core.errors import one_line
 
 _OPSET = 18
 
@@ -36,7 +37,7 @@ def convert(graph: graphs.Graph, inputs: Sequence[str], outputs: Sequence[str]) 
                 function, specs, opset=_OPSET, custom_rewriter=[mend]
             )
     except Exception as error:
-        raise ConversionError(" ".join(str(error).split())[:300]) from error
+        raise ConversionError(one_line(str(error))) from error
     if lacking := lacking or {node.op_type for node in _nodes(model.graph) if _is_unknown(node)}:
         raise ConversionError(f"it lacks the operation {', '.join(sorted(lacking))}")
     names = dict(zip((spec.name for spec in specs), inputs, strict=True))

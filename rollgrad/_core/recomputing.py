@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from rollgrad._core import graphs
+from rollgrad._core.errors import one_line
 
 # Makes a call's constant inputs anew, so that the tape need not hold a copy of them.
 Data = Callable[[], Sequence[Any]]
@@ -169,7 +170,7 @@ class Compiled(Recomputing):
             return None if self._has_failed else graph.flat(inputs)
         except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
             self._has_failed = True
-            cause = " ".join(error.message.split())[:300]
+            cause = one_line(error.message)
             warnings.warn(
                 f"The recurrent policy is scored more slowly, since XLA cannot compile it: {cause}",
                 RuntimeWarning,

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import graphs, trees
+from rollgrad._core.errors import one_line
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.features import Features
 from rollgrad._scoring.lanes import Spans
@@ -196,7 +197,7 @@ class MinibatchUpdate:
                 if not any(map(_RANDOM.match, graph.operations)):
                     return graph(*arguments), names
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-                self._can_use_xla, cause = False, " ".join(error.message.split())[:300]
+                self._can_use_xla, cause = False, one_line(error.message)
                 _warn(f"The update runs more slowly, since XLA cannot compile it: {cause}")
         places = np.concatenate(rows), np.cumsum([0, *map(len, rows)], dtype=np.int32)
         examples = graphs.any_rows(data), numbers, *graphs.any_rows(places)

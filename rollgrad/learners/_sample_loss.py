@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import graphs
+from rollgrad._core.errors import one_line
 from rollgrad._scoring.features import Features
 from rollgrad._scoring.lanes import Spans
 from rollgrad.learners import descent
@@ -133,7 +134,7 @@ class SampleLoss:
                 functools.partial(self, call), (*graphs.any_rows(examples), numbers)
             )
         except Exception as error:  # One that is not of the tracing comes again, eagerly.
-            self.why_eager = " ".join(str(error).split())[:300]
+            self.why_eager = one_line(str(error))
             return None
         if not self.is_pure:
             key += [graph.digest, self.names, *map(id, graph.concrete.captured_inputs)]

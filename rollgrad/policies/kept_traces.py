@@ -10,6 +10,7 @@ from typing import Any
 import keras
 
 from rollgrad._core import forks, spaces
+from rollgrad._core.errors import one_line
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import fingerprints
 from rollgrad.policies.tracing import Arguments, Trace
@@ -102,7 +103,7 @@ class KeptTrace:
                 self.trace = Trace(view, arguments)
         except Exception as error:
             run()  # A fault that is not of the tracing shows here.
-            self.give_up(view, " ".join(str(error).split())[:300])
+            self.give_up(view, one_line(str(error)))
         else:
             self._inherit(view, self.trace, before)
         self._marks, self._changes_itself = fingerprints.take(view.policy), True

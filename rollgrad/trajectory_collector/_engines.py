@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import agreement, graphs, spaces, trees
+from rollgrad._core.errors import one_line
 from rollgrad._core.visits import Rows
 from rollgrad._rollout import families, heads, onnx_engine
 from rollgrad._rollout.actors import SlotStates
@@ -196,7 +197,7 @@ def _fault(policy: Snapshot, step: Step, run: Callable[[Rows], Any], rows: Rows)
     try:
         found = run(rows)
     except Exception as error:  # ONNX Runtime's errors share no other base.
-        return " ".join(str(error).split())[:300]
+        return one_line(str(error))
     if agreement.are_close(expected, found, 10 * policy.traced.rounding):
         return None
     return "it gives other outputs than TensorFlow does"
