@@ -115,7 +115,7 @@ def _check_on_env(values: flags.FlagValues, arguments: Sequence[str]) -> Any:
                 options.setdefault("max_steps", saved.settings.max_steps)
         else:
             named = {"env": values.env, "n_envs": _N_ENVS, "wrapper": values.wrapper or ()}
-            env = stack.enter_context(settings.make_raw_env(settings.resolve(named)))
+            env = stack.enter_context(settings.make_raw_env(settings.as_given(named)))
             policy = _new_policy(env, values)
         loss_fn = _loss(values)
         from rollgrad import gradient_checks

@@ -17,7 +17,7 @@ from absl import flags
 import rollgrad
 from rollgrad._cli import own_modules, quiet
 from rollgrad._core.errors import NonFiniteError, WeightsError, WorkerError, message_of
-from rollgrad.training import flag_files
+from rollgrad.training import flag_files, settings_flags
 
 COMMANDS = {
     "train": "Train a policy on a Gymnasium environment.",
@@ -31,6 +31,7 @@ COMMANDS = {
     "landscape": "Plot the return around a policy.",
 }
 
+_HELP = {"--help", "-h"}
 _USER_MISTAKES = (flags.Error, ValueError, OSError, ModuleNotFoundError, WeightsError, WorkerError)
 
 
@@ -51,9 +52,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         quiet.silence_tensorflow()
         warnings.formatwarning = lambda message, *_, **__: f"rollgrad {name}: warning: {message}\n"
     command = importlib.import_module(f"rollgrad._cli.{name}")
-    if "--help" in arguments or "-h" in arguments:
-        print(f"{command.__doc__}\n{_flags_help(_flags_of(command))}")
-        return 0
     try:
         with _termination_as_interrupt():
             return _run(command, [name, *arguments])
@@ -75,13 +73,21 @@ def _flags_of(command: types.ModuleType) -> flags.FlagValues:
 
 
 def _run(command: types.ModuleType, argv: list[str]) -> int:
-    flag_values, users_flags = _flags_of(command), _flags_of(command)
-    expanded = flag_files.expand(argv, flag_values)
-    arguments = flag_values([each.text for each in expanded])[1:]
+    """Parses twice, since the flags that name a learner decide which others there are."""
+    flag_values, known, users_flags = (_flags_of(command) for _ in range(3))
+    wants_help = not _HELP.isdisjoint(argv)
+    expanded = flag_files.expand([each for each in argv if each not in _HELP])
+    others = flag_files.parse(expanded, known, known_only=True)
     of_runs = set(filter(own_modules.is_of_run, {x for each in expanded for x in each.sources}))
-    users_flags([each.text for each in expanded if of_runs.isdisjoint(each.sources)])
-    with own_modules.importable(flag_values, users_flags, arguments, of_runs):
-        return command.run(flag_values, arguments) or 0
+    typed = [each for each in expanded if of_runs.isdisjoint(each.sources)]
+    flag_files.parse(typed, users_flags, known_only=True)
+    with own_modules.importable(known, users_flags, others, of_runs):
+        if hasattr(command, "own_learners") and (others or wants_help):
+            settings_flags.define_for_learners(flag_values, command.own_learners(known))
+        if wants_help:
+            print(f"{command.__doc__}\n{_flags_help(flag_values)}")
+            return 0
+        return command.run(flag_values, flag_files.parse(expanded, flag_values)) or 0
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ from rollgrad._cli import run_flags
 
 def define_flags(flag_values: flags.FlagValues) -> None:
     run_flags.define_source(flag_values)
+    run_flags.define_masks(flag_values)
     flags.DEFINE_string("out", None, "The file; RUN/policy.onnx by default.", flag_values)
 
 
@@ -26,7 +27,11 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
         from rollgrad.trajectory_collector import Collector
 
         env = saved.env
-        first = Collector(env, saved.policy, max_steps=1, learn=False).act(seed=0).packed
+        uses_masks = run_flags.uses_masks(flag_values, saved)
+        collector = Collector(
+            env, saved.policy, max_steps=1, learn=False, use_action_masks=uses_masks
+        )
+        first = collector.act(seed=0).packed
         raw_space = env.batch_core.layout.observation_space
         are_observed = action_masks.observations_hold_them(raw_space, env.action_space)
         has_masks = first.action_masks is not None and not are_observed

@@ -27,6 +27,16 @@ def define_source(flag_values: flags.FlagValues) -> None:
     define_own_classes(flag_values, "module:Class, where the class of the run's policy is.")
 
 
+def define_masks(flag_values: flags.FlagValues) -> None:
+    text = "Obey the environment's action masks; by default as the run did."
+    flags.DEFINE_boolean("use_action_masks", None, text, flag_values)
+
+
+def uses_masks(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -> bool:
+    given = flag_values.use_action_masks
+    return saved.settings.use_action_masks if given is None else given
+
+
 def define_own_classes(flag_values: flags.FlagValues, policy_help: str) -> None:
     flags.DEFINE_string("policy", None, policy_help, flag_values)
     flags.DEFINE_multi_string(

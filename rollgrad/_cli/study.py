@@ -16,7 +16,8 @@ from absl import flags
 
 from rollgrad._cli import train, varied_flags
 from rollgrad._core import checks
-from rollgrad.training import settings, settings_flags
+from rollgrad.training import settings_flags
+from rollgrad.training.learner_choice import LearnerClass
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:
@@ -37,6 +38,10 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     settings_flags.define(flag_values)
 
 
+def own_learners(flag_values: flags.FlagValues) -> list[LearnerClass]:
+    return varied_flags.own_learners(flag_values.vary or (), settings_flags.given(flag_values))
+
+
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
     if arguments:
         raise ValueError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
@@ -44,6 +49,8 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
         raise ValueError("Name a folder for the study, as in --out=runs/study.")
     if not flag_values.resume:
         raise ValueError("A study replaces nothing. To start again, delete its folder.")
+    for learner in own_learners(flag_values):
+        learner.check_names(set(flag_values) - settings_flags.names(flag_values))
     shared = settings_flags.given(flag_values)
     first = shared.pop("seed", 0)
     vary = varied_flags.parse(flag_values.vary or (), shared)
@@ -69,10 +76,9 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
 
 def train_one(out: pathlib.Path, seed: int, resume: bool, **given: Any) -> None:
     """Its name stands in each study.json, so it must stay."""
-    resolved = settings.resolve({**given, "seed": seed})
-    train.make_run(resolved, out, resume=resume, overwrite=False, progress=False)
+    train.make_run({**given, "seed": seed}, out, resume=resume, overwrite=False, progress=False)
 
 
 def _check_arm(**given: Any) -> None:
-    with train.prepared(settings.resolve(given)):
+    with train.prepared(given):
         pass

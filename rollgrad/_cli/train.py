@@ -5,9 +5,8 @@ settings.flags, which --flagfile reads back. To go on: rollgrad train --out=FOLD
 """
 
 import contextlib
-import dataclasses
 import pathlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -19,6 +18,7 @@ from rollgrad._core.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
 from rollgrad.training import run_code, run_folder, settings_flags
 from rollgrad.training import settings as settings_module
+from rollgrad.training.learner_choice import LearnerClass
 from rollgrad.training.settings import Settings
 
 
@@ -30,6 +30,21 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_boolean("progress", True, "Draw a progress bar.", flag_values)
 
 
+def own_learners(flag_values: flags.FlagValues) -> list[LearnerClass]:
+    given = settings_flags.given(flag_values)
+    if flag_values.resume and flag_values.out:
+        given = _saved(pathlib.Path(flag_values.out).expanduser(), given) | given
+    return learners_named(given)
+
+
+def learners_named(given: Mapping[str, Any]) -> list[LearnerClass]:
+    """Imports the class that `--learner` names, if it is among these settings."""
+    if not given.get("learner"):
+        return []
+    named = Settings(learner=given["learner"], imports=given.get("imports", ()))
+    return [settings_module.learner_of(named)]
+
+
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if arguments:
         raise ValueError(f"Unexpected argument {arguments[0]!r}. Write flags as --name=value.")
@@ -39,8 +54,8 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     mode = {"resume": flag_values.resume, "overwrite": flag_values.overwrite}
     run_folder.check(out, **mode)
     given = settings_flags.given(flag_values)
-    settings = _resumed(out, given) if flag_values.resume else settings_module.resolve(given)
-    rows = make_run(settings, out, **mode, progress=flag_values.progress)
+    given = _resumed(out, given) if flag_values.resume else given
+    rows = make_run(given, out, **mode, progress=flag_values.progress)
     last, returns = rows[-1], [row["mean_return"] for row in rows if row["n_episodes"]]
     outcome = f"Mean return {returns[-1]:.6g}" if returns else "No episode has ended"
     print(
@@ -50,11 +65,11 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
 
 
 def make_run(
-    settings: Settings, out: pathlib.Path, *, resume: bool, overwrite: bool, progress: bool
+    given: Mapping[str, Any], out: pathlib.Path, *, resume: bool, overwrite: bool, progress: bool
 ) -> list[dict[str, Any]]:
-    """Returns its metrics."""
+    """Trains with these settings, and returns the metrics."""
     with (
-        prepared(settings, out, resume=resume) as trainer,
+        prepared(given, out, resume=resume) as (settings, trainer),
         run_folder.claim(out, resume=resume, overwrite=overwrite) as claim,
     ):
         trainer.resume_from(claim.folder)
@@ -64,21 +79,31 @@ def make_run(
 
 @contextlib.contextmanager
 def prepared(
-    settings: Settings, out: pathlib.Path | None = None, *, resume: bool = False
-) -> Iterator[Any]:
-    """Yields the trainer, with all its settings checked and no file written."""
+    given: Mapping[str, Any], out: pathlib.Path | None = None, *, resume: bool = False
+) -> Iterator[tuple[Settings, Any]]:
+    """Yields the full settings and the trainer, with all of it checked and no file written."""
+    # The environments come before the learner, so that a wrong id need not wait for TensorFlow.
+    settings = settings_module.as_given(given)
     if settings.tensorboard:
         extras.import_extra("tensorboard", "tensorboard")
     monitor_dir = out / run_folder.MONITOR if out and settings.monitor else None
     with settings_module.make_raw_env(settings, monitor_dir=monitor_dir) as raw_env:
         from rollgrad.training.trainer import Trainer
 
+        for learner in learners_named(given):
+            learner.check_names(settings_module.TABLE)
+        settings = settings_module.resolve(given)
         env = settings_module.add_normalizer(raw_env, settings)
-        options = settings_module.trainer_options(settings)
-        policy = make_policy(env, settings)
-        trainer = Trainer(env, policy, settings.seed, options, resumes=out if resume else None)
+        trainer = Trainer(
+            env,
+            make_policy(env, settings),
+            settings_module.keywords(settings),
+            learner=settings.learner,
+            seed=settings.seed,
+            resumes=out if resume else None,
+        )
         trainer.check_can_be_saved()
-        yield trainer
+        yield settings, trainer
 
 
 def make_policy(env: BatchEnv, settings: Settings) -> Any:
@@ -106,32 +131,34 @@ def make_policy(env: BatchEnv, settings: Settings) -> Any:
     )
 
 
-def _resumed(out: pathlib.Path, given: dict[str, Any]) -> Settings:
-    if not (out / run_folder.SETTINGS).exists():
+def _saved(out: pathlib.Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the settings of any run in `out`, if it is safe to import what they name."""
+    saved = settings_flags.read(out) if (out / run_folder.SETTINGS).exists() else {}
+    run_code.check(out, run_code.modules_named(saved), allowed=run_code.modules_named(given))
+    return saved
+
+
+def _resumed(out: pathlib.Path, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the run's settings with those given. The trainer compares the learner's options."""
+    if not (saved := _saved(out, given)):
         if "env" not in given:
             raise FileNotFoundError(f"{out} has no {run_folder.SETTINGS}, so no run to resume.")
-        return settings_module.resolve(given)
-    saved = settings_flags.read(out)
-    run_code.check(out, run_code.modules_named(saved), allowed=run_code.modules_named(given))
-    if {"iterations", "total_steps"} & given.keys():
-        saved |= {"iterations": None, "total_steps": None}
+        return given
+    imports = {"imports": (*saved.get("imports", ()), *given.get("imports", ()))}
+    saved = settings_flags.read(out, learners_named(saved | imports))
     try:
-        before = settings_module.resolve(saved)
+        before = settings_module.resolve(saved | imports)
     except ValueError as error:
         raise ValueError(f"{out / run_folder.SETTINGS}: {error}") from None
-    if "backend" in given:
-        saved["n_workers"] = None
-    # What does not apply to the saved algorithm is a change too, and is refused as one.
-    spelt_freely = ("env_kwargs", "hidden_sizes", "policy", "wrapper", "info_keywords")
-    texts = {name: given[name] for name in spelt_freely if name in given}
-    after = dataclasses.replace(
-        settings_module.resolve(saved | texts), **{n: v for n, v in given.items() if n not in texts}
-    )
+    after = settings_module.as_given({**vars(before), **given})
     for name in settings_module.differences(before, after):
-        if name not in settings_module.FREE_ON_RESUME:
+        if not settings_module.TABLE[name].may_change:
             raise ValueError(
                 f"The run in {out} has --{name}={getattr(before, name)}, so it cannot be resumed "
                 f"with --{name}={getattr(after, name)}. Start a new run for other settings."
             )
-    imports = (*saved.get("imports", ()), *given.get("imports", ()))
-    return settings_module.resolve(saved | given | {"imports": imports})
+    if {"iterations", "total_steps"} & given.keys():
+        saved |= {"iterations": None, "total_steps": None}
+    if "backend" in given:
+        saved["n_workers"] = None
+    return saved | given | imports

@@ -6,22 +6,32 @@ from typing import Any
 
 from absl import flags
 
+from rollgrad._cli import train
 from rollgrad.training import settings, settings_flags
+from rollgrad.training.learner_choice import LearnerClass
 
 _CLOSING = {"(": ")", "[": "]", "{": "}", '"': '"', "'": "'"}
 
 
+def own_learners(texts: Sequence[str], shared: Mapping[str, Any]) -> list[LearnerClass]:
+    """Imports the classes that `--learner`, or its varied values, name."""
+    named = dict(map(_flag_and_values, texts)).get("learner", [shared.get("learner")])
+    return [found for each in named for found in train.learners_named({**shared, "learner": each})]
+
+
 def parse(texts: Sequence[str], shared: Mapping[str, Any]) -> dict[str, list[Any]]:
     """Returns each setting's values, spelt as a run's settings.flags would."""
+    if not texts:
+        return {}
+    flag_values = flags.FlagValues()
+    settings_flags.define(flag_values)
+    settings_flags.define_for_learners(flag_values, own_learners(texts, shared))
     vary: dict[str, list[Any]] = {}
-    for text in texts:
-        flag, has_values, listed = text.partition("=")
-        flag = flag.strip().lstrip("-").lower().replace("-", "_")
-        if not has_values:
-            raise ValueError(f"--vary={text} has no values. Write --vary=baseline=none,mean.")
+    for flag, listed in map(_flag_and_values, texts):
+        flag = flag if flag in flag_values else flag.lower()
         if flag == "seed":
             raise ValueError("Give the number of seeds with --seeds, and the first with --seed.")
-        parsed = [_parse_one(flag, value) for value in _split(listed)]
+        parsed = [_parse_one(flag_values, flag, value) for value in listed]
         if (name := parsed[0][0]) in vary:
             raise ValueError(f"--vary names {flag} twice. Give all its values in one list.")
         vary[name] = [value for _, value in parsed]
@@ -36,9 +46,14 @@ def parse(texts: Sequence[str], shared: Mapping[str, Any]) -> dict[str, list[Any
     return vary
 
 
-def _parse_one(flag: str, value: str) -> tuple[str, Any]:
-    flag_values = flags.FlagValues()
-    settings_flags.define(flag_values)
+def _flag_and_values(text: str) -> tuple[str, list[str]]:
+    flag, has_values, listed = text.partition("=")
+    if not has_values:
+        raise ValueError(f"--vary={text} has no values. Write --vary=baseline=none,mean.")
+    return flag.strip().lstrip("-").replace("-", "_"), _split(listed)
+
+
+def _parse_one(flag_values: flags.FlagValues, flag: str, value: str) -> tuple[str, Any]:
     if flag not in flag_values:
         close = difflib.get_close_matches(flag, list(flag_values), n=1)
         raise ValueError(
@@ -50,6 +65,7 @@ def _parse_one(flag: str, value: str) -> tuple[str, Any]:
     except flags.Error as error:
         raise ValueError(f"--vary: {error}") from None
     ((name, parsed),) = settings_flags.given(flag_values).items()
+    flag_values[flag].unparse()
     return name, () if parsed == ("",) else parsed
 
 

@@ -4,13 +4,14 @@
 change it.
 """
 
+from rollgrad._core.options import Schedule, option
 from rollgrad.learners._critic import Critic, Estimates
 from rollgrad.learners._critic_fit import CriticFit
 from rollgrad.learners._minibatch_update import MinibatchUpdate
 from rollgrad.learners._minibatches import Minibatch, minibatches
 from rollgrad.learners._protocol import Context, Learner
 from rollgrad.learners._sample_loss import Sample
-from rollgrad.learners._settings import Schedule, check_settings, scheduled
+from rollgrad.learners._settings import check_settings, scheduled
 from rollgrad.learners.added_losses import penalties
 from rollgrad.learners.descent import Descent
 from rollgrad.learners.divergence import TrustRegion
@@ -40,6 +41,7 @@ __all__ = [
     "TrustRegion",
     "check_settings",
     "minibatches",
+    "option",
     "penalties",
     "reinforce_loss",
     "scheduled",

@@ -38,6 +38,8 @@ class Learner(Protocol):
     - `build(spec, seed)` is called before the run, and `finish()` after a good end.
     - `optimizer` and `value_network` are saved too, and the latter is returned.
     - `steps_per_iteration` is the size of a collection, unless the caller names one.
+    - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
+    - `needs_whole_episodes` rules `segment_steps` out.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
     - `needs_observations` rules `scoring="workers"` out. Without it, only `needs_tape` allows that.
     """

@@ -1,15 +1,11 @@
 """Checks and schedules of a learner's settings."""
 
-import dataclasses
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
-from rollgrad._core import hyperparameters
+from rollgrad._core import options
+from rollgrad._core.options import Schedule
 from rollgrad.policies import protocols
-
-Schedule: TypeAlias = float | Callable[[float], float]
-"""A number, or a function of `context.share_done` that gives one."""
 
 
 def scheduled(setting: Schedule, share_done: float) -> float:
@@ -21,14 +17,15 @@ def scheduled(setting: Schedule, share_done: float) -> float:
 
 
 def check_settings(learner: Any) -> None:
-    """Checks the fields of a dataclass that are named as the trainer's options, and its policy."""
-    fields = {field.name: field for field in dataclasses.fields(learner)}
-    if "policy" in fields and not protocols.capabilities_of(learner.policy).has_dist:
+    """Checks a dataclass's policy, and those of its fields that were declared with `option`."""
+    table = options.of(type(learner))
+    if "policy" in table and not protocols.capabilities_of(learner.policy).has_dist:
         raise TypeError("A learner needs a policy with get_dist(features); see policies.Policy.")
-    for name, field in fields.items():
-        if (value := getattr(learner, name)) is not field.default:
-            setattr(learner, name, hyperparameters.check(name, value))
-    if not isinstance(getattr(learner, "optimizer", ""), str):
-        for name in {"learning_rate", "anneal"} & fields.keys():
-            if getattr(learner, name) != fields[name].default:
-                raise ValueError("With an optimizer of your own, set the learning rate there.")
+    values = {name: getattr(learner, name) for name in table}
+    given = {
+        name: value
+        for name, value in values.items()
+        if not (isinstance(value, options.PLAIN) and value == table[name].default)
+    }
+    for name, value in options.check_all(table, given).items():
+        setattr(learner, name, value)

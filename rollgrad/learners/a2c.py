@@ -1,7 +1,8 @@
 """Advantage actor-critic (Mnih et al., 2016)."""
 
 import dataclasses
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import tensorflow as tf
 
@@ -16,6 +17,7 @@ from rollgrad.learners import (
     Schedule,
     check_settings,
     minibatches,
+    option,
     scheduled,
 )
 from rollgrad.policies import PolicyLike
@@ -24,23 +26,30 @@ from rollgrad.trajectory_collector import EpisodeBatch
 
 @dataclasses.dataclass(eq=False)
 class A2C:
-    """One step on each collection, with generalised advantage estimates.
-
-    Its settings mean what those of `PPO` do.
-    """
+    """One step on each collection, with generalised advantage estimates."""
 
     policy: PolicyLike
     _: dataclasses.KW_ONLY
-    value_network: Any = None
-    optimizer: Any = "adam"
-    learning_rate: float = 0.01
-    anneal: bool = True
-    max_gradient_norm: float = 1.0
-    discount: float = 0.99
-    gae_lambda: float = 0.95
-    whiten: bool = True
-    entropy_weight: Schedule = 0.0
-    value_weight: float = 0.5
+    value_network: Any = option(None, "As for Critic.")
+    optimizer: Any = option(
+        "adam", "In Python, it may also be a Keras optimiser.", choices=("adam", "sgd", "rmsprop")
+    )
+    learning_rate: float = option(0.01, "The optimiser's.", above=0, replaced_by="optimizer")
+    anneal: bool = option(
+        True,
+        "Lower that rate along a straight line, to 0 at the end of the run.",
+        replaced_by="optimizer",
+    )
+    max_gradient_norm: float = option(
+        1.0, "Scale a longer gradient down to this norm; inf never does.", above=0, at_most=math.inf
+    )
+    discount: float = option(0.99, "Of future rewards.", at_least=0, at_most=1)
+    gae_lambda: float = option(0.95, "Of generalised advantage estimation.", at_least=0, at_most=1)
+    whiten: bool = option(True, "Bring advantages to mean 0 and variance 1.")
+    entropy_weight: Schedule = option(0.0, "The bonus for each step's entropy.")
+    value_weight: float = option(0.5, "What the value network's loss is multiplied by.", above=0)
+
+    wants_normalizer: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_settings(self)

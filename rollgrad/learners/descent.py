@@ -8,12 +8,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rollgrad._core import graphs, hyperparameters, remote_records
+from rollgrad._core import checks, graphs, remote_records
 from rollgrad._core.records import EpisodeBatch
 from rollgrad.learners import _optimizers, _weight_rules, added_losses
 from rollgrad.learners._critic import Critic
 from rollgrad.policies import PolicyLike, variables
 from rollgrad.policies.view import PolicyView
+
+_NAMED = ("adam", "sgd", "rmsprop")
 
 
 class Descent:
@@ -44,12 +46,15 @@ class Descent:
         max_gradient_norm: float = math.inf,
     ) -> None:
         self.policy, self.critic = policy, critic
-        self._sets_rate = isinstance(hyperparameters.check("optimizer", optimizer), str)
+        self._sets_rate = not hasattr(optimizer, "apply_gradients")
         if self._sets_rate:
-            rate = hyperparameters.check("learning_rate", learning_rate)
+            checks.check_choice("optimizer, if it is no Keras optimiser,", optimizer, _NAMED)
+            rate = checks.check_positive("learning_rate", learning_rate)
             optimizer = type(keras.optimizers.get(optimizer))(rate)
         self._optimizer, self._groups = optimizer, self._trainable_now()
-        self._max_norm = hyperparameters.check("max_gradient_norm", max_gradient_norm)
+        self._max_norm = max_gradient_norm
+        if max_gradient_norm != math.inf:
+            self._max_norm = checks.check_positive("max_gradient_norm", max_gradient_norm)
         self._may_gain_variables = False
         if not optimizer.built:
             optimizer.build(self.trained)

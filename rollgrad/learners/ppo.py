@@ -1,6 +1,7 @@
 """Proximal policy optimisation (Schulman et al., 2017)."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -17,6 +18,7 @@ from rollgrad.learners import (
     Schedule,
     check_settings,
     minibatches,
+    option,
     scheduled,
 )
 from rollgrad.policies import PolicyLike
@@ -25,48 +27,50 @@ from rollgrad.trajectory_collector import EpisodeBatch
 
 @dataclasses.dataclass(eq=False)
 class PPO:
-    """Several passes of clipped steps on minibatches, with generalised advantage estimates.
-
-    Attributes:
-        policy: It is trained in place.
-        value_network: As for `Critic`.
-        optimizer: `"adam"`, `"sgd"`, `"rmsprop"` or a Keras optimiser, for both networks.
-        learning_rate: Of an optimiser that is named.
-        anneal: Lower that rate along a straight line, to 0 at the end of the run.
-        max_gradient_norm: For each network.
-        discount: Of future rewards.
-        gae_lambda: Of the advantage estimates.
-        whiten: Bring each minibatch's advantages to mean 0 and variance 1.
-        clip: How far a probability ratio may move from 1; or a function of the share done.
-        entropy_weight: The bonus for each step's entropy; or a function of the share done.
-        value_weight: What the value network's loss is multiplied by.
-        epochs: The passes over each collection.
-        minibatch_size: The most steps in each update.
-        target_kl: End the passes at the first minibatch whose approximate KL divergence from the
-            policy that acted is above this, without its step.
-        extra_loss: From each minibatch's `Sample`, which also has `advantages` and `targets`, to a
-            scalar that is added to the loss. It is compiled with the rest.
-    """
+    """Several passes of clipped steps on minibatches, with generalised advantage estimates."""
 
     policy: PolicyLike
     _: dataclasses.KW_ONLY
-    value_network: Any = None
-    optimizer: Any = "adam"
-    learning_rate: float = 0.001
-    anneal: bool = True
-    max_gradient_norm: float = 0.5
-    discount: float = 0.99
-    gae_lambda: float = 0.95
-    whiten: bool = True
-    clip: Schedule = 0.2
-    entropy_weight: Schedule = 0.0
-    value_weight: float = 0.5
-    epochs: int = 10
-    minibatch_size: int = 256
-    target_kl: float | None = None
-    extra_loss: Callable[[Sample], tf.Tensor] | None = None
+    value_network: Any = option(None, "As for Critic.")
+    optimizer: Any = option(
+        "adam", "In Python, it may also be a Keras optimiser.", choices=("adam", "sgd", "rmsprop")
+    )
+    learning_rate: float = option(0.001, "The optimiser's.", above=0, replaced_by="optimizer")
+    anneal: bool = option(
+        True,
+        "Lower that rate along a straight line, to 0 at the end of the run.",
+        replaced_by="optimizer",
+    )
+    max_gradient_norm: float = option(
+        0.5, "Scale a longer gradient down to this norm; inf never does.", above=0, at_most=math.inf
+    )
+    discount: float = option(0.99, "Of future rewards.", at_least=0, at_most=1)
+    gae_lambda: float = option(0.95, "Of generalised advantage estimation.", at_least=0, at_most=1)
+    whiten: bool = option(True, "Bring advantages to mean 0 and variance 1.")
+    clip: Schedule = option(0.2, "How far a probability ratio may move from 1.", above=0)
+    entropy_weight: Schedule = option(0.0, "The bonus for each step's entropy.")
+    value_weight: float = option(0.5, "What the value network's loss is multiplied by.", above=0)
+    epochs: int = option(10, "Passes over each collection.", at_least=1)
+    minibatch_size: int = option(
+        256,
+        "The most steps in each update. A recurrent policy gets whole episodes or fragments that "
+        "add up to about this many.",
+        at_least=1,
+    )
+    target_kl: float | None = option(
+        None,
+        "End the passes at the first minibatch whose approximate KL divergence from the policy "
+        "that acted is above this, without its step.",
+        above=0,
+    )
+    extra_loss: Callable[[Sample], tf.Tensor] | None = option(
+        None,
+        "From each minibatch's Sample, which also has advantages and targets, to a scalar that is "
+        "added to the loss. It is compiled with the rest.",
+    )
 
     steps_per_iteration: ClassVar[int] = 2048
+    wants_normalizer: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_settings(self)

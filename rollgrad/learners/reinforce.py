@@ -1,6 +1,7 @@
 """REINFORCE (Williams, 1992), or one step down any loss of a collection."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -16,6 +17,7 @@ from rollgrad.learners import (
     Schedule,
     check_settings,
     minibatches,
+    option,
     reinforce_loss,
     scheduled,
 )
@@ -27,51 +29,68 @@ from rollgrad.trajectory_collector import EpisodeBatch, PackedTrajectories, Traj
 class Reinforce:
     """One step on each collection, which weighs each action by its discounted reward-to-go.
 
-    The other settings mean what those of `PPO` do.
-
-    Attributes:
-        baseline: `"leave_one_out"`, `"mean"` or `"none"`, as in `objectives.REINFORCE`; or
-            `"value"`, a value network that is fitted after each step, with an Adam of its own. The
-            policy's step is the same in all else. Only `"value"` can bootstrap cut fragments.
-        value_learning_rate: Of that Adam.
-        gae_lambda: With `"value"`: below 1, generalised advantage estimates weigh the actions.
-        loss_fn: Your own loss, in place of `discount`, `baseline` and `entropy_weight`: a function
-            from what the collector returns to a scalar. It runs eagerly.
+    The baselines are those of `objectives.REINFORCE`, and `"value"`: a value network that is fitted
+    after each step, with an Adam of its own. The policy's step is the same in all else.
     """
 
     policy: PolicyLike
     _: dataclasses.KW_ONLY
-    optimizer: Any = "adam"
-    learning_rate: float = 0.01
-    anneal: bool = True
-    max_gradient_norm: float = 1.0
-    discount: float = 0.99
-    baseline: str = "leave_one_out"
-    entropy_weight: Schedule = 0.0
-    value_network: Any = None
-    value_learning_rate: float = 0.003
-    gae_lambda: float = 1.0
-    loss_fn: Callable[[Trajectories], Any] | None = None
+    optimizer: Any = option(
+        "adam", "In Python, it may also be a Keras optimiser.", choices=("adam", "sgd", "rmsprop")
+    )
+    learning_rate: float = option(
+        0.01, "The optimiser's. For trpo, the value network's.", above=0, replaced_by="optimizer"
+    )
+    anneal: bool = option(
+        True,
+        "Lower that rate along a straight line, to 0 at the end of the run.",
+        replaced_by="optimizer",
+    )
+    max_gradient_norm: float = option(
+        1.0, "Scale a longer gradient down to this norm; inf never does.", above=0, at_most=math.inf
+    )
+    discount: float = option(
+        0.99, "Of future rewards.", at_least=0, at_most=1, replaced_by="loss_fn"
+    )
+    baseline: str = option(
+        "leave_one_out",
+        "What is subtracted from the returns. Only value can bootstrap the fragments of segments.",
+        choices=("leave_one_out", "mean", "none", "value"),
+        replaced_by="loss_fn",
+    )
+    entropy_weight: Schedule = option(
+        0.0, "The bonus for each step's entropy.", replaced_by="loss_fn"
+    )
+    value_network: Any = option(None, "As for Critic.", needs={"baseline": "value"})
+    value_learning_rate: float = option(
+        0.003, "Of a value baseline's Adam.", above=0, needs={"baseline": "value"}
+    )
+    gae_lambda: float = option(
+        1.0,
+        "Of generalised advantage estimation; for reinforce, with a value baseline.",
+        at_least=0,
+        at_most=1,
+        needs={"baseline": "value"},
+    )
+    loss_fn: Callable[[Trajectories], Any] | None = option(
+        None, "Your own loss, from what the collector returns to a scalar. It runs eagerly."
+    )
 
     needs_tape: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_settings(self)
-        of_values = ["value_network", "value_learning_rate", "gae_lambda"]
-        idle = [] if self.baseline == "value" else [*of_values]
-        idle += [] if self.loss_fn is None else ["discount", "baseline", "entropy_weight"]
-        for name in idle:
-            if getattr(self, name) != getattr(Reinforce, name):
-                cause = (
-                    'needs baseline="value"' if name in of_values else "does not apply to a loss_fn"
-                )
-                raise ValueError(f"{name} {cause}.")
         self.variables: list[Any] = []
 
     @property
     def needs_observations(self) -> bool:
         """Whether it reads them, as a value network does."""
         return self.baseline == "value"
+
+    @property
+    def needs_whole_episodes(self) -> bool:
+        """Whether it has nothing to bootstrap a cut fragment from."""
+        return self.baseline != "value" and self.loss_fn is None
 
     def build(self, spec: EnvSpec, seed: int | None = None) -> None:
         """Makes the optimiser's variables and any value network, unless they are there."""

@@ -17,6 +17,7 @@ from rollgrad.learners import (
     TrustRegion,
     check_settings,
     minibatches,
+    option,
     penalties,
     scheduled,
 )
@@ -34,34 +35,39 @@ class TRPO:
     A weight's `constraint` is applied to each step before that is judged.
 
     `optimizer`, `learning_rate`, `anneal`, `epochs` and `minibatch_size` concern only the value
-    network. Those not listed mean what the settings of `PPO` do.
-
-    Attributes:
-        max_kl: The most that a step's mean KL divergence may be, on the collection.
-        cg_iterations: Of the conjugate gradients that solve for the direction.
-        damping: Added to the diagonal of the Fisher matrix.
-        line_search_steps: The most lengths to try; if none will do, the policy stays. With 0 the
-            full step is taken unchecked: the natural policy gradient (Kakade, 2001).
+    network.
     """
 
     policy: PolicyLike
     _: dataclasses.KW_ONLY
-    max_kl: float = 0.01
-    cg_iterations: int = 10
-    damping: float = 0.1
-    line_search_steps: int = 10
-    discount: float = 0.99
-    gae_lambda: float = 0.95
-    whiten: bool = True
-    entropy_weight: Schedule = 0.0
-    value_network: Any = None
-    optimizer: Any = "adam"
-    learning_rate: float = 0.001
-    anneal: bool = True
-    epochs: int = 10
-    minibatch_size: int = 256
+    max_kl: float = option(0.01, "The most that a step's mean KL divergence may be.", above=0)
+    cg_iterations: int = option(10, "Of the conjugate gradients.", at_least=1)
+    damping: float = option(0.1, "Added to the diagonal of the Fisher matrix.", at_least=0)
+    line_search_steps: int = option(
+        10,
+        "The most step lengths to try; if none will do, the policy stays. With 0 the full step is "
+        "taken unchecked: the natural policy gradient (Kakade, 2001).",
+        at_least=0,
+    )
+    discount: float = option(0.99, "Of future rewards.", at_least=0, at_most=1)
+    gae_lambda: float = option(0.95, "Of generalised advantage estimation.", at_least=0, at_most=1)
+    whiten: bool = option(True, "Bring advantages to mean 0 and variance 1.")
+    entropy_weight: Schedule = option(0.0, "The bonus for each step's entropy.")
+    value_network: Any = option(None, "As for Critic.")
+    optimizer: Any = option(
+        "adam", "In Python, it may also be a Keras optimiser.", choices=("adam", "sgd", "rmsprop")
+    )
+    learning_rate: float = option(0.001, "The value network's.", above=0, replaced_by="optimizer")
+    anneal: bool = option(
+        True,
+        "Lower that rate along a straight line, to 0 at the end of the run.",
+        replaced_by="optimizer",
+    )
+    epochs: int = option(10, "The value network's passes over each collection.", at_least=1)
+    minibatch_size: int = option(256, "The most steps in each of its updates.", at_least=1)
 
     steps_per_iteration: ClassVar[int] = 2048
+    wants_normalizer: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         check_settings(self)

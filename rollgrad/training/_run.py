@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import pathlib
 import time
@@ -14,6 +15,7 @@ import tqdm
 from rollgrad._core import worlds
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.errors import NonFiniteError
+from rollgrad._core.options import sizes_steps
 from rollgrad.evaluation.evaluate import Evaluation
 from rollgrad.training import _columns, _task, run_folder
 from rollgrad.training import options as options_module
@@ -42,7 +44,11 @@ class Run:
     """Holds the state after the latest whole iteration, and the one before."""
 
     def __init__(self, live: LiveState, options: dict[str, Any], task: _task.Task) -> None:
-        self._live, self._options, self._task = live, options_module.as_stored(options), task
+        self._live, self._options, self._task = (
+            live,
+            json.loads(json.dumps(options, default=lambda _: "a function")),
+            task,
+        )
         self._history, self._started_in = History(), FORMAT_VERSION
         # Replaced in one assignment, so that Ctrl-C never finds half of it.
         self._marks: tuple[_Mark, ...] = (_Mark({}),)
@@ -64,9 +70,11 @@ class Run:
         if not path.exists():
             return None
         saved = Checkpoint.read(path)
-        before = options_module.with_later_ones(saved.options)
+        before = self._options | {k: v for k, v in saved.options.items() if v is not None}
         for name, value in self._options.items():
-            if name not in options_module.FREE_ON_RESUME and before.get(name) != value:
+            own = options_module.TABLE.get(name)
+            may_change = own.may_change if own else sizes_steps(name)
+            if not may_change and before.get(name) != value:
                 raise ValueError(
                     f"The run in {folder} has {name}={before.get(name)}, so it cannot be "
                     f"resumed with {name}={value}. Start a new run for other settings."

@@ -16,6 +16,7 @@ from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike, SmallCNN, distributions, variables
 from rollgrad.policies.view import PolicyView
+from rollgrad.training.options import Options
 from rollgrad.wrappers import Normalize
 
 _N_PROBES = 32
@@ -55,9 +56,7 @@ def warn_of_idle_layers(models: Iterable[Any]) -> None:
 
 
 class Watchdog:
-    def __init__(
-        self, env: BatchEnv, policy: PolicyLike, spec: EnvSpec, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, env: BatchEnv, policy: PolicyLike, spec: EnvSpec, options: Options) -> None:
         self._normalizers = [each for each in env.batch_wrappers if isinstance(each, Normalize)]
         self._view, self._spec, self._options = PolicyView(policy), spec, options
         tree = spaces.as_tree(spec.action_space)
@@ -76,7 +75,7 @@ class Watchdog:
         self._awaits_infos = True
 
     def look_at(self, batch: EpisodeBatch) -> None:
-        if not self._options["segment_steps"]:
+        if not self._options.segment_steps:
             self._check_length(batch)
         if self._awaits_infos and not batch.cut.all():
             self._check_infos(batch)
@@ -129,10 +128,10 @@ class Watchdog:
 
     def _check_length(self, batch: EpisodeBatch) -> None:
         length = batch.n_steps / len(batch)
-        budget, total = self._options["steps_per_iteration"], self._options["total_steps"]
+        budget, total = self._options.steps_per_iteration, self._options.total_steps
         if budget and length > budget:
             passed = f"steps_per_iteration={budget:,}"
-        elif total and batch.n_steps > 2 * total and length == self._options["max_steps"]:
+        elif total and batch.n_steps > 2 * total and length == self._options.max_steps:
             passed = f"total_steps={total:,}"
         else:
             return

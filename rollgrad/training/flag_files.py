@@ -19,28 +19,36 @@ MAX_FILES = 16
 
 _HEADER = re.compile(r"#\s*rollgrad settings, version (\d{1,9})", re.IGNORECASE)
 _END = "# end of settings"
-_LINE = re.compile(r"--?([A-Za-z][\w-]*)(?:\s*=\s*(.*)|\s+(.*))?")
+_LINE = re.compile(r"--?(\w[\w-]*)(?:\s*=\s*(.*)|\s+(.*))?")
 
 
 class Argument(NamedTuple):
-    """One argument of a command, and the flag files through which it came, outermost first."""
+    """One argument of a command.
+
+    Attributes:
+        text: As on a command line.
+        sources: The flag files through which it came, outermost first.
+        line: Where it stands in the last of them.
+    """
 
     text: str
     sources: tuple[pathlib.Path, ...] = ()
+    line: int = 0
 
 
 def write(path: pathlib.Path, values: Mapping[str, Any]) -> None:
     lines = [f"# rollgrad settings, version {FORMAT_VERSION}"]
     for name, value in values.items():
         for each in value if isinstance(value, tuple) else (value,):
-            text = str(each).lower() if isinstance(each, bool) else str(each)
-            lines.append(f"--{name}={' '.join(text.splitlines())}")
+            text = str(each).lower() if isinstance(each, bool) else " ".join(str(each).splitlines())
+            quote = "" if _unquote(text.strip()) == text else '"'
+            lines.append(f"--{name}={quote}{text}{quote}")
     with files.atomic_path(path) as partial:
         partial.write_text("\n".join([*lines, _END, ""]), encoding="utf-8")
 
 
-def expand(arguments: Sequence[str], flag_values: flags.FlagValues) -> list[Argument]:
-    """Replaces each `--flagfile` by the flags in it, checked against `flag_values`."""
+def expand(arguments: Sequence[str]) -> list[Argument]:
+    """Replaces each `--flagfile` by the flags in it."""
     expanded: list[Argument] = []
     opened: list[pathlib.Path] = []
     remaining = iter(arguments)
@@ -50,15 +58,32 @@ def expand(arguments: Sequence[str], flag_values: flags.FlagValues) -> list[Argu
             expanded += map(Argument, [argument, *remaining])
         elif name in ("--flagfile", "-flagfile"):
             path = value if has_value else next(remaining, "")
-            expanded += _read(pathlib.Path(path).expanduser(), flag_values, opened)
+            expanded += _read(pathlib.Path(path).expanduser(), opened)
         else:
             expanded.append(Argument(argument))
     return expanded
 
 
-def _read(
-    path: pathlib.Path, flag_values: flags.FlagValues, opened: list[pathlib.Path]
-) -> Iterator[Argument]:
+def parse(
+    arguments: Sequence[Argument], flag_values: flags.FlagValues, *, known_only: bool = False
+) -> list[str]:
+    """Sets the flags, and returns the other arguments but for the first, the program's name.
+
+    Args:
+        arguments: From `expand`.
+        flag_values: The flags that there are.
+        known_only: Return any other flag too, in place of refusing it.
+    """
+    texts = []
+    for text, sources, line in arguments:
+        try:
+            texts.append(_checked(text, flag_values, known_only) if sources else text)
+        except ValueError as error:
+            raise ValueError(f"{sources[-1]}, line {line}: {error}") from None
+    return flag_values(texts, known_only=known_only)[1:]
+
+
+def _read(path: pathlib.Path, opened: list[pathlib.Path]) -> Iterator[Argument]:
     opened.append(path)
     if len(opened) > MAX_FILES:
         raise ValueError(f"{path}: over {MAX_FILES} flag files are named. Does one name itself?")
@@ -72,17 +97,15 @@ def _read(
         match = _LINE.fullmatch(line)
         if match is None:
             raise ValueError(f"{path}, line {number}: expected --name=value, got {line[:60]!r}.")
-        name = match[1].lower().replace("-", "_")
-        value = _unquote(match[3] if match[2] is None else match[2])
-        if name == "flagfile":
-            inner = path.parent / pathlib.Path(value or "").expanduser()
-            for text, sources in _read(inner, flag_values, opened):
-                yield Argument(text, (path, *sources))
-            continue
-        try:
-            yield Argument(_checked(name, value, flag_values), (path,))
-        except ValueError as error:
-            raise ValueError(f"{path}, line {number}: {error}") from None
+        name, value = (
+            match[1].replace("-", "_"),
+            _unquote(match[2] if match[3] is None else match[3]),
+        )
+        if name.lower() == "flagfile":
+            for each in _read(path.parent / pathlib.Path(value or "").expanduser(), opened):
+                yield each._replace(sources=(path, *each.sources))
+        else:
+            yield Argument(f"--{name}" + ("" if value is None else f"={value}"), (path,), number)
 
 
 def _check_whole(path: pathlib.Path, lines: list[str]) -> None:
@@ -99,9 +122,17 @@ def _unquote(value: str | None) -> str | None:
     return value
 
 
-def _checked(name: str, value: str | None, flag_values: flags.FlagValues) -> str:
+def _checked(text: str, flag_values: flags.FlagValues, known_only: bool) -> str:
+    """Returns a flag file's line as absl takes it."""
+    written, has_value, given = text.removeprefix("--").partition("=")
+    name, value = (
+        written if written in flag_values else written.lower(),
+        given if has_value else None,
+    )
     if value is None and name not in flag_values and name.removeprefix("no") in flag_values:
         name, value = name.removeprefix("no"), "false"
+    if name not in flag_values and known_only:
+        return text
     if name not in flag_values:
         close = difflib.get_close_matches(name, list(flag_values), n=1)
         raise ValueError(f"there is no flag --{name}." + "".join(f" Is it --{c}?" for c in close))

@@ -18,7 +18,8 @@ def modules_named(settings: Mapping[str, Any]) -> list[str]:
         for value in filter(None, map(settings.get, names)):
             yield from [value] if isinstance(value, str) else value
 
-    classes = (text.strip().partition(":")[0] for text in values("policy", "wrapper", "loss"))
+    recipes = values("policy", "learner", "wrapper", "loss")
+    classes = (text.strip().partition(":")[0] for text in recipes)
     ids = (text.rpartition(":")[0] for text in values("env"))
     return list(filter(None, (*values("import", "imports"), *classes, *ids)))
 

@@ -79,7 +79,9 @@ def load_run(
     path = run_folder.policy_path(folder, best=best, snapshot=snapshot)
     stored, given = Blueprint.read(path), list(map(Recipe.parse, wrappers))
     saved, saved_kwargs = _saved_settings(folder, stored, env)
-    named = run_code.modules_named(saved | ({} if env is None else {"env": None}))
+    named = run_code.modules_named(
+        saved | {"learner": None} | ({} if env is None else {"env": None})
+    )
     named += [] if stored is None else [layer.recipe.module for layer in stored.layers]
     asked = {"env": env if isinstance(env, str) else None, "wrapper": wrappers}
     run_code.check(folder, named, allowed=run_code.modules_named(asked))
@@ -87,7 +89,7 @@ def load_run(
     changes |= {"env": env} if isinstance(env, str) else {}  # type: ignore[dict-item]
     saved |= {name: value for name, value in changes.items() if value is not None}
     try:
-        settings = settings_module.resolve(saved | {"backend": backend, "n_workers": n_workers})
+        settings = settings_module.as_given(saved | {"backend": backend, "n_workers": n_workers})
     except ValueError as error:
         raise ValueError(f"{folder / run_folder.SETTINGS}: {error}") from None
     of_batch = list(filter(settings_module.wraps_batch, given))

@@ -9,130 +9,169 @@ from typing import Any
 import gymnasium as gym
 
 from rollgrad import batch_env, wrappers
-from rollgrad._core import checks, extras, recipes
+from rollgrad._core import extras, options, recipes
 from rollgrad._core.errors import message_of
 from rollgrad._core.files import PathLike
+from rollgrad._core.options import option
 from rollgrad._core.recipes import Recipe
-from rollgrad.training import options
+from rollgrad.training import learner_choice
+from rollgrad.training import options as trainer_options
 from rollgrad.wrappers import blueprint
 
 _ATARI_ENV_KWARGS = {"frameskip": 1}  # The preprocessing skips frames itself.
 _MAX_WIDTH = 2**14
 IMPORT_HELP = "A module to import first, for the ids or classes in it."
 
-# These decide where environments run, and so may change when a run is resumed.
-FREE_ON_RESUME = options.FREE_ON_RESUME | {"backend", "n_workers", "n_envs", "imports"}
 _OF_BUILT_IN_POLICY = ("hidden_sizes", "activation", "recurrent", "init_std", "fixed_std", "squash")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings(options.Options):
-    """The flags of `rollgrad train`: the trainer's `Options`, the environment and the policy."""
+class Settings(trainer_options.Options):
+    """The flags of `rollgrad train`: the trainer's `Options`, the task, the policy and the learner.
 
-    env: str | None = options.option(None, "A Gymnasium id, such as CartPole-v1, or module:id.")
-    env_kwargs: str = options.option("{}", "For the environment's constructor, as JSON.")
-    imports: tuple[str, ...] = options.option((), IMPORT_HELP)
-    wrapper: tuple[str, ...] = options.option(
+    Attributes:
+        learner_options: The learner's, by name. Each is also an attribute, as in
+            `settings.discount`.
+    """
+
+    learner: str | None = option(
+        None,
+        "module:Class of a learner of your own, in place of --algorithm. The fields of a dataclass "
+        "are flags too, and --help then lists them.",
+    )
+    env: str | None = option(None, "A Gymnasium id, such as CartPole-v1, or module:id.")
+    env_kwargs: str = option("{}", "For the environment's constructor, as JSON.")
+    imports: tuple[str, ...] = option((), IMPORT_HELP, may_change=True)
+    wrapper: tuple[str, ...] = option(
         (),
         "module:Class, or module:Class(arguments), of a Gymnasium wrapper or a batch wrapper. "
         "The innermost comes first.",
     )
-    seed: int = options.option(0, "Decides the first weights and all the episodes.")
-    n_envs: int = options.option(16, "Copies of the environment.")
-    backend: str = options.option(
-        "serial", "Where they run: serial, process, ray, envpool or tensorflow."
+    seed: int = option(0, "Decides the first weights and all the episodes.", at_least=0)
+    n_envs: int = option(16, "Copies of the environment.", at_least=1, may_change=True)
+    backend: str = option(
+        "serial", "Where they run: serial, process, ray, envpool or tensorflow.", may_change=True
     )
-    n_workers: int | None = options.option(
-        None, "Processes, Ray actors or EnvPool threads; by default one for each core."
+    n_workers: int | None = option(
+        None,
+        "Processes, Ray actors or EnvPool threads; by default one for each core.",
+        may_change=True,
     )
-    atari: bool = options.option(
+    atari: bool = option(
         False, "Apply Gymnasium's Atari preprocessing: 84 x 84 grey frames, 4 frames a step."
     )
-    frame_stack: int = options.option(1, "Observe this many of the latest frames.")
-    normalize_observations: bool | None = options.option(
+    frame_stack: int = option(1, "Observe this many of the latest frames.", at_least=1)
+    normalize_observations: bool | None = option(
         None,
         "By running statistics, which the saved policy keeps. On for a2c, ppo and trpo.",
     )
-    normalize_pixels: bool = options.option(
+    normalize_pixels: bool = option(
         False, "Normalise images like vectors, in place of only stretching the dark ones."
     )
-    normalize_rewards: bool | None = options.option(
+    normalize_rewards: bool | None = option(
         None,
         "Divide by the spread of discounted returns. On for a2c, ppo and trpo. The metrics "
         "stay raw.",
     )
-    reward_scale: float = options.option(
-        1.0, "What rewards are multiplied by. The metrics stay raw."
-    )
-    monitor: bool = options.option(
-        False, "Log every episode in Stable-Baselines3's monitor.csv format."
-    )
-    policy: str | None = options.option(
+    reward_scale: float = option(1.0, "What rewards are multiplied by. The metrics stay raw.")
+    monitor: bool = option(False, "Log every episode in Stable-Baselines3's monitor.csv format.")
+    policy: str | None = option(
         None, "module:Class, or module:Class(arguments), of a policies.Policy of your own."
     )
-    hidden_sizes: str = options.option(
+    hidden_sizes: str = option(
         "64,64", "The widths of the policy's hidden layers, such as 64,64; empty for none."
     )
-    activation: str = options.option("tanh", "Of the hidden layers, by its Keras name.")
-    recurrent: str | None = options.option(
+    activation: str = option("tanh", "Of the hidden layers, by its Keras name.")
+    recurrent: str | None = option(
         None, "lstm or gru, for a policy with memory.", choices=("lstm", "gru")
     )
-    init_std: float = options.option(
-        1.0, "The standard deviation that continuous actions start from."
+    init_std: float = option(
+        1.0, "The standard deviation that continuous actions start from.", above=0
     )
-    fixed_std: bool = options.option(False, "Keep it at init_std, in place of learning it.")
-    squash: bool = options.option(
+    fixed_std: bool = option(False, "Keep it at init_std, in place of learning it.")
+    squash: bool = option(
         False, "Keep continuous actions in bounds with a tanh, in place of clipping."
+    )
+    learner_options: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return vars(self)["learner_options"][name]
+        except KeyError:
+            raise AttributeError(f"These settings have no {name}.") from None
+
+
+TABLE = {name: each for name, each in options.of(Settings).items() if each.kind is not None}
+
+
+def as_given(given: Mapping[str, Any]) -> Settings:
+    """Returns checked settings, but for the learner's options and the defaults that it decides."""
+    named = {name: value for name, value in given.items() if value is not None}
+    own = options.check_all(TABLE, {name: named.pop(name) for name in TABLE if name in named})
+    settings = Settings(**own, learner_options=named)
+    if not settings.env:
+        raise ValueError("Name an environment, as in --env=CartPole-v1.")
+    # One spelling for each value, on one line, so that it reads back from a flag file.
+    return dataclasses.replace(
+        settings,
+        hidden_sizes=",".join(map(str, hidden_sizes(settings))),
+        env_kwargs=json.dumps(_parse_env_kwargs(settings)),
+        imports=tuple(dict.fromkeys(settings.imports)),
+        info_keywords=trainer_options.split_keywords(settings.info_keywords),
+        wrapper=tuple(str(Recipe.parse(each)) for each in settings.wrapper),
+        policy=str(Recipe.parse(settings.policy)) if settings.policy else None,
+        learner=str(Recipe.parse(settings.learner)) if settings.learner else None,
     )
 
 
 def resolve(given: Mapping[str, Any]) -> Settings:
-    """Returns checked settings, with every default filled in."""
-    settings = Settings(**given)
-    if not settings.env:
-        raise ValueError("Name an environment, as in --env=CartPole-v1.")
-    resolved = options.resolve(trainer_options(settings))
+    """Returns checked settings, with every default filled in. It imports the learner."""
+    settings = as_given(given)
+    learner = learner_of(settings)
+    resolved = dict(vars(trainer_options.resolve(vars(settings), learner.kind)))
+    resolved["algorithm"] = None if settings.learner else learner.label
+    flags = {name: each.default for name, each in learner.table.items() if each.kind is not None}
+    resolved["learner_options"] = {
+        name: value if isinstance(value, (*options.PLAIN, tuple)) else None
+        for name, value in (flags | learner.check(settings.learner_options)).items()
+    }
     for name in ("normalize_observations", "normalize_rewards"):
         if getattr(settings, name) is None:
-            resolved[name] = resolved["algorithm"] != "reinforce"
+            resolved[name] = getattr(learner.kind, "wants_normalizer", False)
     if settings.normalize_pixels:
         if settings.normalize_observations is False:
             raise ValueError("--normalize_pixels needs --normalize_observations.")
         resolved["normalize_observations"] = True
-    checks.check_count("seed", settings.seed, minimum=0)
-    checks.check_count("n_envs", settings.n_envs)
-    checks.check_count("frame_stack", settings.frame_stack)
-    checks.check_positive("init_std", settings.init_std)
-    checks.check_choice("recurrent", settings.recurrent, (None, "lstm", "gru"))
-    # One spelling for each value, on one line, so that it reads back from a flag file.
-    resolved["hidden_sizes"] = ",".join(map(str, hidden_sizes(settings)))
-    resolved["env_kwargs"] = json.dumps(_parse_env_kwargs(settings))
-    resolved["imports"] = tuple(dict.fromkeys(settings.imports))
-    resolved["wrapper"] = tuple(str(Recipe.parse(each)) for each in settings.wrapper)
-    resolved["policy"] = str(Recipe.parse(settings.policy)) if settings.policy else None
-    settings = dataclasses.replace(settings, **resolved)
     for name in _OF_BUILT_IN_POLICY if settings.policy else ():
         if getattr(settings, name) != getattr(Settings, name):
             raise ValueError(
                 f"--{name} is for the built-in policy, which --policy replaces. Give your class "
                 "its arguments, as in --policy='module:Class(width=32)'."
             )
-    return settings
+    return dataclasses.replace(settings, **resolved)
+
+
+def learner_of(settings: Settings) -> learner_choice.LearnerClass:
+    for module in settings.imports if settings.learner else ():
+        recipes.import_module(module)
+    return learner_choice.find(settings.algorithm, settings.learner)
 
 
 def differences(before: Settings, after: Settings) -> list[str]:
-    """Returns the names whose values differ, in two resolved settings."""
+    """Returns the names of the trainer's own settings whose values differ."""
 
     def values(settings: Settings) -> dict[str, Any]:
         env_kwargs = json.loads(settings.env_kwargs, parse_constant=str)  # NaN equals itself.
-        return dataclasses.asdict(settings) | {"env_kwargs": env_kwargs}
+        return vars(settings) | {"env_kwargs": env_kwargs}
 
     old, new = values(before), values(after)
-    return [name for name in old if old[name] != new[name]]
+    return [name for name in TABLE if old[name] != new[name]]
 
 
-def trainer_options(settings: Settings) -> dict[str, Any]:
-    return {each.name: getattr(settings, each.name) for each in dataclasses.fields(options.Options)}
+def keywords(settings: Settings) -> dict[str, Any]:
+    """Returns the options of the trainer and of its learner, as `train` takes them."""
+    own = {name: getattr(settings, name) for name in trainer_options.TABLE}
+    return own | dict(settings.learner_options)
 
 
 def hidden_sizes(settings: Settings) -> list[int]:
@@ -208,13 +247,12 @@ def wraps_batch(recipe: Recipe) -> bool:
 def add_normalizer(env: batch_env.BatchEnv, settings: Settings) -> batch_env.BatchEnv:
     if not (settings.normalize_observations or settings.normalize_rewards):
         return env
-    assert settings.discount is not None
     return wrappers.Normalize(
         env,
         observations=bool(settings.normalize_observations),
         pixels=settings.normalize_pixels or None,
         rewards=bool(settings.normalize_rewards),
-        discount=settings.discount,
+        discount=settings.learner_options.get("discount"),
     )
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import inspect
+import numbers
 import pathlib
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -10,32 +12,34 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rollgrad._core import extras, global_random, seeding
+from rollgrad._core import extras, global_random, seeding, spaces
 from rollgrad._core.errors import WeightsError
 from rollgrad._core.files import PathLike
 from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.evaluation import Evaluation, evaluate_policy, final_infos
-from rollgrad.learners import Context, Learner, Sample, descent
-from rollgrad.policies import PolicyLike, policy_files, protocols
+from rollgrad.learners import Context, Learner, Sample, added_losses, descent, value_networks
+from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, policy_files, protocols
 from rollgrad.policies import variables as variable_utils
+from rollgrad.policies.view import PolicyView
 from rollgrad.training import (
     _columns,
     _evaluation_env,
-    _learner_choice,
     _learner_state,
     _task,
     _watchdog,
+    learner_choice,
     run_folder,
 )
 from rollgrad.training import options as options_module
-from rollgrad.training._checkpoints import LiveState
+from rollgrad.training._checkpoints import Checkpoint, LiveState
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
 from rollgrad.training.results import Progress, TrainingResult
 from rollgrad.trajectory_collector import Collector, Trajectories
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories
+from rollgrad.wrappers import Normalize
 
 # Added to (seed, iteration), which seeds the collection, for an iteration's other streams.
 _MINIBATCHES, _EVALUATION, _VALUE_NETWORK, _SEGMENTS = range(4)
@@ -45,7 +49,7 @@ def train(
     env: BatchEnv,
     policy: PolicyLike,
     *,
-    learner: Learner | None = None,
+    learner: Learner | type | str | None = None,
     loss_fn: Callable[[Trajectories], Any] | None = None,
     extra_loss: Callable[[Sample], Any] | None = None,
     seed: Seed = 0,
@@ -67,7 +71,8 @@ def train(
     Args:
         env: The batch.
         policy: Anything with `get_dist` and `trainable_variables`.
-        learner: In place of an `algorithm` and its options: one of `learners`, or your own.
+        learner: In place of an `algorithm`: one of `learners`, or your own. Or its class, or
+            `"module:Class"`, whose dataclass fields are then options.
         loss_fn: Your own loss, in place of an `algorithm`: a function from what the collector
             returns to a scalar. It runs eagerly, under the collection's tape.
         extra_loss: For PPO: see `learners.PPO`.
@@ -85,15 +90,21 @@ def train(
         eval_env: The environments to evaluate in, under `env`'s batch wrappers. By default a second
             batch is made as `env` was.
         show_progress: Draw a progress bar.
-        **options: See `Options`. `clip` and `entropy_weight` may also be functions of the share
-            of the run that is done.
+        **options: The fields of `Options`, and those of the learner's class, such as
+            `learners.PPO`. A `Schedule` also takes `final_NAME`, for a straight line.
     """
-    if isinstance(optimizer, str):
-        options, optimizer = {**options, "optimizer": optimizer}, None
-    objects = {"loss_fn": loss_fn, "extra_loss": extra_loss}
-    objects |= {"value_network": value_network, "optimizer": optimizer}
-    resumes = out if resume else None
-    trainer = Trainer(env, policy, seed, options, learner, objects, env_spec, eval_env, resumes)
+    options |= {"loss_fn": loss_fn, "extra_loss": extra_loss}
+    options |= {"value_network": value_network, "optimizer": optimizer}
+    trainer = Trainer(
+        env,
+        policy,
+        options,
+        learner=learner,
+        seed=seed,
+        spec=env_spec,
+        eval_env=eval_env,
+        resumes=out if resume else None,
+    )
     if not all(map(callable, callbacks)):
         raise TypeError(f"callbacks must be a list of functions, got {callbacks!r}.")
     if out is None:
@@ -106,6 +117,12 @@ def train(
         return trainer.run(claim, callbacks, show_progress)
 
 
+# No field of a learner's class may be named as these are. `train` passes the others on to it.
+_OWN_NAMES = {*options_module.TABLE, *inspect.signature(train).parameters} - {
+    *("loss_fn", "extra_loss", "value_network", "optimizer", "options")
+}
+
+
 class Trainer:
     """Checks its arguments when it is made, before any environment moves or any file changes."""
 
@@ -113,26 +130,25 @@ class Trainer:
         self,
         env: BatchEnv,
         policy: PolicyLike,
-        seed: Seed,
-        options: dict[str, Any],
+        given: Mapping[str, Any],
+        *,
         learner: Any = None,
-        objects: Mapping[str, Any] | None = None,
+        seed: Seed = 0,
         spec: EnvSpec | None = None,
         eval_env: BatchEnv | None = None,
         resumes: PathLike | None = None,
     ) -> None:
-        """`objects` are those arguments of `train` that go to a learner and are no options."""
-        objects = objects or dict.fromkeys(("loss_fn", "extra_loss", "value_network", "optimizer"))
-        if learner is not None:
-            _learner_choice.check_given(learner, policy, objects)
-        if objects["optimizer"] is not None and {"learning_rate", "anneal"} & options.keys():
-            raise ValueError("With an optimizer of your own, set the learning rate there.")
-        own_loss = objects["loss_fn"] is not None
-        names_discount = options.get("discount") is not None
-        self._options = options = options_module.resolve(
-            options, own_loss=own_loss, learner=learner
-        )
-        if options["tensorboard"]:
+        """`given` has the options of the trainer and of its learner. `None` is the default."""
+        chosen, is_own = None, learner is not None
+        if isinstance(learner, type | str | None):
+            chosen = learner_choice.find(given.get("algorithm"), learner)
+            chosen.check_names(_OWN_NAMES)
+            chosen.check(given)
+        else:
+            learner_choice.check_ready_made(learner, policy, given)
+        kind = learner if chosen is None else chosen.kind
+        self._options = options = options_module.resolve(given, kind)
+        if options.tensorboard:
             extras.import_extra("tensorboard", "tensorboard")
         self._env, self._policy, self._seed = env, policy, seeding.as_tuple(seed)
         self._collector = self._make_collector(spec, learn=True)
@@ -140,24 +156,21 @@ class Trainer:
         _check_trainable(policy)
         env.batch_core.check_has_raw_rewards()
         if eval_env is not None:
-            if not options["eval_every"]:
+            if not options.eval_every:
                 raise ValueError("eval_env is for evaluations: also pass eval_every.")
             _evaluation_env.check_fits(env, eval_env)
-        elif options["eval_every"]:
+        elif options.eval_every:
             _evaluation_env.check_writes_no_file(env.batch_core)
-        if options["eval_every"] and options["segment_steps"]:
+        if options.eval_every and options.segment_steps:
             _evaluation_env.check_is_apart(env, eval_env)
         self._eval_env = eval_env
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
-        self._learner = (
-            learner
-            if learner is not None
-            else _learner_choice.make(policy, self._spec, options, objects, network_seed, resumes)
-        )
+        self._learner = learner if chosen is None else chosen.make(policy, given)
+        _check_can_learn_from(self._learner, options, policy, self._spec)
+        if not is_own and (began_in := _began_in(resumes)) in (1, 2):
+            _match_old(self._learner, began_in, self._spec, network_seed)
         if hasattr(self._learner, "build"):
             self._learner.build(self._spec, network_seed)
-        if options["scoring"] == "workers":
-            _learner_choice.check_needs_no_observations(self._learner, policy, self._spec)
         self._trained = variable_utils.trainable(policy)
         self._of_policy = list(getattr(policy, "variables", self._trained))
         variables = functools.partial(
@@ -165,28 +178,37 @@ class Trainer:
         )
         variables()  # It checks them.
         rate = _learner_state.rate_of(self._learner)
-        if rate is not None and (learner is not None or objects["optimizer"] is not None):
-            options["learning_rate"] = float(rate.numpy())
+        stored = vars(options) | {"learning_rate": None}
+        if chosen is not None:
+            stored |= {n: x.default for n, x in chosen.table.items() if x.kind is not None}
+            stored |= {n: x for n, x in chosen.check(given).items() if chosen.table[n].kind}
+            stored["algorithm"] = None if is_own or given.get("loss_fn") else chosen.label
+        if not isinstance(stored.get("optimizer", ""), str):
+            del stored["optimizer"]
+        if rate is not None and "optimizer" not in stored:
+            stored["learning_rate"] = float(rate.numpy())
+        self._rate = stored["learning_rate"]
         _watchdog.warn_of_idle_layers((policy, self._value_network))
         self._watchdog = _watchdog.Watchdog(env, policy, self._spec, options)
-        names = {"seed": self._seed, "learner": None if learner is None else type(learner).__name__}
+        names = {"seed": self._seed, "learner": type(self._learner).__name__ if is_own else None}
         # A stored run goes on as it began, with two discounts too.
         is_new = resumes is None or not pathlib.Path(resumes, run_folder.CHECKPOINT).exists()
-        _learner_choice.hand_on_discount(self._learner, env, is_named=names_discount, is_new=is_new)
+        is_named = given.get("discount") is not None
+        _hand_on_discount(self._learner, env, is_named=is_named, is_new=is_new)
         live = LiveState(variables, env, self._collector)
-        self._run = Run(live, options | names, _task.describe(env, policy, self._spec))
+        self._run = Run(live, stored | names, _task.describe(env, policy, self._spec))
 
     def check_can_be_saved(self) -> None:
         if isinstance(self._policy, keras.Model):
             policy_files.check_can_be_read_back(self._policy)
-        elif self._options["snapshot_every"]:
+        elif self._options.snapshot_every:
             raise ValueError(
                 "snapshot_every writes .keras files, so it needs a Keras policy. Subclass "
                 "policies.Policy, or keep param_utils.get_flat_params(policy) in a callback."
             )
 
     def resume_from(self, folder: pathlib.Path) -> None:
-        saved, rate = self._run.resume_from(folder, self._rehearse), self._options["learning_rate"]
+        saved, rate = self._run.resume_from(folder, self._rehearse), self._rate
         variable = _learner_state.rate_of(self._learner)
         # Otherwise the checkpoint's rate stays, which a callback may have changed.
         if saved and variable is not None and rate not in (None, saved.get("learning_rate")):
@@ -203,13 +225,13 @@ class Trainer:
             writer = eval_env = None
             if claim is not None:
                 writer = RunWriter(
-                    claim, self._policy, self._env, self._spec, self._options["max_steps"]
+                    claim, self._policy, self._env, self._spec, self._options.max_steps
                 )
                 stack.callback(writer.close)
-            if self._options["eval_every"]:
+            if self._options.eval_every:
                 eval_env = _evaluation_env.EvaluationEnv(self._env, self._eval_env)
                 stack.callback(eval_env.close)
-                if self._options["segment_steps"]:
+                if self._options.segment_steps:
                     _evaluation_env.check_is_apart(self._env, eval_env.up_to_date())
             with run.running(writer, show_progress, finish):
                 while not run.is_finished and not self._iterate(eval_env, callbacks):
@@ -261,14 +283,17 @@ class Trainer:
             self._policy,
             spec,
             seed=(*self._seed, 0, _SEGMENTS),
-            max_steps=options["max_steps"],
-            info_keywords=options["info_keywords"],
+            max_steps=options.max_steps,
+            info_keywords=options.info_keywords,
+            actor=options.actor,
+            use_action_masks=options.use_action_masks,
+            drift_tolerance=options.drift_tolerance,
             learn=learn,
-            scoring=options["scoring"] or "parent",
+            scoring=options.scoring or "parent",
         )
 
     def _collect(self, collector: Collector) -> Context:
-        run, n_steps = self._run, self._options["segment_steps"]
+        run, n_steps = self._run, self._options.segment_steps
         seed = (*self._seed, run.iteration)
         tape = tf.GradientTape() if getattr(self._learner, "needs_tape", False) else None
         with tape or contextlib.nullcontext():
@@ -297,12 +322,13 @@ class Trainer:
                 return evaluate_policy(
                     self._policy,
                     eval_env.up_to_date(),
-                    self._options["eval_episodes"],
-                    deterministic=self._options["eval_deterministic"],
+                    self._options.eval_episodes,
+                    deterministic=self._options.eval_deterministic,
                     seed=(*self._seed, self._run.iteration, _EVALUATION),
-                    max_steps=self._options["max_steps"],
+                    max_steps=self._options.max_steps,
                     env_spec=self._spec,
-                    info_keywords=self._options["info_keywords"],
+                    use_action_masks=self._options.use_action_masks,
+                    info_keywords=self._options.info_keywords,
                 )
             except WeightsError as error:
                 self._run.diverged(_first_sentence(error))
@@ -317,6 +343,71 @@ def _check_trainable(policy: PolicyLike) -> None:
         raise ValueError(
             "A deterministic policy has no policy gradient. Call policy.set_deterministic(False)."
         )
+
+
+def _check_can_learn_from(
+    learner: Any, options: options_module.Options, policy: PolicyLike, spec: EnvSpec
+) -> None:
+    """Raises if the learner needs what the collections would lack."""
+    if options.segment_steps and getattr(learner, "needs_whole_episodes", False):
+        raise ValueError(
+            "segment_steps cuts episodes, whose returns then need a value network. Use "
+            'algorithm="a2c", "ppo" or "trpo", or baseline="value".'
+        )
+    if options.scoring != "workers":
+        return
+    # Fetching the observations in each iteration would be slower than scoring in the parent.
+    example = spaces.example(spec.observation_space, 1)
+    if getattr(learner, "needs_observations", not getattr(learner, "needs_tape", False)):
+        cause = f"{type(learner).__name__} needs them in the parent, to score them or for values"
+    elif added_losses.are_added(PolicyView(policy).at(spec), example):
+        cause = "the policy's layers add losses, which need them in the parent"
+    else:
+        return
+    raise ValueError(
+        f'scoring="workers" keeps the observations in the workers, but {cause}. Use '
+        'scoring="parent"; or REINFORCE without a value network, a loss_fn, or a learner with '
+        "needs_tape."
+    )
+
+
+def _hand_on_discount(learner: Any, env: BatchEnv, *, is_named: bool, is_new: bool) -> None:
+    """Has each `Normalize` scale rewards for the returns that the learner learns from.
+
+    Args:
+        learner: Its attribute `discount` counts, if it has one.
+        env: The batch.
+        is_named: Whether the caller of `train` gave a discount.
+        is_new: Whether the run is about to begin.
+    """
+    discount = getattr(learner, "discount", None)
+    if not isinstance(discount, numbers.Real) or getattr(learner, "loss_fn", None) is not None:
+        return
+    is_chosen = is_named or discount != getattr(type(learner), "discount", None)
+    for wrapper in env.batch_wrappers:
+        if isinstance(wrapper, Normalize):
+            wrapper.follow_discount(float(discount), must_agree=is_chosen and is_new)
+
+
+def _began_in(folder: PathLike | None) -> int:
+    """Returns the format version in which a stored run began, or 0 if there is none."""
+    path = None if folder is None else pathlib.Path(folder, run_folder.CHECKPOINT)
+    return Checkpoint.read(path).started_in if path and path.exists() else 0
+
+
+def _match_old(learner: Any, began_in: int, spec: EnvSpec, seed: int) -> None:
+    """Gives a run of format version 1 or 2 the networks that it began with."""
+    if learner.value_network is None and getattr(learner, "baseline", "value") == "value":
+        learner.value_network = value_networks.make(
+            spec, learner.policy, seed, joins_images=began_in > 1, may_remember=False
+        )
+    for model in (learner.policy, learner.value_network) if began_in == 1 else ():
+        for layer in variable_utils.layers_in(model):
+            if isinstance(getattr(layer, "network", None), JoinedCNN):
+                layer.drop_network()
+        for layer in variable_utils.layers_in(model):
+            if isinstance(layer, SmallCNN):
+                layer.act_as_in_version_1()
 
 
 def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:

@@ -13,7 +13,6 @@ from rollgrad._core import (
     forks,
     global_random,
     graphs,
-    hyperparameters,
     seeding,
 )
 from rollgrad._core.records import EpisodeBatch
@@ -105,7 +104,8 @@ class Collector:
         if not isinstance(env, BatchEnv):
             raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
         checks.check_choice("actor", actor, _actor_choice.ACTORS)
-        self._is_spread = hyperparameters.check("scoring", scoring) == "workers"
+        checks.check_choice("scoring", scoring, ("parent", "workers"))
+        self._is_spread = scoring == "workers"
         if self._is_spread:
             check_backend(env)
         if drift_tolerance is not None:

@@ -63,6 +63,16 @@ class RunCodeTest(parameterized.TestCase):
         self.name_in_settings(flag)
         self.assert_refused(*line.split())
 
+    @parameterized.parameters(
+        "train --resume --out=.",
+        "train --resume --out=. --help",
+        "train --flagfile=settings.flags --out=../again",
+        "study --flagfile=settings.flags --out=../again",
+    )
+    def test_nor_its_learner(self, line):
+        self.name_in_settings("--learner=marker:Mine")
+        self.assert_refused(*line.split())
+
     def test_nor_as_a_package_of_the_folder_above(self):
         self.name_in_settings("--import=run.marker")
         with contextlib.chdir(self.out.parent):

@@ -15,7 +15,6 @@ from absl.testing import parameterized
 from rollgrad import batch_env, gradient_checks, learners, param_utils, policies, rl_utils
 from rollgrad._core import global_random
 from rollgrad.learners import _minibatch_update
-from rollgrad.training import options
 from rollgrad.trajectory_collector import Collector
 from tests import custom_policies, envs, own_policies
 from tests.training.trainer_test import PaysForOne
@@ -47,16 +46,13 @@ def weights_of(policy):
 
 class BuiltInTest(parameterized.TestCase):
     @parameterized.parameters(*BUILT_IN)
-    def test_its_file_uses_public_names_alone_and_its_defaults_are_the_trainers(self, name):
+    def test_its_file_uses_public_names_alone(self, name):
         source = ast.parse(inspect.getsource(inspect.getmodule(BUILT_IN[name])))
         for node in ast.walk(source):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("rollgrad"):
                 self.assertLess(node.module.count("."), 2)
                 public = importlib.import_module(node.module).__all__
                 self.assertContainsSubset([alias.name for alias in node.names], public)
-        defaults = {field.name: field.default for field in dataclasses.fields(BUILT_IN[name])}
-        flags = {k: v for k, v in options.DEFAULTS[name].items() if not k.startswith("final_")}
-        self.assertDictContainsSubset(flags, defaults)
 
     @parameterized.parameters(
         (learners.PPO, {"clip": -1}, "clip must be"),

@@ -16,7 +16,7 @@ class FlagFilesTest(parameterized.TestCase):
     def read(self, content):
         content = content.encode() if isinstance(content, str) else content
         (self.folder / "settings.flags").write_bytes(content)
-        return settings_flags.read(self.folder)
+        return settings_flags.read(self.folder, [])
 
     @parameterized.named_parameters(
         ("clean", CLEAN),
@@ -32,7 +32,7 @@ class FlagFilesTest(parameterized.TestCase):
         given = {"env": "Pendulum-v1", "env_kwargs": '{"g": 9.8}', "hidden_sizes": ""}
         saved = settings.resolve({**given, "algorithm": algorithm, "learning_rate": 1 / 3})
         settings_flags.write(saved, self.folder)
-        self.assertEqual(settings.resolve(settings_flags.read(self.folder)), saved)
+        self.assertEqual(settings.resolve(settings_flags.read(self.folder, [])), saved)
 
     def test_a_saved_file_cut_anywhere_after_its_first_line_is_refused(self):
         whole = (DATA / "run-v1" / "settings.flags").read_text()

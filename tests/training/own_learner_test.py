@@ -117,13 +117,16 @@ class OwnLearnerTest(FolderTestCase):
         ({"learner": Mine, "anneal": False}, "anneal does not apply"),
         ({"learner": Mine, "loss_fn": own_loss}, "loss_fn does not apply to learner="),
         ({"learner": lambda _: Mine(policies.CategoricalPolicy(2))}, "another policy"),
-        ({"learner": lambda _: learners.PPO}, "must be an object with update"),
+        ({"learner": lambda _: print}, "must be an object with update"),
         (
             {"learner": lambda _: type("Bare", (), {"update": print})()},
             r"or \[\] if there are none",
         ),
         ({"algorithm": "trpo", "max_gradient_norm": 1.0}, "does not apply to trpo"),
-        ({"algorithm": "a2c", "extra_loss": print}, 'needs algorithm="ppo"'),
+        (
+            {"algorithm": "a2c", "extra_loss": print},
+            "extra_loss does not apply to a2c, only to ppo",
+        ),
         ({"algorithm": "ppo", "clip": abs, "final_clip": 0.0}, "a schedule already"),
         ({"info_keywords": "is_success"}, "must be a list"),
         ({"info_keywords": ["return"]}, "column is taken"),
