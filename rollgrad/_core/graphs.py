@@ -5,7 +5,7 @@ import functools
 import hashlib
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
@@ -60,7 +60,7 @@ class Graph:
         except tf.errors.OperatorNotAllowedInGraphError:
             # A user's code branches on a tensor. AutoGraph is too slow and noisy to use unasked.
             self.concrete = trace(autograph=True)
-        self.outputs = list(self.concrete.outputs)
+        self.outputs, self._called = list(self.concrete.outputs), self.concrete
         self._result_form = result_forms[-1]
         self._captured, self._jit_compile = self.concrete.captured_inputs, jit_compile
 
@@ -79,7 +79,7 @@ class Graph:
         forks.TENSORFLOW.check()
         tensors = [x if isinstance(x, tf.Tensor) else tf.constant(x) for x in inputs]
         # A private call of TensorFlow's. It records on tapes like the public one.
-        return self.concrete._call_flat(tensors, self._captured) or []  # noqa: SLF001
+        return self._called._call_flat(tensors, self._captured) or []  # noqa: SLF001
 
     def nest(self, outputs: Sequence[Any]) -> Any:
         """Returns flat outputs in the structure of the function's result."""
@@ -113,10 +113,24 @@ class Graph:
         rest = str([*map(id, captured), *sorted(deeper)]).encode()
         return hashlib.sha256(forward + product.forward_digest + rest).digest()
 
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """It is equal for graphs that compute the same, from the very same captured tensors.
+
+        It has their ids, so it holds only as long as something keeps them alive.
+        """
+        return self.digest, *map(id, self._captured)
+
     def is_same_as(self, other: "Graph") -> bool:
-        """Says whether it computes the same, from the very same captured variables and tensors."""
-        ours, theirs = (list(map(id, each.concrete.captured_inputs)) for each in (self, other))
-        return ours == theirs and self.digest == other.digest
+        return self.key == other.key
+
+    def share_compilation(self, compiled: MutableMapping[Any, Any]) -> None:
+        """Runs as an equal function in `compiled` does, on its own variables; or joins them.
+
+        XLA never frees what it has compiled, so equal graphs should be compiled only once.
+        """
+        forms = [(x.dtype, *x.shape) for x in (*self.concrete.variables, *self._captured)]
+        self._called = compiled.setdefault((self.forward_digest, *forms), self.concrete)
 
     def _differentiate(self, inputs: list[tf.Tensor], upstream: list[tf.Tensor]) -> list[Any]:
         sources = [*(each for each in inputs if each.dtype.is_floating), *self.concrete.variables]
