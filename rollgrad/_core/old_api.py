@@ -1,43 +1,40 @@
 """The shim for environments written against Gym before 0.26."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-Reset = Callable[[int | None, dict[str, Any] | None], tuple[Any, dict[str, Any]]]
 
+class Reset:
+    """Resets an environment of either style, and gives `(observation, info)`."""
 
-def make_reset(env: Any) -> Reset:
-    """Returns `reset(seed, options) -> (observation, info)` for an environment of either style."""
-    accepted, innermost = _reset_keywords(env), getattr(env, "unwrapped", env)
-    seeds_itself = False
+    def __init__(self, env: Any) -> None:
+        self._env, self._innermost = env, getattr(env, "unwrapped", env)
+        self._accepted, self._seeds_itself = _reset_keywords(env), False
 
-    def reset(seed: int | None, options: dict[str, Any] | None) -> tuple[Any, dict[str, Any]]:
-        nonlocal seeds_itself
-        keywords: dict[str, Any] = {}
+    def __call__(self, seed: int | None, options: dict[str, Any] | None) -> tuple[Any, Any]:
+        env, keywords = self._env, dict[str, Any]()
         if options is not None:
-            if "options" not in accepted:
+            if "options" not in self._accepted:
                 raise ValueError("This environment's reset() takes no options. Leave them out.")
             keywords["options"] = options
         ours = None
         if seed is not None:
             # Many take a seed and drop it, so it is done for them until they show otherwise.
-            ours = None if seeds_itself else _seed_np_random(innermost, seed)
-            if "seed" in accepted:
+            ours = None if self._seeds_itself else _seed_np_random(self._innermost, seed)
+            if "seed" in self._accepted:
                 keywords["seed"] = seed
             elif callable(getattr(env, "seed", None)):
                 env.seed(seed)
         result = env.reset(**keywords)
         if ours is not None:
-            seeds_itself = innermost.np_random is not ours
+            self._seeds_itself = self._innermost.np_random is not ours
         if type(result) is tuple and len(result) == 2 and _is_info(env, result):
             return result[0], as_info(result[1])
         return result, {}
-
-    return reset
 
 
 def as_info(info: Any) -> dict[str, Any]:

@@ -15,17 +15,13 @@ from rollgrad._core.array_files import Arrays
 
 # Dicts with text keys, lists and tuples, with arrays as leaves.
 State = Any
+Reader = Callable[[Sequence[Any]], Iterable[Any]]
 
-_MARKS = {list: "#", tuple: "@"}
+_MARKS: dict[type, str] = {list: "#", tuple: "@"}
 _MOMENTS = ("mean", "var", "count")
 
 
-def of(
-    thing: Any,
-    *,
-    without: Iterable[Any] = (),
-    read: Callable[[Sequence[Any]], Iterable[Any]] | None = None,
-) -> State:
+def of(thing: Any, *, without: Iterable[Any] = (), read: Reader | None = None) -> State:
     """Returns a copy of the thing's state.
 
     Args:
@@ -35,6 +31,11 @@ def of(
     """
     if has_own(thing):
         return _copied(thing.get_state())
+    return default_of(thing, without=without, read=read)
+
+
+def default_of(thing: Any, *, without: Iterable[Any] = (), read: Reader | None = None) -> State:
+    """Returns the default state, even of a thing that has its own."""
     variables = variables_of(thing, without=without)
     held = list(variables.values())
     values = read(held) if read and held else [each.numpy() for each in held]
@@ -50,12 +51,17 @@ def restore(thing: Any, state: State, *, without: Iterable[Any] = ()) -> None:
     Raises:
         ValueError: If the state does not fit. A thing with the default state is then unchanged.
     """
-    if has_own(thing):
-        try:
-            thing.set_state(_copied(state))
-        except KeyError as error:
-            raise ValueError(f"The state of a {type(thing).__name__} lacks {error}.") from None
+    if not has_own(thing):
+        restore_default(thing, state, without=without)
         return
+    try:
+        thing.set_state(_copied(state))
+    except KeyError as error:
+        raise ValueError(f"The state of a {type(thing).__name__} lacks {error}.") from None
+
+
+def restore_default(thing: Any, state: State, *, without: Iterable[Any] = ()) -> None:
+    """Puts back what `default_of` gave."""
     variables = variables_of(thing, without=without)
     try:
         _check_outline(state)
@@ -145,7 +151,7 @@ def _attributes(thing: Any) -> dict[str, Any]:
     return getattr(thing, "__dict__", {})
 
 
-def _is_variable(value: Any) -> bool:
+def is_variable(value: Any) -> bool:
     return hasattr(type(value), "assign") and hasattr(type(value), "numpy")
 
 
@@ -156,7 +162,7 @@ def _declared(thing: Any) -> Sequence[Any]:
 
 
 def _variables_in(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if _is_variable(value):
+    if is_variable(value):
         yield path, value
         return
     if isinstance(value, dict):
@@ -193,7 +199,7 @@ _READERS: dict[str, Callable[[np.ndarray], Any]] = {
 }
 
 
-def _are_moments(value: Any) -> bool:
+def are_moments(value: Any) -> bool:
     """Gymnasium's `RunningMeanStd`, and other libraries' copies of it, count as three arrays."""
     return not isinstance(value, type) and all(name in _attributes(value) for name in _MOMENTS)
 
@@ -202,7 +208,7 @@ def _plain_attributes(thing: Any) -> Iterator[tuple[str, Any]]:
     for name, value in _attributes(thing).items():
         if _kind_of(value):
             yield name, value
-        elif _are_moments(value):
+        elif are_moments(value):
             moments = {f"{name}.{part}": getattr(value, part) for part in _MOMENTS}
             yield from (each for each in moments.items() if _kind_of(each[1]))
 
@@ -236,12 +242,21 @@ def _attribute_changes(thing: Any, state: State) -> Iterator[tuple[Any, str, Any
         for path, array in state.get(kind, {}).items():
             holder, _, name = path.rpartition(".")
             owner = _attributes(thing).get(holder) if holder else thing
-            if holder and not _are_moments(owner):
+            if holder and not are_moments(owner):
                 raise ValueError(f"it has the unknown {path}.")
             # An attribute may be missing, or None, until its first use.
-            present = vars(owner).get(name, getattr(type(owner), name, None))
+            present: Any = vars(owner).get(name, getattr(type(owner), name, None))
             if present is not None and not _kind_of(present):
                 raise ValueError(f"its {path} is numbers, and not a {type(present).__name__}.")
             if holder and name != "count" and np.size(present) not in (1, array.size):
                 raise ValueError(f"its {path} has {array.size} values, not {np.size(present)}.")
-            yield owner, name, as_it_was(array)
+            if holder and not np.isfinite(array).all():
+                raise ValueError(f"its {path} is not finite.")
+            # An array that has not changed stays the object that it is, since others may share it.
+            if kind != "arrays" or not _is_same_array(present, array):
+                yield owner, name, as_it_was(array)
+
+
+def _is_same_array(value: Any, array: np.ndarray) -> bool:
+    is_alike = isinstance(value, np.ndarray) and value.dtype == array.dtype
+    return is_alike and np.array_equal(value, array)

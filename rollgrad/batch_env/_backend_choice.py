@@ -1,8 +1,7 @@
 """Starts the backend that `make_batch_env` was asked for."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
 from gymnasium.envs import registration
 
@@ -12,6 +11,7 @@ from rollgrad.batch_env import _sources
 from rollgrad.batch_env.backends import envpool_group, local
 from rollgrad.batch_env.backends.protocol import Backend
 from rollgrad.batch_env.backends.workers import pool, process_transport, ray_transport
+from rollgrad.batch_env.description import Request
 
 BACKENDS = ("serial", "process", "ray", "envpool", "tensorflow")
 
@@ -26,15 +26,12 @@ _SUPPORTED_BY = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
-    """The arguments of `make_batch_env` that concern the backend."""
+class Placement:
+    """The arguments of `make_batch_env` that say where the environments run, and how many."""
 
-    env: Any
+    backend: str
     n_envs: int
     seed: Seed | None
-    env_kwargs: Mapping[str, Any]
-    wrappers: Sequence[Callable[[Any], Any]]
-    max_episode_steps: int | None
     n_workers: int | None
     timeout: float | None
     max_restarts: int
@@ -42,48 +39,50 @@ class Request:
     address: str | None
 
 
-def make_backend(name: str, request: Request) -> Backend:
-    _check(name, request)
+def make_backend(request: Request, placement: Placement) -> Backend:
+    name = placement.backend
+    _check(request, placement)
     request = _with_keywords_of_gym_make(name, request)
     if name == "envpool":
-        return _make_envpool(request)
+        return _make_envpool(request, placement)
     if name == "tensorflow":
         from rollgrad.native_envs import group  # Only this backend needs TensorFlow.
 
         return group.make(
-            request.env, request.n_envs, request.env_kwargs, request.max_episode_steps
+            request.env, placement.n_envs, request.env_kwargs, request.max_episode_steps
         )
     source = _sources.resolve(request.env)
     if name != "serial":
         source = _sources.for_workers(source)
-    factories = request.n_envs * [
+    factories = placement.n_envs * [
         _sources.EnvFactory(source, request.env_kwargs, request.wrappers, request.max_episode_steps)
     ]
     if name == "serial":
         return local.make_group(factories)
     is_ray = name == "ray"
     return pool.WorkerPool(
-        ray_transport.RayTransport(request.address)
+        ray_transport.RayTransport(placement.address)
         if is_ray
         else process_transport.ProcessTransport(),
         factories,
-        n_workers=request.n_workers,
-        timeout=request.timeout,
-        max_restarts=request.max_restarts,
-        initializer=request.initializer,
-        seed=request.seed,
+        n_workers=placement.n_workers,
+        timeout=placement.timeout,
+        max_restarts=placement.max_restarts,
+        initializer=placement.initializer,
+        seed=placement.seed,
     )
 
 
-def _check(name: str, request: Request) -> None:
+def _check(request: Request, placement: Placement) -> None:
+    name, given = placement.backend, vars(request) | vars(placement)
     checks.check_choice("backend", name, BACKENDS)
-    checks.check_count("max_restarts", request.max_restarts, minimum=0)
-    if request.n_workers is not None:
-        checks.check_count("n_workers", request.n_workers)
-    if request.timeout is not None:
-        checks.check_positive("timeout", request.timeout)
+    checks.check_count("max_restarts", placement.max_restarts, minimum=0)
+    if placement.n_workers is not None:
+        checks.check_count("n_workers", placement.n_workers)
+    if placement.timeout is not None:
+        checks.check_positive("timeout", placement.timeout)
     for argument, backends in _SUPPORTED_BY.items():
-        if getattr(request, argument) and name not in backends:
+        if given[argument] and name not in backends:
             raise ValueError(
                 f"backend={name!r} cannot honour {argument}; only {', '.join(backends)} can. "
                 "Leave it out, or change the backend."
@@ -109,13 +108,13 @@ def _with_keywords_of_gym_make(name: str, request: Request) -> Request:
     return dataclasses.replace(request, env_kwargs=env_kwargs, max_episode_steps=limit)
 
 
-def _make_envpool(request: Request) -> Backend:
+def _make_envpool(request: Request, placement: Placement) -> Backend:
     if not isinstance(request.env, str):
         raise ValueError(f'backend="envpool" takes one of its own ids, got {request.env!r}.')
     options = dict(request.env_kwargs)
     if request.max_episode_steps is not None:
         options["max_episode_steps"] = request.max_episode_steps
-    if request.n_workers is not None:
-        options["num_threads"] = request.n_workers
-    seeds = seeding.reset_seeds(seeding.SeedStream(request.seed).draw(), range(request.n_envs))
+    if placement.n_workers is not None:
+        options["num_threads"] = placement.n_workers
+    seeds = seeding.reset_seeds(seeding.SeedStream(placement.seed).draw(), range(placement.n_envs))
     return envpool_group.EnvPoolGroup(request.env, seeds, options)

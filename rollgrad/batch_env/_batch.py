@@ -1,5 +1,6 @@
 """`BatchEnv`: many environments behind one interface, none of which is ever revived."""
 
+import dataclasses
 import functools
 import itertools
 import operator
@@ -7,23 +8,23 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
+import gymnasium as gym
 import numpy as np
 
-from rollgrad._core import action_masks, checks, spaces
+from rollgrad._core import checks, spaces
 from rollgrad._core.seeding import Seed
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import action_spaces, task
+from rollgrad.batch_env import action_spaces, description
 from rollgrad.batch_env.backends import attributes, concatenation, local, protocol, serial, vector
 from rollgrad.batch_env.backends.protocol import Stepper
-from rollgrad.batch_env.core import Core, Indices
+from rollgrad.batch_env.changes import Changes
+from rollgrad.batch_env.core import ONLY_READING, Core, Indices
+from rollgrad.batch_env.description import Description, Request
 from rollgrad.batch_env.finite_check import FiniteCheck
 from rollgrad.batch_env.stepping import Stepping, Transition
 
 if TYPE_CHECKING:
     from rollgrad.wrappers import BatchWrapper
-
-# These may be called at every step, and change nothing.
-_ONLY_READING = ("render", action_masks.METHOD)
 
 
 class BatchEnv:
@@ -50,7 +51,8 @@ class BatchEnv:
         vector_env: Any, *, seed: Seed | None = None, on_nonfinite: str = "raise"
     ) -> "BatchEnv":
         """Makes a batch of a Gymnasium `VectorEnv`, in any auto-reset mode, and takes it over."""
-        return BatchEnv(Core(lambda: vector.VectorGroup(vector_env), seed, on_nonfinite))
+        made = Description(lambda: vector.VectorGroup(vector_env))
+        return BatchEnv(Core(made, seed, on_nonfinite))
 
     @staticmethod
     def concatenate(batches: Sequence["BatchEnv"], *, seed: Seed | None = None) -> "BatchEnv":
@@ -68,16 +70,7 @@ class BatchEnv:
         cores = [batch.batch_core for batch in batches]
         if len(set(cores)) < len(cores):
             raise ValueError("A batch is given twice, so its episodes would mix. Make another.")
-        joined = Core(
-            lambda: concatenation.ConcatenatedBackend([core.backend for core in cores]),
-            cores[0].seeds.root if seed is None else seed,
-            cores[0].on_nonfinite,
-        )
-        if all(core.recipe and not core.settings for core in cores):
-            recipes: list[Any] = [core.recipe for core in cores]
-            joined.recipe = lambda: concatenation.ConcatenatedBackend([make() for make in recipes])
-        described = [each for core in cores for each in core.descriptions]
-        joined.descriptions = [x for index, x in enumerate(described) if x not in described[:index]]
+        joined = _joined(cores, cores[0].seeds.root if seed is None else seed)
         for core in cores:
             core.disown()
         return BatchEnv(joined)
@@ -113,7 +106,7 @@ class BatchEnv:
     def __getitem__(self, index: int) -> Any:
         """Returns an environment, or a stand-in for it if it lives in a worker."""
         (slot,) = self.batch_core.slots(operator.index(index))
-        return self.batch_core.backend.environment(slot)
+        return self.batch_core.lend(slot)
 
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
@@ -133,7 +126,14 @@ class BatchEnv:
                 f"{names} each define {name!r}, so it is unclear which is meant. Keep a reference "
                 "to the wrapper you mean, or reach it through .env."
             )
-        return getattr(owners[0], name) if owners else attributes.get_attr(self[0], name)
+        if owners:
+            return getattr(owners[0], name)
+        first = self.batch_core.backend.environment(0)
+        is_remote = isinstance(first, attributes.RemoteMember)
+        found = attributes.get_attr(self[0] if is_remote else first, name)
+        if not is_remote and not _is_fixed(found):
+            self.batch_core.note([0])
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_own = name.startswith("_") or name in vars(self) or hasattr(type(self), name)
@@ -207,7 +207,11 @@ class BatchEnv:
 
     def get_attr(self, name: str, indices: Indices = None) -> list[Any]:
         """Returns an attribute of each environment, looking through its wrappers."""
-        return self.batch_core.apply(indices, functools.partial(attributes.get_attr, name=name))
+        core, slots = self.batch_core, self.batch_core.slots(indices)
+        found = core.apply(slots, functools.partial(attributes.get_attr, name=name))
+        if isinstance(core.backend, protocol.LocalBackend) and not all(map(_is_fixed, found)):
+            core.note(slots)
+        return found
 
     def set_attr(self, name: str, value: Any, indices: Indices = None) -> None:
         """Sets an attribute on the wrapper, or the innermost environment, that defines it."""
@@ -220,7 +224,7 @@ class BatchEnv:
         """Calls a method of each environment and returns a list of the results."""
         call = functools.partial(attributes.call_method, name=name, args=args, kwargs=kwargs)
         answers = self.batch_core.apply(indices, call)
-        if name not in _ONLY_READING:
+        if name not in ONLY_READING:
             self.batch_core.follow_action_space(if_all_agree=True)
         return answers
 
@@ -270,7 +274,30 @@ def _serial_core(envs: Any, seed: Seed | None, on_nonfinite: str) -> Core:
         raise ValueError("A batch needs at least one environment, but the list is empty.")
     checks.check_count("n_envs", len(listed))
     are_factories = all(map(serial.is_factory, listed))
-    core = Core(lambda: local.make_group(listed), seed, on_nonfinite, can_remake=are_factories)
-    if are_factories and all(each is listed[0] for each in listed):
-        core.request = task.Request(listed[0])
-    return core
+    is_one = are_factories and all(each is listed[0] for each in listed)
+    request = Request(listed[0]) if is_one else None
+    made = Description(lambda: local.make_group(listed), are_factories, request)
+    return Core(made, seed, on_nonfinite)
+
+
+def _joined(cores: Sequence[Core], seed: Seed | None) -> Core:
+    """Returns a core that takes over the backends of others, with all that has been set there."""
+    texts = description.distinct(each for core in cores for each in core.texts())
+    parts, changes, start = [core.description for core in cores], Changes(), 0
+    for core in cores:
+        for setting in core.changes().settings:
+            slots = tuple(start + slot for slot in setting.slots)
+            changes.add(dataclasses.replace(setting, slots=slots))
+        start += core.layout.n_slots
+    made = Description(
+        lambda: concatenation.ConcatenatedBackend([each.make_backend() for each in parts]),
+        can_repeat=all(each.can_repeat for each in parts),
+        known_texts=texts,
+    )
+    backend = concatenation.ConcatenatedBackend([core.backend for core in cores])
+    return Core(made, seed, cores[0].on_nonfinite, adopted=(backend, changes))
+
+
+def _is_fixed(value: Any) -> bool:
+    """Says whether nobody can change an environment through this attribute of it."""
+    return isinstance(value, int | float | str | np.generic | gym.Space | None)

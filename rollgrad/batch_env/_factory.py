@@ -10,9 +10,10 @@ from gymnasium import spaces
 from rollgrad._core import checks, seeding
 from rollgrad._core.files import PathLike
 from rollgrad._core.seeding import Seed
-from rollgrad.batch_env import _backend_choice, origin, task
+from rollgrad.batch_env import _backend_choice
 from rollgrad.batch_env._batch import BatchEnv
 from rollgrad.batch_env.core import Core
+from rollgrad.batch_env.description import Description, Request
 
 
 def make_batch_env(
@@ -72,29 +73,22 @@ def make_batch_env(
     checks.check_positive("reward_scale", reward_scale)
     if checks.check_count("start_index", start_index, minimum=0) and seed is not None:
         seed = (*seeding.as_tuple(seed), start_index)
-    request = _backend_choice.Request(
-        env=env,
+    request = Request(env, dict(env_kwargs or {}), tuple(wrappers), max_episode_steps)
+    placement = _backend_choice.Placement(
+        backend=backend,
         n_envs=n_envs,
         seed=seed,
-        env_kwargs=dict(env_kwargs or {}),
-        wrappers=tuple(wrappers),
-        max_episode_steps=max_episode_steps,
         n_workers=n_workers,
         timeout=timeout,
         max_restarts=max_restarts,
         initializer=initializer,
         address=address,
     )
-    make_backend = functools.partial(_backend_choice.make_backend, backend, request)
-    batch = BatchEnv(Core(make_backend, seed, on_nonfinite, can_remake=True))
+    make_backend = functools.partial(_backend_choice.make_backend, request, placement)
+    description = Description(make_backend, can_repeat=True, request=request)
+    batch = BatchEnv(Core(description, seed, on_nonfinite))
     with contextlib.ExitStack() as on_error:
         on_error.callback(batch.close)
-        batch.batch_core.origin = origin.of_request(
-            env, request.env_kwargs, request.wrappers, max_episode_steps
-        )
-        batch.batch_core.request = task.Request(
-            env, request.env_kwargs, request.wrappers, max_episode_steps
-        )
         if flatten_dict_observations and isinstance(batch.observation_space, spaces.Dict):
             batch = FlattenDict(batch)
         if monitor_dir is not None:

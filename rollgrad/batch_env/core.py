@@ -13,18 +13,22 @@ from typing import Any
 import numpy as np
 
 from rollgrad._core import action_masks, checks, global_random, seeding, spaces, trees
+from rollgrad._core.errors import WorkerDiedError, WorkerTimeoutError
 from rollgrad._core.seeding import Seed
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import action_spaces, task
-from rollgrad.batch_env.backends import attributes
+from rollgrad.batch_env import action_spaces
+from rollgrad.batch_env.backends import attributes, member_state, routing
 from rollgrad.batch_env.backends.protocol import Backend, Result
-from rollgrad.batch_env.origin import Origin
+from rollgrad.batch_env.changes import Changes, Setting
+from rollgrad.batch_env.description import Description, Origin, Texts
 from rollgrad.batch_env.stepping import Stepping, Transition
 
 Indices = int | Iterable[int] | None
 
 NONFINITE_MODES = ("raise", "warn", "ignore")
-_MOST_DESCRIBED = 64
+_MOVING = ("reset", "step")
+# These may be called at every step, and change nothing.
+ONLY_READING = ("render", action_masks.METHOD)
 
 
 class Core:
@@ -34,10 +38,7 @@ class Core:
         layout: Of the environments, before any batch wrapper.
         seeds: For the resets and collections that name none.
         on_nonfinite: What a NaN or an infinity from an environment leads to.
-        recipe: Makes another backend like this one; `None` if the environments were given.
-        origin: How the environments were made, if `make_batch_env`'s arguments tell it.
-        request: The arguments that they were made from, if they all have the same.
-        settings: The latest `set_attr` for each name and slots.
+        description: How the environments were made.
         flag_names: The entries of last infos that have been seen to be true or false.
         lock: Held by whatever uses the environments, so that threads take turns.
         holder: Stands for the segments whose episodes are open, until anything else moves them.
@@ -45,20 +46,25 @@ class Core:
 
     def __init__(
         self,
-        make_backend: Callable[[], Backend],
+        description: Description,
         seed: Seed | None,
         on_nonfinite: str,
         *,
-        can_remake: bool = False,
+        adopted: tuple[Backend, Changes] | None = None,
     ) -> None:
+        """Makes the environments, unless it adopts some that were made as described."""
         checks.check_choice("on_nonfinite", on_nonfinite, NONFINITE_MODES)
         self.seeds, self.on_nonfinite = seeding.SeedStream(seed), on_nonfinite
         with global_random.lent_to_environments():
-            self._backend = make_backend()
-        self.recipe = make_backend if can_remake else None
-        self.origin: Origin | None = None
-        self.request: task.Request | None = None
-        self.settings: dict[tuple[str, tuple[int, ...]], Callable[[Any], Any]] = {}
+            self._backend, self._changes = adopted or (description.make_backend(), Changes())
+        self.description = description
+        if isinstance(self._backend, routing.RoutedBackend):
+            self._backend.follow(self._changes.calls)
+        # The caller may change an environment that it has reached. So its plain attributes are
+        # noted, and compared before the batch next moves. Lent ones stay in the caller's reach.
+        self._noted: dict[int, Any] = {}
+        self._lent: set[int] = set()
+        self._may_have_state: bool | None = None
         self.flag_names: set[str] = set()
         self.lock = threading.RLock()
         self.holder: object = None
@@ -123,33 +129,89 @@ class Core:
         """Returns `function(environment)` for each slot, computed where the environment lives."""
         slots = self.slots(indices)
         with self.lock, global_random.lent_to_environments():
-            if attributes.moves_episodes(function):
+            method = attributes.method_called_by(function)
+            if method in _MOVING:
+                self._compare_noted()
                 self.holder = None
-            answers = self.backend.apply(slots, function)
+            elif method and method not in ONLY_READING:
+                self.note(slots)
             if name := attributes.name_set_by(function):
-                self.settings.pop((name, tuple(slots)), None)
-                self.settings[name, tuple(slots)] = function
+                self._compare_noted()  # Those changes came first.
+            answers = self.backend.apply(slots, function)
+            if name:
+                value = function.keywords["value"]  # type: ignore[attr-defined]
+                self._changes.add(Setting(name, tuple(sorted(set(slots))), value=value))
+                self._may_have_state = None  # The value may be a variable.
+                self.note(self._lent)
         return answers
+
+    def lend(self, slot: int) -> Any:
+        """Returns an environment for the caller to keep, or a stand-in if it lives in a worker."""
+        env = self.backend.environment(slot)
+        if isinstance(env, attributes.RemoteMember):
+            return attributes.RemoteMember(functools.partial(self.apply, slot))
+        self._lent.add(slot)
+        self.note([slot])
+        return env
+
+    def note(self, slots: Iterable[int]) -> None:
+        """Lets what the caller goes on to change in these environments count as settings."""
+        with self.lock:
+            if not self._is_collecting and (new := sorted(set(slots) - self._noted.keys())):
+                found = self.backend.apply(new, member_state.plain_attributes)
+                self._noted.update(zip(new, found, strict=True))
+
+    def changes(self) -> Changes:
+        """Returns all that has changed in the environments, as far as it can still be reached."""
+        with self.lock, contextlib.suppress(WorkerDiedError, WorkerTimeoutError):
+            self._compare_noted()
+            self.note(self._lent)
+            if self._may_have_state is None:
+                self._may_have_state = any(self.apply(None, member_state.may_have_state))
+            if self._may_have_state:
+                self._changes.set_layers(self.apply(None, member_state.read))
+        return self._changes
+
+    def catch_up(self, changes: Changes) -> None:
+        """Makes the same changes here."""
+        with self.lock:
+            self._compare_noted()
+            self._changes.update(changes)
+            # A run is also saved after its workers are lost, and the next call reports that.
+            with contextlib.suppress(WorkerDiedError, WorkerTimeoutError):
+                for slots, function in changes.calls(0, self.layout.n_slots):
+                    self.backend.apply(slots, function)
+                self.note(self._lent)
+                if changes.settings:
+                    self.follow_action_space(if_all_agree=True)
+
+    def _compare_noted(self) -> None:
+        if self._noted:
+            before, self._noted = self._noted, {}
+            after = self.backend.apply(list(before), member_state.plain_attributes)
+            self._changes.add_differences(before, dict(zip(before, after, strict=True)))
 
     @functools.cached_property
     def has_mask_method(self) -> bool:
         check = functools.partial(attributes.has_method, name=action_masks.METHOD)
         return self.layout.world_size == 1 and any(self.apply(None, check))
 
-    @functools.cached_property
-    def descriptions(self) -> list[task.Description]:
-        """One for each kind of environment among the slots, as they were when first asked."""
-        requested = {} if self.request is None else task.of_request(self.request)
-        n_slots = 1 if self.request else self.layout.n_slots
-        slots = np.unique(np.linspace(0, n_slots - 1, min(n_slots, _MOST_DESCRIBED), dtype=int))
-        found = self.apply(slots, functools.partial(task.of_environment, requested=requested))
-        return [each for index, each in enumerate(found) if each not in found[:index]]
+    def texts(self) -> list[Texts]:
+        """Returns the description in the form that a resumed run is compared with."""
+        with self.lock:
+            return self.description.texts(self.backend)
+
+    def origin(self) -> Origin | None:
+        """Returns the description in the form that `load_run` makes a batch from, if it has one."""
+        with self.lock:
+            return self.description.origin(self._backend)
 
     @contextlib.contextmanager
     def collecting(self, holder: object = None) -> Iterator[None]:
         """Gives a collection the batch to itself. Episodes stepped by hand are given up."""
         with self.lock:
             self._check_free()
+            self._compare_noted()
             self._by_hand, self.holder, self._is_collecting = None, holder, True
             try:
                 yield
@@ -158,6 +220,7 @@ class Core:
                 raise
             finally:
                 self._is_collecting = False
+            self.note(self._lent)
 
     def follow_action_space(self, *, if_all_agree: bool = False) -> None:
         """Takes the new action space that environments have, and gives up episodes in the old."""
@@ -179,20 +242,15 @@ class Core:
 
     def remake(self) -> "Core | None":
         """Returns other environments made in the same way, or `None` if there can be none."""
-        if self.recipe is None:
+        if not self.description.can_repeat:
             return None
         try:
-            again = Core(self.recipe, self.seeds.root, self.on_nonfinite, can_remake=True)
+            again = Core(self.description, self.seeds.root, self.on_nonfinite)
         except Exception:  # A simulator may allow no second copy.
             return None
         # A factory may hand out one object again and again. Closing that would close ours.
         ours, theirs = (getattr(each.backend, "envs", ()) for each in (self, again))
         return None if _identities(ours) & _identities(theirs) else again
-
-    def take_settings_of(self, other: "Core") -> None:
-        """Repeats here what `set_attr` has set there."""
-        for (_, slots), function in other.settings.items():
-            self.apply(slots, function)
 
     def stepping_of(self, layer: object) -> Stepping:
         """Returns the episodes that this batch or wrapper has in progress."""
@@ -217,6 +275,7 @@ class Core:
             stepping, order = self._find_stepping(layer), asked.argsort()
             seeds = self._reset_seeds(asked, seed)
             self.warn_if_ignored(seed)
+            self._compare_noted()
             self.holder = None
             if stepping is None:
                 stepping = make_stepping()
@@ -224,6 +283,7 @@ class Core:
             with global_random.lent_to_environments():
                 stepping.reset(asked[order], [seeds[index] for index in order], options)
             self._seeded[asked] = True
+            self.note(self._lent)
             return trees.take(stepping.observations, asked)
 
     def advance_by_hand(
@@ -231,7 +291,9 @@ class Core:
     ) -> tuple[Transition, np.ndarray]:
         """Also returns the rewards from before any batch wrapper."""
         with self.lock:
-            return self.stepping_of(layer).advance(actions, check_box_bounds)
+            stepping = self.stepping_of(layer)
+            self._compare_noted()
+            return stepping.advance(actions, check_box_bounds)
 
     def warn_if_ignored(self, seed: Any) -> None:
         if not self.layout.takes_seeds and any(part is not None for part in np.ravel(seed)):

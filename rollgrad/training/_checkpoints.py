@@ -13,7 +13,7 @@ import tensorflow as tf
 from rollgrad._core import array_files, checks, global_random, graphs
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.errors import WorkerError
-from rollgrad.batch_env import BatchEnv, running_statistics
+from rollgrad.batch_env import BatchEnv, batch_state
 from rollgrad.policies.variables import as_tf
 from rollgrad.training import _task, run_folder
 from rollgrad.training._history import History, Row
@@ -86,9 +86,8 @@ def _statistics_in(policy: pathlib.Path) -> Arrays:
     stored = None
     with contextlib.suppress(ValueError):  # A run can go on without its policy's file.
         stored = blueprint.Blueprint.read(policy)
-    found = {} if stored is None else stored.gym_statistics
-    rows = {name: values[None] for name, values in found.items()}
-    return array_files.with_prefix(f"{_STATISTICS}/{blueprint.GYM_STATISTICS}/0", rows)
+    found = {} if stored is None else stored.environments.get("statistics", {})
+    return array_files.with_prefix(_STATISTICS, found)
 
 
 @dataclasses.dataclass
@@ -107,7 +106,7 @@ class LiveState:
 
     def __post_init__(self) -> None:
         self._reader = graphs.Reader()
-        self._has_statistics = bool(running_statistics.get_state(self.env.batch_core))
+        self._has_statistics = bool(batch_state.read_statistics(self.env.batch_core))
 
     def capture(self) -> Arrays:
         named = self._named()
@@ -120,7 +119,7 @@ class LiveState:
             arrays |= array_files.with_prefix(name, state)
         arrays |= array_files.with_prefix(_SEGMENTS, self.collector.get_state())
         if self._has_statistics:
-            state = running_statistics.get_state(self.env.batch_core)
+            state = batch_state.read_statistics(self.env.batch_core)
             arrays |= array_files.with_prefix(_STATISTICS, state)
         if names := self.env.batch_core.flag_names:
             arrays[_FLAGS] = np.array(sorted(names))
@@ -163,8 +162,6 @@ class LiveState:
                 f"{path} is damaged: its random state is unreadable ({error})."
             ) from None
         try:
-            statistics = (array_files.under_prefix(_STATISTICS, x) for x in (arrays, present))
-            running_statistics.check_state(*statistics)
             self.restore(arrays)
         except (LookupError, ValueError) as error:
             cause = f"A wrapper's state lacks {error}." if isinstance(error, KeyError) else error
@@ -184,7 +181,7 @@ class LiveState:
                 WorkerError
             ):  # A run is also saved after its workers are lost.
                 state = array_files.under_prefix(_STATISTICS, arrays)
-                running_statistics.set_state(self.env.batch_core, state)
+                batch_state.write_statistics(self.env.batch_core, state)
         for name, variable in self._named().items():
             if name in arrays:
                 variable.assign(arrays[name])
@@ -192,7 +189,8 @@ class LiveState:
     def _check_fits(self, arrays: Arrays, present: Arrays, path: pathlib.Path) -> None:
         found, needed = map(self._outline, (arrays, present))
         for name in sorted(found.keys() | needed.keys()):
-            if found.get(name) != needed.get(name):
+            is_for_wrapper = name.startswith("wrappers/") and name not in found
+            if found.get(name) != needed.get(name) and not is_for_wrapper:
                 raise ValueError(
                     f"{path} is from another set-up, or damaged: its {name} is "
                     f"{found.get(name, 'missing')}, but this run's is "

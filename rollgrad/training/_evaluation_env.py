@@ -1,18 +1,14 @@
 """The batch that a run evaluates on, so that evaluation leaves the training environments alone."""
 
-import copy
-import functools
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from rollgrad._core import global_random
-from rollgrad.batch_env import BatchEnv, open_files
-from rollgrad.batch_env.backends import attributes
+from rollgrad.batch_env import BatchEnv, batch_state, open_files
 from rollgrad.batch_env.backends.protocol import StageFactory
 from rollgrad.batch_env.core import Core
 from rollgrad.wrappers import BatchWrapper, GraphStage
-from rollgrad.wrappers.blueprint import GYM_STATISTICS
 
 
 class _Borrowed(BatchWrapper):
@@ -54,7 +50,7 @@ def check_fits(env: BatchEnv, given: Any) -> None:
 def check_is_apart(env: BatchEnv, other: BatchEnv | None) -> None:
     """`other` is the batch to evaluate on; `None` if it is yet to be made."""
     core = env.batch_core
-    if core.recipe is None if other is None else other.batch_core is core:
+    if not core.description.can_repeat if other is None else other.batch_core is core:
         raise ValueError(
             "With segment_steps, an evaluation in the training environments would end their open "
             "episodes. Pass eval_env=, a second batch."
@@ -63,7 +59,7 @@ def check_is_apart(env: BatchEnv, other: BatchEnv | None) -> None:
 
 def check_writes_no_file(core: Core) -> None:
     """A second copy of such an environment would open the same file, and might empty it."""
-    if core.recipe is None:
+    if not core.description.can_repeat:
         return
     for slot, name in enumerate(core.apply(None, open_files.first_being_written)):
         if name is not None:
@@ -94,10 +90,6 @@ class EvaluationEnv:
         self._batch = BatchEnv(self._core)
         for wrapper in reversed(env.batch_wrappers):
             self._batch = _Borrowed(self._batch, wrapper)
-        check = functools.partial(attributes.has_attr, name=GYM_STATISTICS)
-        self._shares_statistics = self._core is not self._training and all(
-            all(core.apply(None, check)) for core in (self._training, self._core)
-        )
 
     def check_before_use(self) -> None:
         """Looks again for an open file, since an environment may open one at its first reset."""
@@ -106,15 +98,14 @@ class EvaluationEnv:
             self._is_unused = False
 
     def up_to_date(self) -> BatchEnv:
-        """Returns the batch, with the training environments' present settings and statistics."""
+        """Returns the batch as the training environments now are.
+
+        The caller's own is another task, and so takes only their running statistics.
+        """
         if self._own is not None:
-            self._own.take_settings_of(self._training)
-        if self._shares_statistics:
-            read = functools.partial(attributes.get_attr, name=GYM_STATISTICS)
-            statistics = self._training.apply(None, read)
-            for slot in range(len(self._batch)):
-                value = copy.deepcopy(statistics[slot % len(statistics)])
-                self._batch.set_attr(GYM_STATISTICS, value, slot)
+            self._own.catch_up(self._training.changes())
+        elif self._core is not self._training:
+            batch_state.write_statistics(self._core, batch_state.read_statistics(self._training))
         return self._batch
 
     def close(self) -> None:

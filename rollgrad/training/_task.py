@@ -3,7 +3,8 @@
 import pathlib
 from typing import Any
 
-from rollgrad.batch_env import BatchEnv, task
+from rollgrad._core import value_texts
+from rollgrad.batch_env import BatchEnv, description
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike
 from rollgrad.training import run_folder
@@ -15,7 +16,7 @@ Task = dict[str, Any]
 
 def describe(env: BatchEnv, policy: PolicyLike, spec: EnvSpec) -> Task:
     wrappers = env.batch_wrappers[::-1]
-    around: task.Description = {
+    around: description.Texts = {
         "batch wrappers": ", ".join(type(each).__name__ for each in wrappers) or "none",
         "env_spec": type(spec).__name__,
     }
@@ -24,8 +25,8 @@ def describe(env: BatchEnv, policy: PolicyLike, spec: EnvSpec) -> Task:
         around[f"{name}{'+' * names[:index].count(name)}'s argument"] = wrapper.batch_arguments
     # The checkpoint has only the weights, so a policy must come with the same normaliser.
     held = getattr(getattr(policy, "env_interface", None), "normalizations", ())
-    around["normaliser inside the policy"] = task.text_of(held) if held else "none"
-    return {"n_slots": len(env), "environments": env.batch_core.descriptions, "around": around}
+    around["normaliser inside the policy"] = value_texts.text_of(held) if held else "none"
+    return {"n_slots": len(env), "environments": env.batch_core.texts(), "around": around}
 
 
 def of_policy_file(folder: pathlib.Path) -> Task:
@@ -35,7 +36,7 @@ def of_policy_file(folder: pathlib.Path) -> Task:
         stored = Blueprint.read(path)
     except ValueError:  # The checkpoint is the truth, and the policy is written again from it.
         stored = None
-    known = [task.of_origin(stored.origin)] if stored and stored.origin else []
+    known = [description.texts_of_origin(stored.origin)] if stored and stored.origin else []
     return {"n_slots": None, "environments": known, "around": {}}
 
 
@@ -52,7 +53,7 @@ def check_same(folder: pathlib.Path, before: Task, now: Task) -> None:
         old, new = ({"number of different environments": len(each)} for each in kinds)
         pairs.append((old, new))
     for old, new in pairs:
-        for name, was, is_now in task.differences(old, new):
+        for name, was, is_now in description.differences(old, new):
             raise ValueError(
                 f"The run in {folder} cannot be resumed with another {name}: it has {was}, and "
                 f"this call has {is_now}. Start a new run for another task."

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import pathlib
-import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
@@ -15,8 +14,8 @@ from rollgrad.batch_env import BatchEnv
 from rollgrad.training import run_code, run_folder, settings_flags
 from rollgrad.training import settings as settings_module
 from rollgrad.training.settings import Settings
-from rollgrad.wrappers import Normalize, blueprint
-from rollgrad.wrappers.blueprint import Blueprint
+from rollgrad.wrappers import FrameStack, Normalize, ScaleReward, blueprint, stored_statistics
+from rollgrad.wrappers.blueprint import Blueprint, Layer
 
 if TYPE_CHECKING:
     from rollgrad.policies import PolicyLike
@@ -97,7 +96,7 @@ def load_run(
     with contextlib.ExitStack() as on_error:
         if not isinstance(env, BatchEnv):
             kwargs = {**saved_kwargs, **(env_kwargs or {})}
-            batch = _make_batch(settings, kwargs, of_one, stored, is_named=env is not None)
+            batch = _make_batch(settings, kwargs, of_one, is_named=env is not None)
             on_error.enter_context(batch)
         elif of_one or env_kwargs or n_envs or n_workers or backend != "serial":
             raise ValueError("env is a batch already: leave out the arguments that would make one.")
@@ -105,11 +104,13 @@ def load_run(
             batch = env
         policy = _read_policy(path, settings, custom_objects)
         if stored is None:
-            batch = _as_in_version_1(folder, policy, batch, of_batch)
-        else:
-            batch = stored.wrap(batch, of_batch)
+            has = _batch_wrappers_in(settings) if batch is not env else _recipes_of(batch)
+            stored, of_batch = _blueprint_of_version_1(folder, policy, [*has, *of_batch]), []
+        if env is None:
+            stored.set_attributes(batch, but=env_kwargs or ())
+        batch = stored.wrap(batch, of_batch)
         on_error.pop_all()
-    if stored is not None and stored.own_spec:
+    if stored.own_spec:
         warnings.warn(
             f"The run's policy acted through a {stored.own_spec}, which no file holds. It acts as "
             "it did only in Python, given that as env_spec.",
@@ -137,13 +138,9 @@ def _saved_settings(
 
 
 def _make_batch(
-    settings: Settings,
-    kwargs: dict[str, Any],
-    given: list[Recipe],
-    stored: Blueprint | None,
-    is_named: bool,
+    settings: Settings, kwargs: dict[str, Any], given: list[Recipe], is_named: bool
 ) -> BatchEnv:
-    """Leaves the batch wrappers to the blueprint, if there is one."""
+    """Leaves the batch wrappers to the blueprint."""
     own = list(map(Recipe.parse, settings.wrapper))
     places, added = blueprint.matched(own, given)
     own = [places.get(index, recipe) for index, recipe in enumerate(own)]
@@ -157,9 +154,8 @@ def _make_batch(
         warnings.warn(f"{problem} It is left out. {cure}", stacklevel=3)
     whole = dataclasses.replace(settings, wrapper=tuple(str(x) for x in own if x.is_whole))
     texts = tuple(map(str, [*settings_module.split_wrappers(whole)[0], *added]))
-    plain: dict[str, Any] = {} if stored is None else {"frame_stack": 1, "reward_scale": 1.0}
     return settings_module.make_raw_env(
-        dataclasses.replace(settings, wrapper=texts, **plain),
+        dataclasses.replace(settings, wrapper=texts, frame_stack=1, reward_scale=1.0),
         **{name: value for name, value in kwargs.items() if value is not ...},
     )
 
@@ -173,31 +169,27 @@ def _read_policy(path: pathlib.Path, settings: Settings, custom_objects: Any) ->
     return policy_files.read(path, custom_objects)
 
 
-def _as_in_version_1(
-    folder: pathlib.Path, policy: Any, batch: BatchEnv, given: list[Recipe]
-) -> BatchEnv:
-    """Its policy has no blueprint. Of its batch wrappers, only a normaliser's statistics tell."""
+def _recipes_of(batch: BatchEnv) -> list[Recipe]:
+    return [each.batch_recipe for each in reversed(batch.batch_wrappers)]
+
+
+def _batch_wrappers_in(settings: Settings) -> list[Recipe]:
+    scaling = [Recipe.of(ScaleReward, [settings.reward_scale])] * (settings.reward_scale != 1)
+    stacking = [Recipe.of(FrameStack, [settings.frame_stack])] * (settings.frame_stack > 1)
+    return [*scaling, *settings_module.split_wrappers(settings)[1], *stacking]
+
+
+def _blueprint_of_version_1(folder: pathlib.Path, policy: Any, known: list[Recipe]) -> Blueprint:
+    """Such a policy has none. Only `statistics.npz` tells of a normaliser among its wrappers."""
     from rollgrad.policies import protocols
 
-    for recipe in given:
-        batch = blueprint.build(recipe, batch)
-    path = folder / run_folder.STATISTICS
-    if not path.exists() or protocols.capabilities_of(policy).normalizes:
-        return batch
-    # Any version: Normalize checks it below.
-    names = array_files.read(path, "statistics", sys.maxsize).keys()
-    if not any("observations" in name for name in names):
-        return batch
-    normalizers = [each for each in batch.batch_wrappers if isinstance(each, Normalize)]
-    if not normalizers:
-        batch = Normalize(batch, rewards=any(name.startswith("['returns']") for name in names))
-        normalizers = [batch]
-    try:
-        normalizers[0].load_statistics(path)
-    except ValueError as error:
-        raise ValueError(
-            f"{error} This run does not say which batch wrappers it had: name them with --wrapper "
-            "(wrappers=), Normalize included, innermost first."
-        ) from None
-    normalizers[0].freeze()
-    return batch
+    layers, path = list(map(Layer, known)), folder / run_folder.STATISTICS
+    needs_one = path.exists() and not protocols.capabilities_of(policy).normalizes
+    arrays = array_files.read(path, "statistics", stored_statistics.VERSION) if needs_one else {}
+    if any("observations" in name for name in arrays):
+        has_rewards = any(name.startswith("['returns']") for name in arrays)
+        places = [index for index, each in enumerate(known) if each.name == Normalize.__name__]
+        place = places[-1] if places else len(known)
+        recipe = known[place] if places else Recipe.of(Normalize, (), {"rewards": has_rewards})
+        layers[place : place + 1] = [Layer(recipe, arrays, normalizes=True)]
+    return Blueprint(layers=tuple(layers))

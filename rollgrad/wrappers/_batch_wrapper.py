@@ -7,9 +7,10 @@ from typing import Any, Self
 import numpy as np
 
 from rollgrad._core import spaces
+from rollgrad._core import state as states
 from rollgrad._core.recipes import Recipe
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv, task
+from rollgrad.batch_env import BatchEnv, description
 from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
@@ -46,7 +47,7 @@ class BatchWrapper(BatchEnv):
         wrapper = super().__new__(cls)
         others = {name: value for name, value in kwargs.items() if not isinstance(value, BatchEnv)}
         wrapper.batch_recipe = Recipe.of(cls, args[1:], others)
-        wrapper.batch_arguments = task.arguments_of(cls, args, kwargs)
+        wrapper.batch_arguments = description.arguments_of(cls, args, kwargs)
         return wrapper
 
     def __init__(self, env: BatchEnv, observation_space: spaces.Space | None = None) -> None:
@@ -87,11 +88,16 @@ class BatchWrapper(BatchEnv):
         """
 
     def get_state(self) -> dict[str, np.ndarray]:
-        """Returns copies of what a checkpoint must hold. The names stay; the shapes may change."""
-        return {}
+        """Returns copies of what a checkpoint must hold. The names stay; the shapes may change.
+
+        By default, those are the variables, optimisers, numbers and arrays among its attributes.
+        """
+        return states.flatten(states.default_of(self))
 
     def set_state(self, state: dict[str, np.ndarray]) -> None:
         """Goes back to what `get_state` gave, or raises `ValueError` if that does not fit."""
+        if state:
+            states.restore_default(self, states.unflatten(state))
 
     def graph_stage(self) -> GraphStage | None:
         """Returns the stage in TensorFlow, as the wrapper is now; `None` if there is none."""

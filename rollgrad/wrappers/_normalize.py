@@ -9,18 +9,17 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import array_files, checks, spaces, trees
+from rollgrad._core import array_files, checks, spaces, trees, value_texts
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.files import PathLike
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv, task
+from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
-from rollgrad.wrappers import _normalizing, _stored_statistics
+from rollgrad.wrappers import _normalizing, stored_statistics
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._statistics import Rules, Statistics
-from rollgrad.wrappers._stored_statistics import FORMAT_VERSION
 
 
 class Normalize(BatchWrapper):
@@ -153,7 +152,7 @@ class Normalize(BatchWrapper):
             self._statistics = dataclasses.replace(
                 statistics, rules=rules, returns=Moments.empty(())
             )
-        self.batch_arguments["discount"] = task.text_of(own)  # However it came to it.
+        self.batch_arguments["discount"] = value_texts.text_of(own)  # However it came to it.
 
     def normalize_observations(self, observations: Any) -> Tree:
         """Returns raw observations, with any leading axes, as this wrapper would now give them."""
@@ -167,11 +166,11 @@ class Normalize(BatchWrapper):
 
     def save_statistics(self, path: PathLike) -> None:
         """Writes the statistics to a `.npz` file."""
-        array_files.write(path, "statistics", FORMAT_VERSION, self.get_state())
+        array_files.write(path, "statistics", stored_statistics.VERSION, self.get_state())
 
     def load_statistics(self, path: PathLike) -> None:
         """Takes the statistics from a file that `save_statistics` wrote."""
-        state = array_files.read(path, "statistics", FORMAT_VERSION)
+        state = array_files.read(path, "statistics", stored_statistics.VERSION)
         try:
             self.set_state(state)
         except ValueError as error:
@@ -196,10 +195,10 @@ class Normalize(BatchWrapper):
             self._statistics = self._statistics.merge(reports)
 
     def get_state(self) -> Arrays:
-        return _stored_statistics.to_arrays(self._statistics)
+        return stored_statistics.to_arrays(self._statistics)
 
     def set_state(self, state: Arrays) -> None:
-        self._statistics = _stored_statistics.from_arrays(state, self._statistics, self._given)
+        self._statistics = stored_statistics.from_arrays(state, self._statistics, self._given)
 
     def graph_stage(self) -> GraphStage:
         return _normalizing.InGraph(self._statistics, self._frozen)

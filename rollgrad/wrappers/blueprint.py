@@ -3,33 +3,32 @@
 import ast
 import contextlib
 import dataclasses
-import functools
 import io
 import json
 import pickle
 import zipfile
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from rollgrad._core import array_files, recipes
+from rollgrad._core import array_files, recipes, state
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.errors import message_of
 from rollgrad._core.files import PathLike
 from rollgrad._core.recipes import Recipe
-from rollgrad.batch_env import BatchEnv, origin
+from rollgrad._core.state import State
+from rollgrad.batch_env import BatchEnv, batch_state
 from rollgrad.batch_env.backends import attributes
-from rollgrad.batch_env.origin import Origin
+from rollgrad.batch_env.description import Origin
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._episode_monitor import EpisodeMonitor
 from rollgrad.wrappers._normalize import Normalize
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MEMBER = "environment.npz"
 # Where Gymnasium's NormalizeObservation keeps its statistics, without which a policy is lost.
-GYM_STATISTICS = "obs_rms"
-_MOST_COMPARED = 64
+_GYM_STATISTICS = "obs_rms"
 _MAX_DESCRIPTION_BYTES = 2**20
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, SyntaxError, RecursionError)
 _UNREACHABLE = (*_MALFORMED, RuntimeError, OSError, pickle.PickleError)
@@ -40,51 +39,55 @@ class Layer:
     """A batch wrapper: how it was made, and its `get_state()` if it is to get one."""
 
     recipe: Recipe
-    state: Arrays | None = None
+    state: State = None
     normalizes: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
-    """Attributes:
-    origin: Of the environments, if it is known.
-    layers: The batch wrappers that the policy needs, innermost first.
-    gym_statistics: Those of a `gym.wrappers.NormalizeObservation`, if there was one.
-    max_steps: Where a run truncated its episodes.
-    own_spec: The class of its `EnvSpec`, if that converted in a way of its own.
+    """A batch's description, and the part of its state that a policy needs.
+
+    Attributes:
+        origin: Of the environments, if it is known.
+        layers: The batch wrappers that the policy needs, innermost first.
+        environments: The branches `settings` and `statistics` of `batch_state`, where it has them.
+        max_steps: Where a run truncated its episodes.
+        own_spec: The class of its `EnvSpec`, if that converted in a way of its own.
     """
 
     origin: Origin | None = None
     layers: tuple[Layer, ...] = ()
-    gym_statistics: Arrays = dataclasses.field(default_factory=dict)
+    environments: State = dataclasses.field(default_factory=dict)
     max_steps: int | None = None
     own_spec: str | None = None
 
     @classmethod
     def of(cls, env: BatchEnv, **fields: Any) -> Self:
         """Asks the environments. `with_state_of` adds all that changes in training."""
-        core = env.batch_core
-        found = core.origin
-        if found is None:
-            slots = range(min(len(env), _MOST_COMPARED))
-            with contextlib.suppress(
-                *_UNREACHABLE
-            ):  # A closed batch, or one that hides its members.
-                first, *others = core.apply(slots, origin.of_environment)
-                found = first if all(each == first for each in others) else None
-        return cls(found, **fields)
+        origin = None
+        with contextlib.suppress(*_UNREACHABLE):  # A closed batch, or one that hides its members.
+            origin = env.batch_core.origin()
+        return cls(origin, **fields)
 
     def with_state_of(self, env: BatchEnv, folded: Collection[BatchWrapper]) -> Self:
         """Takes the batch wrappers, but for those that the policy has `folded` in."""
         layers = tuple(
-            Layer(each.batch_recipe, each.get_state(), isinstance(each, Normalize))
+            Layer(each.batch_recipe, state.of(each), isinstance(each, Normalize))
             for each in reversed(env.batch_wrappers)
             if each not in folded and not _only_serves_training(each)
         )
-        statistics = self.gym_statistics
+        core, environments = env.batch_core, dict(self.environments)
         with contextlib.suppress(*_UNREACHABLE):  # A run is also saved after its workers are lost.
-            (statistics,) = env.batch_core.apply(0, _get_gym_statistics)
-        return dataclasses.replace(self, layers=layers, gym_statistics=statistics)
+            environments |= batch_state.settings_as_state(core.changes().settings, len(env))
+            environments["statistics"] = batch_state.read_statistics(core, 0)
+        return dataclasses.replace(self, layers=layers, environments=environments)
+
+    def set_attributes(self, env: BatchEnv, but: Collection[str] = ()) -> None:
+        """Sets in a new batch what had been set in the described one, `but` for some names."""
+        with _reading(MEMBER):
+            settings = batch_state.settings_in(self.environments, len(env))
+        kept = [each for each in settings if each.name not in but]
+        batch_state.restore(BatchEnv(env.batch_core), batch_state.settings_as_state(kept, len(env)))
 
     def wrap(self, env: BatchEnv, given: Sequence[Recipe] = ()) -> BatchEnv:
         """Adds the layers that `env` lacks, and gives all their state.
@@ -105,15 +108,17 @@ class Blueprint:
                 )
         for layer in waiting:
             env = _restore(build(layer.recipe, env), layer)
-        if self.gym_statistics:
-            env.batch_core.apply(None, functools.partial(_set_gym_statistics, self.gym_statistics))
+        statistics = self.environments.get("statistics", {})
+        if f"{_GYM_STATISTICS}/0/mean" in statistics:
+            env.batch_core.apply(None, _freeze_gym_statistics)
+        batch_state.write_statistics(env.batch_core, statistics)
         return env
 
     def has_state_of(self, other: "Blueprint") -> bool:
+        """Says whether the wrappers of both have the same state."""
         ours, theirs = self._arrays(), other._arrays()  # noqa: SLF001
-        return ours.keys() == theirs.keys() and all(
-            np.array_equal(ours[k], theirs[k]) for k in ours
-        )
+        names = (ours.keys() | theirs.keys()) - {"settings"}
+        return all(np.array_equal(ours.get(name, ()), theirs.get(name, ())) for name in names)
 
     def add_to(self, path: PathLike) -> None:
         """Adds itself to a `.keras` file, where Keras ignores it."""
@@ -149,11 +154,10 @@ class Blueprint:
                 f"{path} cannot be read as a policy. It is cut short, damaged or of another kind: "
                 f"{error}"
             ) from None
-        arrays = array_files.load(content, f"{MEMBER} in {path}", "environment", FORMAT_VERSION)
-        try:
-            return cls._from_arrays(arrays)
-        except _MALFORMED as error:
-            raise ValueError(f"{MEMBER} in {path} is damaged: {error!r}") from None
+        where = f"{MEMBER} in {path}"
+        arrays = array_files.load(content, where, "environment", FORMAT_VERSION)
+        with _reading(where):
+            return cls._from_arrays(_migrated(arrays))
 
     @classmethod
     def _from_arrays(cls, arrays: Arrays) -> Self:
@@ -163,24 +167,26 @@ class Blueprint:
         if found := stored["origin"]:
             wrappers = tuple(map(Recipe.parse, found["wrappers"]))
             found = Origin(str(found["id"]), dict(ast.literal_eval(found["kwargs"])), wrappers)
+        tree = state.unflatten(arrays)
         layers = tuple(
-            Layer(Recipe.parse(text), array_files.under_prefix(str(index), arrays), normalizes)
+            Layer(Recipe.parse(text), tree.get("wrappers", {}).get(str(index), {}), normalizes)
             for index, (text, normalizes) in enumerate(stored["batch_wrappers"])
         )
-        statistics = array_files.under_prefix(GYM_STATISTICS, arrays)
-        return cls(found or None, layers, statistics, stored["max_steps"], stored["own_spec"])
+        environments = {name: tree[name] for name in ("settings", "statistics") if name in tree}
+        return cls(found or None, layers, environments, stored["max_steps"], stored["own_spec"])
 
     def _arrays(self) -> Arrays:
-        arrays = array_files.with_prefix(GYM_STATISTICS, self.gym_statistics)
-        for index, layer in enumerate(self.layers):
-            arrays |= array_files.with_prefix(str(index), layer.state or {})
-        return arrays
+        wrappers = {str(index): layer.state for index, layer in enumerate(self.layers)}
+        return state.flatten({"wrappers": wrappers, **self.environments})
 
     def _with(self, given: Sequence[Recipe]) -> list[Layer]:
         layers = list(self.layers)
         places, added = matched([each.recipe for each in layers], given)
         for index, recipe in places.items():
-            layers[index] = dataclasses.replace(layers[index], recipe=recipe)
+            # The default state holds the old arguments, which would undo the new ones.
+            has_own = recipe.find(BatchWrapper).get_state is not BatchWrapper.get_state
+            kept = layers[index].state if has_own else None
+            layers[index] = Layer(recipe, kept, layers[index].normalizes)
         end = len(layers)
         while end and layers[end - 1].normalizes:
             end -= 1
@@ -222,7 +228,13 @@ def _only_serves_training(wrapper: BatchWrapper) -> bool:
 
 def _restore(wrapper: BatchWrapper, layer: Layer) -> BatchWrapper:
     if layer.state is not None:
-        wrapper.set_state(layer.state)
+        try:
+            state.restore(wrapper, layer.state)
+        except ValueError as error:
+            raise ValueError(
+                f"{error} Name the batch wrappers that the run had with --wrapper (wrappers=), "
+                "Normalize included, innermost first."
+            ) from None
     elif isinstance(wrapper, Normalize) and not wrapper.keeps_observations:
         raise ValueError("The saved policy holds or brings its normaliser. Leave Normalize out.")
     if isinstance(wrapper, Normalize):
@@ -230,18 +242,32 @@ def _restore(wrapper: BatchWrapper, layer: Layer) -> BatchWrapper:
     return wrapper
 
 
-def _get_gym_statistics(env: Any) -> Arrays:
-    if not attributes.has_attr(env, GYM_STATISTICS):
-        return {}
-    found = attributes.get_attr(env, GYM_STATISTICS)
-    return {name: np.array(getattr(found, name)) for name in ("mean", "var", "count")}
-
-
-def _set_gym_statistics(statistics: Arrays, env: Any) -> None:
-    if not attributes.has_attr(env, GYM_STATISTICS):
+def _freeze_gym_statistics(env: Any) -> None:
+    # Not by set_attr, since NormalizeReward has a switch of the same name.
+    owners = [each for each in attributes.layers(env) if hasattr(each, _GYM_STATISTICS)]
+    if not owners:
         raise ValueError("The saved policy needs gym.wrappers.NormalizeObservation. Add it to env.")
-    found = attributes.get_attr(env, GYM_STATISTICS)
-    found.mean, found.var, found.count = (statistics[name] for name in ("mean", "var", "count"))
-    # NormalizeReward has a switch of the same name.
-    owner = next(each for each in attributes.layers(env) if hasattr(each, GYM_STATISTICS))
-    owner.update_running_mean = False
+    for owner in owners:
+        owner.update_running_mean = False
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except _MALFORMED as error:
+        raise ValueError(f"{what} is damaged: {error!r}") from None
+
+
+def _migrated(arrays: Arrays) -> Arrays:
+    """Version 2 had `0/...` for a batch wrapper, and one normaliser's `obs_rms/...`."""
+    moved: Arrays = {}
+    for path, array in arrays.items():
+        first, _, rest = path.partition("/")
+        if first.isdigit():
+            moved |= state.flatten({"wrappers": {first: {rest: array}}})
+        elif first == _GYM_STATISTICS:
+            moved |= state.flatten({"statistics": {f"{first}/0/{rest}": array[None]}})
+        else:
+            moved[path] = array
+    return moved

@@ -12,7 +12,7 @@ from absl.testing import parameterized
 
 from rollgrad import training
 from rollgrad._cli import evaluate
-from rollgrad.batch_env.origin import Origin
+from rollgrad.batch_env.description import Origin
 from rollgrad.wrappers.blueprint import Blueprint
 from tests.cli.run_commands_test import command
 

@@ -115,6 +115,18 @@ class RememberingTest(parameterized.TestCase):
             run.env.reset()
             np.testing.assert_array_equal(run.env.obs_rms.mean, env.obs_rms.mean)
 
+    def test_what_has_been_set_is_set_again_unless_the_caller_says_otherwise(self):
+        env = pendulum()
+        env.set_attr("g", 0.0)
+        self.assert_loads_to(self.train(env))
+        with training.load_run(self.out, env_kwargs={"g": 2.0}) as run:
+            self.assertEqual(run.env.g, 2)
+        env.set_attr("clock", object())
+        training.save_policy(policies.make_policy(env), self.out / "policy.keras", env)
+        with self.assertRaisesRegex(ValueError, "clock was set to a value that no file can hold"):
+            training.load_run(self.out)
+        training.load_run(self.out, env=env).env.close()
+
     def test_what_no_file_can_hold_is_named_and_can_be_given(self):
         def doubling(env):
             return gym.wrappers.TransformReward(env, lambda reward: 2 * reward)

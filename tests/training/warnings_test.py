@@ -5,6 +5,7 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
+import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, wrappers
@@ -52,6 +53,25 @@ class EvaluationEnvTest(parameterized.TestCase):
         lengthen = lambda progress: env.set_attr("length", 3 + progress.iteration)  # noqa: E731
         metrics = train(env, **SHORT, eval_every=1, callbacks=[lengthen]).metrics
         self.assertEqual([row["eval_return"] for row in metrics], [6, 8, 10])
+
+    @parameterized.parameters("serial", "process")
+    @pytest.mark.slow
+    def test_what_a_method_has_changed_holds_in_evaluations(self, backend):
+        with batch_env.make_batch_env(envs.Counter, backend=backend) as env:
+            env.env_method("set_wrapper_attr", "reward", 5.0)
+            (row,) = train(env, iterations=1, n_trajectories=2, eval_every=1).metrics
+        self.assertEqual((row["mean_return"], row["eval_return"]), (15, 15))
+
+    @pytest.mark.slow
+    def test_evaluations_follow_each_environments_own_variable(self):
+        env = batch_env.make_batch_env(lambda: envs.Counter(reward=tf.Variable(1.0)), 2)
+
+        def raise_pay(_):
+            for pay in env.get_attr("reward"):
+                pay.assign_add(1)
+
+        metrics = train(env, **SHORT, eval_every=1, callbacks=[raise_pay]).metrics
+        self.assertEqual([row["eval_return"] for row in metrics], [3, 6, 9])
 
     @pytest.mark.slow
     def test_gymnasiums_normaliser_evaluates_with_the_statistics_of_training(self):

@@ -8,6 +8,12 @@ from typing import Any
 
 import gymnasium as gym
 
+# Wrappers, by name: those that `gym.make` puts on, and those that only watch the episodes.
+ADDED_BY_GYM = frozenset({"OrderEnforcing", "PassiveEnvChecker", "TimeLimit"})
+OBSERVERS = frozenset(
+    {"HumanRendering", "Monitor", "RecordEpisodeStatistics", "RecordVideo", "RenderCollection"}
+)
+
 
 def get_attr(env: Any, name: str) -> Any:
     """Returns the attribute of the outermost layer that has it."""
@@ -55,10 +61,9 @@ def name_set_by(function: Any) -> str | None:
     return function.keywords["name"] if getattr(function, "func", None) is set_attr else None
 
 
-def moves_episodes(function: Any) -> bool:
-    """Says whether `function` is a partial of `call_method` that resets or steps."""
-    is_call = getattr(function, "func", None) is call_method
-    return is_call and function.keywords["name"] in ("reset", "step")
+def method_called_by(function: Any) -> str | None:
+    """Returns the method's name if `function` is a partial of `call_method`."""
+    return function.keywords["name"] if getattr(function, "func", None) is call_method else None
 
 
 def episode_mark(env: Any) -> list[Any]:

@@ -24,6 +24,11 @@ class ConcatenatedBackend(routing.RoutedBackend):
             for result in part.run(functools.partial(_run_shifted, function, start))
         ]
 
+    def follow(self, changes: routing.CatchUp) -> None:
+        for part, start in zip(self._parts, self._starts.tolist(), strict=False):
+            if isinstance(part, routing.RoutedBackend):
+                part.follow(functools.partial(_shifted, changes, start))
+
     def environment(self, slot: int) -> Any:
         index = int(self.groups_of(slot))
         return self._parts[index].environment(slot - int(self._starts[index]))
@@ -33,6 +38,10 @@ class ConcatenatedBackend(routing.RoutedBackend):
 
     def _call_groups(self, calls: dict[int, routing.Call]) -> list[Any]:
         return [call[0](self._parts[index], *call[1:]) for index, call in calls.items()]
+
+
+def _shifted(changes: routing.CatchUp, shift: int, first_slot: int, n_slots: int) -> Any:
+    return changes(shift + first_slot, n_slots)
 
 
 def _run_shifted(function: Callable[[Stepper], Result], shift: int, group: Stepper) -> Result:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from rollgrad.batch_env.backends.protocol import Group, Infos, Layout, Outcome, 
 
 # A function, and what it takes after the group.
 Call = tuple[Any, ...]
+# Takes a first slot and a count, and yields the arguments of `apply` that update new environments.
+CatchUp = Callable[[int, int], Iterable[tuple[list[int], Callable[[Any], Any]]]]
 
 
 class RoutedBackend:
@@ -43,6 +45,10 @@ class RoutedBackend:
 
     def _call_groups(self, calls: dict[int, Call]) -> list[Any]:
         """Makes each group's call, and returns the answers in the order of `calls`."""
+        raise NotImplementedError
+
+    def follow(self, changes: CatchUp) -> None:
+        """Takes the way to update environments that have to be made anew."""
         raise NotImplementedError
 
     def reset(

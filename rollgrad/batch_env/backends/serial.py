@@ -21,7 +21,7 @@ class SerialGroup(protocol.LocalBackend):
     def __init__(self, envs: Sequence[Any], first_slot: int = 0) -> None:
         self.envs = envs
         self.layout = _check_layout(envs, first_slot)
-        self._resets = [old_api.make_reset(env) for env in self.envs]
+        self._resets = [old_api.Reset(env) for env in self.envs]
         self._unscaled = list(map(raw_rewards.inside_normalizer, envs))
         self._has_normalizers = any(each is not None for each in self._unscaled)
         self._write = spaces.make_writer(self.layout.observation_space, "The observation")

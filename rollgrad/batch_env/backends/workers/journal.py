@@ -1,4 +1,4 @@
-"""What a new worker must repeat to stand where a dead one stood."""
+"""The steps by hand that a new worker must repeat, to stand where a dead one stood."""
 
 import collections
 from collections.abc import Iterator
@@ -7,16 +7,15 @@ from typing import Any
 import numpy as np
 
 from rollgrad._core import spaces, trees
-from rollgrad.batch_env.backends import attributes, routing
+from rollgrad.batch_env.backends import routing
 from rollgrad.batch_env.backends.protocol import Group, Layout
 
 
 class Journal:
-    """One worker's `set_attr` calls and, if `keeps_steps`, its episodes in progress."""
+    """One worker's resets and steps in the episodes in progress, if it `keeps_steps`."""
 
     def __init__(self, layout: Layout, keeps_steps: bool) -> None:
         self._keeps_steps = keeps_steps
-        self._settings: dict[Any, routing.Call] = {}
         self._calls: collections.deque[tuple[int, routing.Call]] = collections.deque()
         self._n_calls = 0
         self._last_reset = np.full(layout.n_slots, np.inf)
@@ -25,14 +24,9 @@ class Journal:
 
     def record(self, call: routing.Call, answer: Any) -> None:
         function = call[0]
-        if function is routing.visit_group:
+        if function in (routing.visit_group, routing.apply_in_group):
             return
-        if function is routing.apply_in_group:
-            if name := attributes.name_set_by(call[2]):
-                key = name, tuple(call[1])
-                self._settings.pop(key, None)
-                self._settings[key] = call
-        elif function not in (routing.reset_group, routing.step_group):
+        if function not in (routing.reset_group, routing.step_group):
             self.forget_episodes()
         elif self._keeps_steps:
             trees.put(self._observations, call[1], answer[0])
@@ -47,14 +41,17 @@ class Journal:
         self._calls.clear()
         self._last_reset[:] = np.inf
 
-    def replay_call(self, next_call: routing.Call) -> routing.Call:
-        """Returns a call that repeats what `next_call` builds on, and says if it got there."""
+    def replay_call(self, first: list[routing.Call], next_call: routing.Call) -> routing.Call:
+        """Returns a call that makes the `first` calls, and then the steps that `next_call` needs.
+
+        Its answer says whether the episodes repeated.
+        """
         needed = np.isfinite(self._last_reset)
         if next_call[0] is routing.reset_group:
             needed[next_call[1]] = False
         elif next_call[0] not in (routing.step_group, routing.apply_in_group, routing.visit_group):
             needed[:] = False
-        calls = [*self._settings.values(), *self._episode_calls(needed)]
+        calls = [*first, *self._episode_calls(needed)]
         return _replay, calls, np.flatnonzero(needed), self._observations
 
     def _episode_calls(self, needed: np.ndarray) -> Iterator[routing.Call]:

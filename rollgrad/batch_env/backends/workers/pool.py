@@ -46,6 +46,7 @@ class WorkerPool(routing.RoutedBackend):
         root = int(np.random.randint(2**31)) if seed is None else seed  # noqa: NPY002
         self._transport, self._timeout = transport, timeout
         self._restarts_left = max_restarts
+        self._changes: routing.CatchUp = lambda *_: ()
         self._workers: list[Worker] = []
         # Also runs if the batch is dropped without a close, and when Python exits.
         self.close = weakref.finalize(self, _shut_down, transport, self._workers, os.getpid())
@@ -54,8 +55,8 @@ class WorkerPool(routing.RoutedBackend):
             for index, part in enumerate(np.array_split(np.arange(len(factories)), n_workers)):
                 (own_seed,) = seeding.reset_seeds((*seeding.as_tuple(root), _GLOBALS), [index])
                 own = [factories[i] for i in part]
-                recipe = service.Recipe(own, int(part[0]), initializer, own_seed)
-                self._workers.append(Worker(transport, index, recipe))
+                shard = service.Shard(own, int(part[0]), initializer, own_seed)
+                self._workers.append(Worker(transport, index, shard))
             layouts = self._build(self._workers)
             super().__init__(layouts)
         except BaseException:
@@ -107,6 +108,9 @@ class WorkerPool(routing.RoutedBackend):
                 stacklevel=2,
             )
         return total
+
+    def follow(self, changes: routing.CatchUp) -> None:
+        self._changes = changes
 
     def name_of(self, index: int) -> str:
         return self._workers[index].name
@@ -188,15 +192,17 @@ class WorkerPool(routing.RoutedBackend):
             worker.fate = "did not come back from an interrupted call"
             journal.forget_episodes()
         warnings.warn(
-            f"The {worker.name} {worker.fate}. A new one takes over, with what set_attr has set "
-            "but without the effects of env_method.",
+            f"The {worker.name} {worker.fate}. A new one takes over, with the settings that its "
+            "environments were given, but without what they remembered by themselves.",
             RuntimeWarning,
             stacklevel=2,
         )
         try:
             worker.restart()
-            self._build([worker])
-            (recovered,) = self._ask({worker: journal.replay_call(next_call)}, self._timeout)
+            (layout,) = self._build([worker])
+            changes = self._changes(layout.first_slot, layout.n_slots)
+            first = [(routing.apply_in_group, *each) for each in changes]
+            (recovered,) = self._ask({worker: journal.replay_call(first, next_call)}, self._timeout)
         except BaseException:
             if worker.state is not State.LOST:
                 worker.state = State.TORN
@@ -209,7 +215,7 @@ class WorkerPool(routing.RoutedBackend):
             )
 
     def _build(self, workers: Sequence[Worker]) -> list[Any]:
-        self._ask({worker: ("load", worker.recipe) for worker in workers}, _BOOT_SECONDS)
+        self._ask({worker: ("load", worker.shard) for worker in workers}, _BOOT_SECONDS)
         return self._ask(dict.fromkeys(workers, ("build",)), self._timeout)
 
     def _ask(self, calls: Mapping[Worker, routing.Call], seconds: float | None) -> list[Any]:

@@ -19,7 +19,7 @@ from rollgrad.batch_env.backends.workers import wire
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class Shard:
     """All that a worker needs to make its group, at the start or after a restart."""
 
     factories: Sequence[Callable[[], Any]]
@@ -90,15 +90,15 @@ class Service:
         except Exception as error:
             return cloudpickle.dumps(Failure.of(error))
 
-    def load(self, recipe: Recipe) -> None:
-        """Unpickling a recipe may import much, so this is apart from the timed `build`."""
-        self._recipe = recipe
+    def load(self, shard: Shard) -> None:
+        """Unpickling a shard may import much, so this is apart from the timed `build`."""
+        self._shard = shard
 
     def build(self) -> Layout:
-        global_random.seed(self._recipe.global_seed)
-        if self._recipe.initializer is not None:
-            self._recipe.initializer()
-        group = local.make_group(self._recipe.factories, self._recipe.first_index)
+        global_random.seed(self._shard.global_seed)
+        if self._shard.initializer is not None:
+            self._shard.initializer()
+        group = local.make_group(self._shard.factories, self._shard.first_index)
         self.group = _SeedingGlobals(group)
         return self.group.layout
 

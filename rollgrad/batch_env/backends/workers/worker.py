@@ -25,10 +25,10 @@ class State(enum.Enum):
 
 
 class Worker:
-    def __init__(self, transport: Transport, index: int, recipe: service.Recipe) -> None:
-        self._transport, self.recipe = transport, recipe
-        last = recipe.first_index + len(recipe.factories) - 1
-        self.name = f"worker {index} (environments {recipe.first_index} to {last})"
+    def __init__(self, transport: Transport, index: int, shard: service.Shard) -> None:
+        self._transport, self.shard = transport, shard
+        last = shard.first_index + len(shard.factories) - 1
+        self.name = f"worker {index} (environments {shard.first_index} to {last})"
         self.channel = transport.start()
         self.state = State.IDLE
         self.fate = ""

@@ -11,7 +11,7 @@ from rollgrad._core.array_files import Arrays
 from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._statistics import Rules, Statistics, Summary
 
-FORMAT_VERSION = 3
+VERSION = 3
 _RULES = "rules"
 _OF_VERSION_2 = Rules(reward_limit=10.0, stretches_dark_images=False, sizes_equal_sums=False)
 _OF_VERSION_1 = dataclasses.replace(_OF_VERSION_2, covers_images=False, shrinks_epsilon=False)
