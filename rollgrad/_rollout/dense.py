@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from rollgrad._core import arithmetic
+
 _MANY = 8192
 
 
@@ -49,9 +51,10 @@ class Normalization:
     scale: np.ndarray
     limit: np.ndarray
 
-    def __call__(self, features: np.ndarray) -> np.ndarray:
-        scaled = (features - self.mean) * self.scale
-        return np.minimum(np.maximum(scaled, -self.limit), self.limit).astype(np.float32)
+    def __call__(self, features: Any) -> Any:
+        """Takes an array or a tensor of `[rows, features]`."""
+        scaled = arithmetic.rescale(features, self.mean, self.scale, -self.limit, self.limit)
+        return arithmetic.cast(scaled, np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -21,7 +21,7 @@ from rollgrad.batch_env.changes import Changes
 from rollgrad.batch_env.core import ONLY_READING, Core, Indices
 from rollgrad.batch_env.description import Description, Request
 from rollgrad.batch_env.finite_check import FiniteCheck
-from rollgrad.batch_env.stepping import Stepping, Transition
+from rollgrad.batch_env.stepping import ReportingAtOnce, Stepping, Transition
 
 if TYPE_CHECKING:
     from rollgrad.wrappers import BatchWrapper
@@ -248,8 +248,10 @@ class BatchEnv:
         core = self.batch_core
         watched = action_spaces.Watch(core.backend, self.action_space)
         stepper: Stepper = FiniteCheck(watched, core.on_nonfinite, warn_at_once=True)
+        stepper.layout = dataclasses.replace(stepper.layout, by_hand=True)
         for wrapper in reversed(self.batch_wrappers):
-            stepper = protocol.showing(wrapper.stepping_stage(stepper), wrapper.observation_space)
+            stage = protocol.showing(wrapper.stage_factory()(stepper), wrapper.observation_space)
+            stepper = ReportingAtOnce(stage, wrapper)
         return Stepping(stepper)
 
     def _check_resettable(self, asked: np.ndarray, slots: np.ndarray) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rollgrad._core import spaces, trees
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends.protocol import Stepper
+from rollgrad.batch_env.backends.protocol import Infos, Outcome, ReportingStepper, Stepper
 
 
 class Transition(NamedTuple):
@@ -28,6 +28,25 @@ class Transition(NamedTuple):
     truncated: np.ndarray
     live: np.ndarray
     infos: list[dict[str, Any]]
+
+
+class ReportingAtOnce:
+    """Stands around a wrapper's stage, and hands its report in after each reset and step."""
+
+    def __init__(self, stage: ReportingStepper, wrapper: Any) -> None:
+        self._stage, self._wrapper, self.layout = stage, wrapper, stage.layout
+
+    def reset(
+        self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
+    ) -> tuple[Tree, Infos]:
+        return self._after_report(self._stage.reset(slots, seeds, options))
+
+    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
+        return self._after_report(self._stage.step(slots, actions))
+
+    def _after_report(self, result: Any) -> Any:
+        self._wrapper.absorb([self._stage.report()], learn=True)
+        return result
 
 
 class Stepping:

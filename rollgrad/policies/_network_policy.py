@@ -290,10 +290,9 @@ class NetworkPolicy(Policy, described=True):
         return self._decode(values), state
 
     def _encode(self, features: tf.Tensor) -> tf.Tensor:
-        for each in self._normalizations:
-            mean, scale, limit = (part.reshape(features.shape[1:]) for part in vars(each).values())
-            scaled = (tf.cast(features, tf.float64) - mean) * scale
-            features = tf.cast(tf.clip_by_value(scaled, -limit, limit), tf.float32)
+        for normalize in self._normalizations:
+            flat = tf.reshape(features, (-1, len(normalize.mean)))
+            features = tf.reshape(normalize(flat), (-1, *features.shape[1:]))
         values = features if self.network is None else self.network(features, training=False)
         if values.shape.rank != 2:
             values = tf.reshape(values, (-1, math.prod(values.shape[1:])))

@@ -9,11 +9,9 @@ import numpy as np
 from rollgrad._core import spaces
 from rollgrad._core import state as states
 from rollgrad._core.recipes import Recipe
-from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv, description
-from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
+from rollgrad.batch_env.backends.protocol import StageFactory
 from rollgrad.wrappers._graph_stage import GraphStage
-from rollgrad.wrappers._stage import Stage
 
 
 class BatchWrapper(BatchEnv):
@@ -66,18 +64,15 @@ class BatchWrapper(BatchEnv):
         return (self, *self.env.batch_wrappers)
 
     def stage_factory(self) -> StageFactory:
-        """Returns a function that makes a stage of its `inner`. It is called for each collection.
+        """Returns a function that makes a stage of its `inner`. Stepping by hand uses it too.
 
-        It is pickled for workers, so give it copies of plain data, and not the wrapper itself.
+        It is called for each collection and pickled for workers, so give it copies of plain data,
+        and not the wrapper itself.
 
         In segments a stage lives on from call to call, and takes over each attribute that the
         factory has come to set differently.
         """
         raise NotImplementedError(f"{type(self).__name__} must define stage_factory().")
-
-    def stepping_stage(self, inner: Stepper) -> Stepper:
-        """Returns the stage for `reset` and `step`: by default the same, heard after each call."""
-        return _ReportingAtOnce(self.stage_factory()(inner), self)
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
         """Takes in the report of this wrapper's stage in each group.
@@ -108,21 +103,3 @@ class BatchWrapper(BatchEnv):
         # An inherited graph stage would leave out whatever the new stage does.
         if "stage_factory" in vars(cls) and "graph_stage" not in vars(cls):
             cls.graph_stage = BatchWrapper.graph_stage  # type: ignore[method-assign]
-
-
-class _ReportingAtOnce(Stage):
-    def __init__(self, stage: Any, wrapper: BatchWrapper) -> None:
-        super().__init__(stage)
-        self._report = lambda: wrapper.absorb([stage.report()], learn=True)
-
-    def reset(
-        self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
-    ) -> tuple[Tree, Infos]:
-        result = self.inner.reset(slots, seeds, options)
-        self._report()
-        return result
-
-    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
-        outcome = self.inner.step(slots, actions)
-        self._report()
-        return outcome

@@ -3,7 +3,7 @@
 import functools
 import pathlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -74,9 +74,6 @@ class EpisodeMonitor(BatchWrapper):
     def stage_factory(self) -> StageFactory:
         return functools.partial(_Watching, keywords=self._keywords)
 
-    def stepping_stage(self, inner: Stepper) -> Stepper:
-        return _Watching(inner, self._keywords, self._log)
-
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
         if learn:
             episodes = [episode for report in reports for episode in report]
@@ -108,16 +105,11 @@ class EpisodeMonitor(BatchWrapper):
 
 
 class _Watching(Stage):
-    """Hands each episode to `log` as it ends; in a collection, keeps them for `report`."""
+    """Keeps the episodes that end for `report`."""
 
-    def __init__(
-        self,
-        inner: Stepper,
-        keywords: Sequence[str],
-        log: Callable[[list[_Episode]], None] | None = None,
-    ) -> None:
+    def __init__(self, inner: Stepper, keywords: Sequence[str]) -> None:
         super().__init__(inner)
-        self._keywords, self._log = keywords, log
+        self._keywords = keywords
         n_slots = inner.layout.n_slots
         self._returns, self._times = np.zeros((2, n_slots))
         self._lengths = np.zeros(n_slots, np.int64)
@@ -127,7 +119,7 @@ class _Watching(Stage):
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
     ) -> tuple[Tree, Infos]:
-        if self._log is None:
+        if not self.layout.by_hand:
             # A collection resets a slot only after its episode, which max_steps may have cut off.
             self._ended += self._end(slots)
         self._returns[slots] = self._lengths[slots] = 0
@@ -141,13 +133,13 @@ class _Watching(Stage):
         if self._keywords:
             for slot, info in zip(slots.tolist(), outcome.infos, strict=True):
                 self._infos[slot] = trees.snapshot({key: info.get(key) for key in self._keywords})
-        if self._log is not None:
-            self._log(self._end(slots[outcome.terminated | outcome.truncated]))
+        if self.layout.by_hand:
+            self._ended += self._end(slots[outcome.terminated | outcome.truncated])
         return outcome
 
     def report(self) -> list[_Episode]:
         ended, self._ended = self._ended, []
-        if self.layout.carries_on:  # Those that have ended have been reset too.
+        if self.layout.carries_on or self.layout.by_hand:  # Those that have ended are known.
             return ended
         return ended + self._end(np.arange(self.layout.n_slots))
 

@@ -14,11 +14,12 @@ from rollgrad._core.array_files import Arrays
 from rollgrad._core.files import PathLike
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
-from rollgrad.wrappers import _normalizing, stored_statistics
+from rollgrad.batch_env.backends.protocol import StageFactory
+from rollgrad.wrappers import stored_statistics
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._moments import Moments
+from rollgrad.wrappers._normalizing import LinkToWrapper, Normalizing, NormalizingStage
 from rollgrad.wrappers._statistics import Rules, Statistics
 
 
@@ -156,8 +157,9 @@ class Normalize(BatchWrapper):
 
     def normalize_observations(self, observations: Any) -> Tree:
         """Returns raw observations, with any leading axes, as this wrapper would now give them."""
-        space = self.env.observation_space
-        return self._statistics.normalize(spaces.as_batch(space, observations, "observations"))
+        batch = spaces.as_batch(self.env.observation_space, observations, "observations")
+        formulas = Normalizing(self._statistics)
+        return formulas.observe(formulas.values, (), batch)[0]
 
     def unnormalize_observations(self, observations: Any) -> Tree:
         """The inverse of `normalize_observations`, for values that were not clipped."""
@@ -185,13 +187,11 @@ class Normalize(BatchWrapper):
         return self._statistics.by_feature()[3] if self.stretches_images else None
 
     def stage_factory(self) -> StageFactory:
-        return functools.partial(_normalizing.CollectionStage, statistics=self._statistics)
-
-    def stepping_stage(self, inner: Stepper) -> Stepper:
-        return _normalizing.SteppingStage(inner, self._statistics, self._see_by_hand)
+        formulas, link = Normalizing(self._statistics), LinkToWrapper(self._see_by_hand)
+        return functools.partial(NormalizingStage, formulas=formulas, link=link)
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
-        if learn and not self._frozen:
+        if learn and not self._frozen and any(reports):
             self._statistics = self._statistics.merge(reports)
 
     def get_state(self) -> Arrays:
@@ -201,18 +201,18 @@ class Normalize(BatchWrapper):
         self._statistics = stored_statistics.from_arrays(state, self._statistics, self._given)
 
     def graph_stage(self) -> GraphStage:
-        return _normalizing.InGraph(self._statistics, self._frozen)
+        return Normalizing(self._statistics, self._frozen)
 
     def _see_by_hand(
-        self, slots: np.ndarray, observations: Tree, rewards: Any, seen: Tree
-    ) -> Statistics:
+        self, slots: np.ndarray, observations: Tree, rewards: Any, sums: np.ndarray
+    ) -> Normalizing:
         self.raw_observations = trees.copy(self.raw_observations)
         trees.put(self.raw_observations, slots, observations)
         if rewards is not None:
             self.raw_rewards = np.zeros(len(self))
             self.raw_rewards[slots] = rewards
-        self.absorb([seen], learn=True)
-        return self._statistics
+        Normalize.absorb(self, [self._statistics.summarize(observations, sums)], learn=True)
+        return Normalizing(self._statistics)
 
 
 def _check_limit(name: str, limit: Any) -> float:

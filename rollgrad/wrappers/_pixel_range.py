@@ -67,7 +67,3 @@ class PixelRange:
         spans = np.where(self.high > self.low, self.high - self.low, self.high.max())
         gain = self.top / spans.astype(np.float64)
         return gain if self.high.dtype.kind == "f" else np.floor(gain)
-
-    def stretch(self, images: np.ndarray) -> np.ndarray:
-        stretched = (images.astype(np.float64) - self.low) * self.gain
-        return np.clip(stretched, 0, self.top).astype(images.dtype)

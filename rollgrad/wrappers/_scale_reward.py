@@ -8,10 +8,10 @@ import numpy as np
 from rollgrad._core import checks
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import Outcome, StageFactory, Stepper
+from rollgrad.batch_env.backends.protocol import StageFactory
+from rollgrad.wrappers._array_stage import ArrayStage
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage
-from rollgrad.wrappers._stage import Stage
 
 
 class ScaleReward(BatchWrapper):
@@ -34,25 +34,15 @@ class ScaleReward(BatchWrapper):
         return self._reward_scale
 
     def stage_factory(self) -> StageFactory:
-        return functools.partial(_Scaling, scale=self._reward_scale)
+        return functools.partial(ArrayStage, formulas=_Scaling(self._reward_scale))
 
     def graph_stage(self) -> GraphStage:
-        return _ScalingInGraph(self._reward_scale)
+        return _Scaling(self._reward_scale)
 
 
-class _ScalingInGraph(GraphStage):
+class _Scaling(GraphStage):
     def __init__(self, scale: float) -> None:
         self.values = np.array(scale)
 
     def reward(self, values: Tree, totals: Any, rewards: Any) -> tuple[Any, Any]:
         return rewards * values, totals
-
-
-class _Scaling(Stage):
-    def __init__(self, inner: Stepper, scale: float) -> None:
-        super().__init__(inner)
-        self._scale = scale
-
-    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
-        outcome = self.inner.step(slots, actions)
-        return outcome._replace(rewards=outcome.rewards * self._scale)

@@ -1,4 +1,4 @@
-"""What `Normalize` knows at one moment, and how it is applied."""
+"""What `Normalize` knows at one moment, and the rescaling that follows from it."""
 
 import dataclasses
 import functools
@@ -11,7 +11,6 @@ from gymnasium import spaces as gym_spaces
 
 from rollgrad._core import spaces, trees
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends.protocol import Outcome
 from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._pixel_range import PixelRange
 
@@ -93,13 +92,13 @@ class Statistics:
         """Those ranges that change their images."""
         return trees.map_leaves(lambda each: each if each.stretches else None, self.ranges)
 
-    def summarize(self, samples: Sequence[tuple[Tree, np.ndarray]]) -> Tree:
-        """Returns the summaries of these pairs of raw observations and discounted sums alone."""
+    def summarize(self, observations: Tree, sums: np.ndarray) -> Tree:
+        """Returns the summaries of these raw observations and discounted sums alone."""
         ranges = trees.map_leaves(lambda each: None if each.is_whole else each, self.ranges)
         return trees.map_leaves(
-            lambda like, *parts: like.of(np.concatenate(parts)),
+            lambda like, samples: like.of(samples),
             self.summaries | {"ranges": ranges},
-            *({"observations": seen, "ranges": seen, "returns": sums} for seen, sums in samples),
+            {"observations": observations, "ranges": observations, "returns": sums},
         )
 
     def merge(self, reports: Sequence[Tree]) -> "Statistics":
@@ -124,58 +123,52 @@ class Statistics:
             return 1 / (abs(float(self.returns.mean)) or 1.0)
         return float(self.scale(self.returns))
 
-    def normalize(self, observations: Tree) -> Tree:
-        parts = self.leaves, self.observations, self._observation_scales, self.stretching
-        return trees.map_leaves(self._normalize_leaf, observations, *parts)
+    @functools.cached_property
+    def rescalings(self) -> Tree:
+        """For each part, the arguments of `arithmetic.rescale`; `None` for one that passes."""
+
+        def of_part(_: Any, moments: Moments | None, pixels: PixelRange | None) -> Any:
+            found: Any = pixels and (pixels.low, pixels.gain, 0, pixels.top)
+            if moments is not None:
+                limit = self.observation_limit
+                found = moments.mean, self.scale(moments), -limit, limit
+            return found and tuple(np.asarray(each, np.float64) for each in found)
+
+        return trees.map_leaves(of_part, self.leaves, self.observations, self.stretching)
+
+    @functools.cached_property
+    def dtypes(self) -> Tree:
+        """For each part, the dtype that it is given; `None` for one that is left as it comes."""
+
+        def of_part(leaf: Any, pixels: PixelRange | None) -> Any:
+            # The wrapper's space was laid down by the default rules.
+            return np.float32 if self._covers(leaf, Rules()) else pixels and leaf.dtype
+
+        return trees.map_leaves(of_part, self.leaves, self.ranges)
 
     def unnormalize(self, observations: Tree) -> Tree:
-        def undo(values: Any, moments: Moments | None, pixels: PixelRange | None) -> Any:
-            if pixels is not None:
-                return (values / pixels.gain + pixels.low).astype(values.dtype)
-            return values / self.scale(moments) + moments.mean if moments else values
+        def undo(values: Any, rescaling: Any, pixels: PixelRange | None) -> Any:
+            raw = values if rescaling is None else values / rescaling[1] + rescaling[0]
+            return raw if pixels is None else raw.astype(values.dtype)
 
-        return trees.map_leaves(undo, observations, self.observations, self.stretching)
-
-    def normalize_outcome(self, outcome: Outcome) -> Outcome:
-        rewards = outcome.rewards
-        if self.returns:
-            rewards = _clip(rewards * self.reward_scale, self.rules.reward_limit)
-        return Outcome(self.normalize(outcome.observations), rewards, *outcome[2:])
+        return trees.map_leaves(undo, observations, self.rescalings, self.stretching)
 
     def by_feature(self) -> tuple[np.ndarray, ...]:
         """Returns each flat feature's mean, scale and limit, and what is added after those."""
 
-        def columns(leaf: Any, moments: Moments | None, pixels: PixelRange | None) -> np.ndarray:
-            rows: Any = 0.0, 1.0, math.inf, 0.0
-            if pixels is not None:  # A limit is the same on both sides, so the middle goes to 0.
-                middle = pixels.top / 2
-                rows = pixels.low + middle / pixels.gain, pixels.gain, middle, middle
-            elif moments is not None:
-                rows = moments.mean, self.scale(moments), self.observation_limit, 0.0
+        def columns(leaf: Any, rescaling: Any) -> np.ndarray:
+            shift, gain, low, high = rescaling or (0.0, 1.0, -math.inf, math.inf)
+            middle = 0.0 if low == -high else (low + high) / 2  # A limit holds on both sides.
+            rows = shift + middle / gain, gain, high - middle, middle
             return np.array([np.broadcast_to(np.ravel(x), spaces.flat_size(leaf)) for x in rows])
 
-        parts = trees.map_leaves(columns, self.leaves, self.observations, self.stretching)
+        parts = trees.map_leaves(columns, self.leaves, self.rescalings)
         return tuple(np.concatenate(trees.leaves(parts), axis=1))
 
     def _covers(self, leaf: Any, rules: Rules) -> bool:
         passes = spaces.top_of_pixels(leaf) if rules.covers_images else spaces.is_image(leaf)
         is_box = isinstance(leaf, gym_spaces.Box)
         return self.covers_observations and is_box and (self.covers_pixels or not passes)
-
-    @functools.cached_property
-    def _observation_scales(self) -> Tree:
-        return trees.map_leaves(self.scale, self.observations)
-
-    def _normalize_leaf(
-        self, values: Any, leaf: Any, moments: Moments | None, scale: Any, pixels: PixelRange | None
-    ) -> Any:
-        if moments is not None:
-            return _clip((values - moments.mean) * scale, self.observation_limit).astype(np.float32)
-        if pixels is not None:
-            return pixels.stretch(values)
-        # The wrapper's space was laid down by the default rules.
-        is_declared_float = not self.rules.covers_images and self._covers(leaf, Rules())
-        return values.astype(np.float32) if is_declared_float else values
 
 
 def merged(summaries: Tree, more: Tree) -> Tree:
@@ -184,7 +177,3 @@ def merged(summaries: Tree, more: Tree) -> Tree:
 
 def _varies(moments: Moments) -> np.ndarray:
     return np.sqrt(moments.variance) > _ROUNDING * np.abs(moments.mean)
-
-
-def _clip(values: np.ndarray, limit: float) -> np.ndarray:
-    return np.minimum(np.maximum(values, -limit), limit)  # Several times quicker than np.clip.

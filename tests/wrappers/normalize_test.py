@@ -61,6 +61,13 @@ class NormalizeTest(parameterized.TestCase):
         np.testing.assert_allclose(second.packed.rewards, [2, 2])
         np.testing.assert_array_equal(second.packed.raw_rewards, [4, 4])
 
+    def test_by_hand_a_step_counts_before_it_is_normalised(self):
+        env = wrappers.Normalize(batch_env.BatchEnv([envs.Counter(2, reward=4.0)]), discount=1.0)
+        env.reset()
+        env.step([0])
+        observations, rewards, _, _ = env.step([0])
+        np.testing.assert_allclose([observations[0, 0], rewards[0]], [1.5**0.5, 2], rtol=1e-6)
+
     def test_a_long_collection_counts_every_step_once(self):
         env = wrappers.Normalize(batch_env.BatchEnv([envs.Counter(700)]))
         collect(env, 1, max_steps=1000)

@@ -45,6 +45,24 @@ class OwnWrapperTest(parameterized.TestCase):
         self.assertEqual(batch.observations[:, 0, 0].tolist(), [0, 0.5, 1])
         self.assertEqual((batch.observations.dtype, env.seen), (np.float64, [1] * 9))
 
+    @parameterized.parameters(wrappers.Normalize, wrappers.CheckFinite)
+    def test_a_subclass_has_the_same_stage_by_hand_as_in_a_collection(self, base):
+        class Seven(wrappers.Stage):
+            def step(self, slots, actions):
+                outcome = self.inner.step(slots, actions)
+                return outcome._replace(rewards=7 * outcome.rewards)
+
+        class Paid(base):
+            def stage_factory(self):
+                inherited = super().stage_factory()
+                return lambda inner: inherited(Seven(inner))
+
+        options = {"rewards": False} if base is wrappers.Normalize else {}
+        env = Paid(batch_env.BatchEnv([envs.Counter(1)]), **options)
+        self.assertEqual(collect(env, 1).rewards.tolist(), [[7]])
+        env.reset()
+        self.assertEqual(env.step([0])[1].tolist(), [7])
+
     def test_by_hand_it_hears_of_each_step_at_once(self):
         env = Halve(batch_env.BatchEnv([envs.Counter(1), envs.Counter(2)]))
         env.reset()

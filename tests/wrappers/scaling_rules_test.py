@@ -8,6 +8,7 @@ import hypothesis
 import numpy as np
 import onnxruntime
 import pytest
+import tensorflow as tf
 from absl.testing import parameterized
 from hypothesis import strategies as st
 
@@ -175,7 +176,7 @@ class DarkImagesTest(parameterized.TestCase):
         expected[:, 3, 3, 0] = 255 * (images[:, 3, 3, 0].astype(int) - 5)
         stage = env.graph_stage()
         for found in (
-            stage.observe(stage.values, (), images)[0],
+            stage.observe(stage.values, (), tf.constant(images))[0],
             env.normalize_observations(images),
         ):
             np.testing.assert_array_equal(found, expected.clip(0, 255))
