@@ -133,7 +133,6 @@ py_library(
     name = "trajectory_collector",
     srcs = glob(["rollgrad/trajectory_collector/**/*.py"]),
     deps = [
-        ":datasets",
         ":native_envs",
         ":policies",
     ],

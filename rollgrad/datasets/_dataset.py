@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollgrad._core import packing, spaces, trees
+from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
+from rollgrad.datasets import _record
 
 BY_STEP = ("observations", "actions", "rewards")
 # How the policy acted. Each may be `None`.
@@ -152,6 +154,14 @@ class Dataset:
         flags = np.zeros((2, self.n_steps), bool)
         flags[:, last_rows] = self.terminated, self.truncated
         return Transitions(self.observations, self.actions, self.rewards, following, *flags)
+
+    def as_record(self, env_spec: Any) -> EpisodeBatch:
+        """Returns the episodes as a collector's record, which is what `score_trajectories` scores.
+
+        Args:
+            env_spec: An `EnvSpec` of its spaces.
+        """
+        return _record.record_of(self, env_spec)
 
     def statistics(self) -> dict[str, float]:
         """Returns the counts, and the mean, spread and range of the returns and the lengths."""

@@ -4,7 +4,7 @@ A collection first acts, unseen by the tape, and then scores all its steps in on
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import tensorflow as tf
 
@@ -14,11 +14,10 @@ from rollgrad._core.seeding import Seed
 from rollgrad._scoring import drift
 from rollgrad._scoring.lanes import Spans
 from rollgrad.batch_env import BatchEnv
-from rollgrad.datasets import Dataset
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike
 from rollgrad.policies.view import PolicyView
-from rollgrad.trajectory_collector import _collector, _from_dataset, scoring, trajectories
+from rollgrad.trajectory_collector import _collector, scoring, trajectories
 from rollgrad.trajectory_collector._collector import Collector
 from rollgrad.trajectory_collector._compiled import collection
 from rollgrad.trajectory_collector._compiled.record import TensorBatch
@@ -93,10 +92,17 @@ def repeat_collect_trajectories(
     return collector.episodes(checks.check_count("n_trajectories", n_trajectories), weights=weights)
 
 
+@runtime_checkable
+class _Stored(Protocol):
+    """Episodes that were kept apart from any policy, such as a `datasets.Dataset`."""
+
+    def as_record(self, env_spec: EnvSpec) -> EpisodeBatch: ...
+
+
 @graphs.unconverted
 def score_trajectories(
     policy: PolicyLike,
-    batch: EpisodeBatch | TensorBatch | Trajectories | Dataset,
+    batch: EpisodeBatch | TensorBatch | Trajectories | _Stored,
     *,
     weights: Sequence[Any] | None = None,
     env_spec: EnvSpec | None = None,
@@ -113,8 +119,8 @@ def score_trajectories(
             place, and get the gradient.
         env_spec: For a dataset; by default that of its spaces.
     """
-    if isinstance(batch, Dataset):
-        batch = _from_dataset.record_of(batch, _collector.fitting_spec(batch, env_spec))
+    if isinstance(batch, _Stored):
+        batch = batch.as_record(_collector.fitting_spec(batch, env_spec))
     elif env_spec is not None:
         raise ValueError("env_spec is for a dataset: a record has its own.")
     view = PolicyView(policy)

@@ -7,11 +7,10 @@ from gymnasium import spaces as gym_spaces
 
 from rollgrad._core import spaces, trees
 from rollgrad._core.records import EpisodeBatch, Steps
-from rollgrad.datasets import Dataset
-from rollgrad.env_spec import EnvSpec
 
 
-def record_of(dataset: Dataset, spec: EnvSpec) -> EpisodeBatch:
+def record_of(dataset: Any, spec: Any) -> EpisodeBatch:
+    """Takes a `Dataset` and an `EnvSpec` that fits it."""
     conversions, actions = spec.numpy_conversions(), dataset.raw_actions
     if actions is None:
         if conversions.converts_actions:
