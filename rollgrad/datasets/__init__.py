@@ -47,6 +47,8 @@ def collect(
     deterministic: bool | None = None,
     env_spec: Any = None,
     metadata: Mapping[str, Any] | None = None,
+    actor: str = "auto",
+    use_action_masks: bool = True,
 ) -> Dataset:
     """Collects whole episodes, in the order that they start, until there are enough.
 
@@ -64,6 +66,8 @@ def collect(
         deterministic: Take the most likely action; by default as the policy is set.
         env_spec: As for the collector.
         metadata: Your own notes, as JSON values.
+        actor: As for the collector.
+        use_action_masks: As for the collector.
     """
     if n_episodes is None and n_steps is None:
         raise ValueError("Say how much to collect, with n_episodes or n_steps.")
@@ -74,7 +78,14 @@ def collect(
     from rollgrad.trajectory_collector import Collector
 
     collector = Collector(
-        env, policy, env_spec, max_steps=max_steps, deterministic=deterministic, learn=False
+        env,
+        policy,
+        env_spec,
+        max_steps=max_steps,
+        actor=actor,
+        use_action_masks=use_action_masks,
+        deterministic=deterministic,
+        learn=False,
     )
     count = max(_FIRST_ROUND, steps_left / max_steps)
     parts: list[Dataset] = []

@@ -80,6 +80,7 @@ def evaluate_policy(
     confidence: float = 0.95,
     info_keywords: Sequence[str] = (),
     use_action_masks: bool = True,
+    actor: str = "auto",
 ) -> Evaluation:
     """Runs the first `n_episodes` episodes started, and measures their raw returns.
 
@@ -98,6 +99,7 @@ def evaluate_policy(
         confidence: The level of the interval.
         info_keywords: Entries of each episode's last `info` to report, such as `"is_success"`.
         use_action_masks: As for the collector.
+        actor: As for the collector.
 
     Raises:
         BelowThresholdError: If the mean return is below `reward_threshold`.
@@ -115,6 +117,7 @@ def evaluate_policy(
         policy,
         env_spec,
         max_steps=max_steps,
+        actor=actor,
         keep_infos=callback is not None,
         info_keywords=info_keywords,
         use_action_masks=use_action_masks,

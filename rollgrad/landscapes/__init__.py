@@ -17,7 +17,7 @@ All three functions take these options:
 - `discount=1.0`: of the return.
 - `entropy_weight=0.0`: how much of the policy's entropy is added to each reward.
 - `deterministic=False`: take the most likely action in place of a sample.
-- `env_spec=None`: as for the collector.
+- `env_spec=None`, `actor="auto"`, `use_action_masks=True`: as for the collector.
 - `seed=None`: decides the episodes and the random directions.
 - `progress=True`: show a progress bar.
 """
@@ -32,7 +32,7 @@ from rollgrad._core import checks
 from rollgrad._core.files import PathLike
 from rollgrad.batch_env import BatchEnv
 from rollgrad.landscapes._results import Directions, Landscape, Line, Plane
-from rollgrad.landscapes._surveyor import Point, Surveyor, check_n_points
+from rollgrad.landscapes._surveyor import Spot, Surveyor, check_n_points
 from rollgrad.landscapes.ends import End
 from rollgrad.policies import PolicyLike
 
@@ -61,7 +61,7 @@ def line(
     """
     positions = _evenly_spaced(span, n_points, n_axes=1)
     surveyor = Surveyor(env, policy, [other], **options)
-    returns, worlds = surveyor.measure((Point([x]) for x in positions), n_points)
+    returns, worlds = surveyor.measure((Spot([x]) for x in positions), n_points)
     return Line(returns, worlds, surveyor.label, positions, names=surveyor.names)
 
 
@@ -92,12 +92,12 @@ def plane(
     surveyor = Surveyor(env, policy, others, **options)
     grid = [(x, y) for y in coordinates for x in coordinates]
     if others:
-        points = (Point(place) for place in grid)
+        points = (Spot(place) for place in grid)
     else:
         axes = np.linalg.qr(np.transpose([*itertools.islice(surveyor.random_directions(), 2)]))[0]
         if len(axes) < 2:
             raise ValueError("A plane needs two trainable parameters or more. Use line.")
-        points = (Point(shift=axes @ place) for place in grid)
+        points = (Spot(shift=axes @ place) for place in grid)
     returns, worlds = surveyor.measure(points, len(grid))
     landmarks = ((0.0, 0.0), (1.0, 0.0), (0.0, 1.0))[: 1 + len(others)]
     returns = returns.reshape(n_points, n_points, -1)
@@ -129,8 +129,8 @@ def random_directions(
     radius = checks.check_positive("radius", radius)
     surveyor = Surveyor(env, policy, **options)
     directions = itertools.islice(surveyor.random_directions(), n_directions)
-    pairs = (Point(shift=step * each) for each in directions for step in (radius, -radius))
-    returns, worlds = surveyor.measure(itertools.chain([Point()], pairs), n_points)
+    pairs = (Spot(shift=step * each) for each in directions for step in (radius, -radius))
+    returns, worlds = surveyor.measure(itertools.chain([Spot()], pairs), n_points)
     paired = returns[1:].reshape(n_directions, 2, -1)
     return Directions(paired, worlds, surveyor.label, returns[0], radius, names=surveyor.names)
 

@@ -24,7 +24,7 @@ MAX_POINTS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
-class Point:
+class Spot:
     """`policy + sum_k shares[k] * (others[k] - policy) + shift`."""
 
     shares: Sequence[float] = ()
@@ -50,6 +50,8 @@ class Surveyor:
         env_spec: EnvSpec | None = None,
         seed: Seed | None = None,
         progress: bool = True,
+        actor: str = "auto",
+        use_action_masks: bool = True,
     ) -> None:
         self.names = ends.names_of([policy if weights is None else weights, *others], names)
         policy, others = ends.load(policy), list(map(ends.load, others))
@@ -57,7 +59,14 @@ class Surveyor:
         if isinstance(policy, np.ndarray) or not (first is policy or isinstance(first, np.ndarray)):
             raise ValueError("policy must be a policy or its file, and weights a flat vector.")
         self._collector = Collector(
-            env, policy, env_spec, max_steps=max_steps, deterministic=deterministic, learn=False
+            env,
+            policy,
+            env_spec,
+            max_steps=max_steps,
+            actor=actor,
+            use_action_masks=use_action_masks,
+            deterministic=deterministic,
+            learn=False,
         )
         checks.check_count("n_episodes", n_episodes, minimum=2)
         self._n_episodes = worlds.whole(n_episodes, env.batch_layout.world_size, fewest_worlds=2)
@@ -80,7 +89,7 @@ class Surveyor:
             direction = generator.standard_normal(size)
             yield direction / np.linalg.norm(direction)
 
-    def measure(self, points: Iterable[Point], n_points: int) -> tuple[np.ndarray, np.ndarray]:
+    def measure(self, points: Iterable[Spot], n_points: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns the `[n_points, n_episodes]` returns, and each episode's world."""
         returns = []
         bar = tqdm.tqdm(total=n_points, unit="point", disable=not self._progress)

@@ -31,6 +31,8 @@ def record_episodes(
     deterministic: bool = True,
     env_spec: Any = None,
     fps: float | None = None,
+    actor: str = "auto",
+    use_action_masks: bool = True,
 ) -> list[pathlib.Path]:
     """Writes `episode-0.mp4`, `episode-1.mp4`, ... into `folder`, and returns their paths.
 
@@ -48,6 +50,8 @@ def record_episodes(
         deterministic: Take the most likely action in place of a sample.
         env_spec: Converts observations and actions; `EnvSpec(env)` by default.
         fps: Frames a second; by default the environment's `metadata["render_fps"]`, or 30.
+        actor: As for the collector.
+        use_action_masks: As for the collector.
     """
     from rollgrad.trajectory_collector import Collector
 
@@ -62,7 +66,14 @@ def record_episodes(
     filmed = _camera.Camera(env, paths, fps)
     env.batch_core.apply(range(len(filmed)), _opengl.prepare)
     collector = Collector(
-        filmed, policy, spec, max_steps=max_steps, deterministic=deterministic, learn=False
+        filmed,
+        policy,
+        spec,
+        max_steps=max_steps,
+        actor=actor,
+        use_action_masks=use_action_masks,
+        deterministic=deterministic,
+        learn=False,
     )
     with filmed.filming():
         # For pixels, the observations would be the video over again.

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from rollgrad import batch_env, evaluation, policies, wrappers
+from rollgrad import batch_env, datasets, evaluation, landscapes, policies, wrappers
 from rollgrad.trajectory_collector import repeat_collect_trajectories as collect
 from tests import custom_policies, envs
 
@@ -15,11 +15,34 @@ PLACES = ("info", "step_info", "method", "observation")
 Mode = gym.vector.AutoresetMode
 
 
+class MaskedBox(envs.Pay):
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": np.ones(1)}
+
+
 class ActionMasksTest(parameterized.TestCase):
     def assert_obeyed(self, env, policy=None, **options):
         result = collect(env, policy or policies.make_policy(env), 12, seed=0, **options)
         np.testing.assert_allclose(result.log_probs[1:], 0, atol=1e-6)  # There was no choice.
         return result
+
+    @parameterized.parameters(
+        (lambda env, policy, **given: datasets.collect(env, policy, n_episodes=1, **given),),
+        (lambda env, policy, **given: evaluation.evaluate_policy(policy, env, 1, **given),),
+        (
+            lambda env, policy, **given: landscapes.random_directions(
+                env, policy, n_directions=1, n_episodes=2, progress=False, **given
+            ),
+        ),
+    )
+    def test_the_cure_that_an_error_names_works_where_it_was_raised(self, call):
+        env = batch_env.BatchEnv([MaskedBox()])
+        policy = policies.make_policy(env)
+        with self.assertRaisesRegex(ValueError, "Pass use_action_masks=False"):
+            call(env, policy)
+        call(env, policy, use_action_masks=False, actor="numpy")
+        with self.assertRaisesRegex(ValueError, "actor"):
+            call(env, policy, use_action_masks=False, actor="none")
 
     @parameterized.parameters(
         *((where, "serial") for where in PLACES), ("step_info", "process"), ("method", "process")

@@ -78,6 +78,14 @@ class VideoTest(parameterized.TestCase):
         np.testing.assert_allclose(frames[:, 5, 5, 0], [0, 40, 80, 120], atol=3)
         self.assertEqual(fps, 20)
 
+    @pytest.mark.slow
+    def test_masks_that_do_not_fit_can_be_ignored_as_their_error_says(self):
+        lamp = Lamp()
+        lamp.action_masks = lambda: np.ones(7)
+        with self.assertRaisesRegex(ValueError, "use_action_masks=False"):
+            self.record(batch_env.BatchEnv([lamp]))
+        self.assertLen(self.record(batch_env.BatchEnv([lamp]), use_action_masks=False), 1)
+
     @parameterized.parameters(None, "gru")
     @pytest.mark.slow
     def test_video_k_shows_episode_k_of_the_same_seed(self, recurrent):
