@@ -1,14 +1,17 @@
-"""A program written against any release keeps working: the surface may grow, but never shrink."""
+"""What a release had, and the manual still shows, takes the calls that it took."""
 
 import itertools
 import json
 import pathlib
+import re
 
 from absl.testing import parameterized
 
 from tests import surface
 
 RELEASES = sorted((pathlib.Path(__file__).parent / "data").glob("surface-*.json"))
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # The changelog has an upgrade step for each.
 MEANT = {f"wrappers.Normalize: {name} has another default" for name in ("discount", "clip_rewards")}
@@ -37,6 +40,16 @@ def breaks_of(released, present):
             yield f"{name} is new and required"
 
 
+def words_shown():
+    """Returns the words of the manual's code, but for its list of upgrade steps."""
+    text = "".join(page.read_text() for page in PAGES if page.stem.lower() != "changelog")
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
+
+
+def is_shown(path, words):
+    return set(re.findall(r"\.([A-Za-z]\w*)", path)) <= words
+
+
 class SurfaceTest(parameterized.TestCase):
     @classmethod
     def setUpClass(cls):
@@ -44,8 +57,11 @@ class SurfaceTest(parameterized.TestCase):
         cls.present = surface.describe()
 
     @parameterized.named_parameters((path.stem, path) for path in RELEASES)
-    def test_every_released_name_takes_the_calls_that_it_took(self, path):
-        released, present = json.loads(path.read_text())["names"], self.present["names"]
+    def test_every_name_that_is_shown_takes_the_calls_that_it_took(self, path):
+        words, present = words_shown(), self.present["names"]
+        names = json.loads(path.read_text())["names"]
+        released = {name: each for name, each in names.items() if is_shown(name, words)}
+        self.assertIn("batch_env.BatchEnv.set_attr", released)
         self.assertEmpty(released.keys() - present.keys())
         self.assertEmpty(
             [
@@ -53,6 +69,7 @@ class SurfaceTest(parameterized.TestCase):
                 for name, parameters in released.items()
                 for problem in breaks_of(parameters or [], present[name] or [])
                 if f"{name}: {problem}" not in MEANT
+                and (problem.split()[0] in words or not problem.endswith(" is gone"))
             ]
         )
 

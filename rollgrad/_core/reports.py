@@ -18,17 +18,14 @@ _STYLE = (
 class Report:
     """Prints as text, shows as HTML in a notebook, and can plot itself."""
 
-    def plot(self, axes: Any = None, *, ax: Any = None, label: str | None = None) -> Any:
+    def plot(self, ax: Any = None, *, label: str | None = None) -> Any:
         """Draws the report, and returns the figure.
 
         Args:
-            axes: Another name for `ax`.
             ax: Matplotlib axes to draw on, in place of a new figure.
             label: Names it in the legend, or else in the title, to tell several apart.
         """
-        if axes is not None and ax is not None:
-            raise ValueError("axes and ax mean the same. Give one of them.")
-        ax = figures.axes_or_new(axes if ax is None else ax)
+        ax = figures.axes_or_new(ax)
         self._draw(ax, None if label is None else str(label))
         return ax.figure
 
