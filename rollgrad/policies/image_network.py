@@ -18,8 +18,9 @@ _SMALL = ((16, 3, 2), (32, 3, 2))
 _LEAST_LARGE_SIDE = 36
 _CHANNELS_LAST = "channels_last"  # Whatever Keras's setting is: the images are brought to it.
 
-# Set while a file of format version 1 is read, whose policy may make a `SmallCNN` of its own.
-reading_version_1 = contextvars.ContextVar("reading_version_1", default=False)
+# Whether a new `SmallCNN` looks for the channels of stacked frames, or takes them to come last. It
+# is a context's setting, since a policy that is being loaded may make one in its own constructor.
+finding_stacked_channels = contextvars.ContextVar("finding_stacked_channels", default=True)
 
 
 @keras.saving.register_keras_serializable("rollgrad")
@@ -38,8 +39,7 @@ class SmallCNN(keras.Model):
         super().__init__(**kwargs)
         self.output_size = output_size
         self.pixel_scale = self._pixel_scale_in_version_1 = pixel_scale
-        # In version 1, the channels of stacked frames were always taken to come last.
-        self._finds_stacked_channels = not reading_version_1.get()
+        self._finds_stacked_channels = finding_stacked_channels.get()
 
     @classmethod
     def for_space(cls, space: Any) -> Self:

@@ -122,7 +122,7 @@ def load_policy(path: PathLike, custom_objects: dict[str, Any] | None = None) ->
 
 
 def read(path: PathLike, custom_objects: dict[str, Any] | None = None) -> Any:
-    """Is `load_policy`, for a caller that sees to the batch wrappers."""
+    """Reads a policy as `load_policy` does, without its warning of a missing normaliser."""
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -138,14 +138,16 @@ def read(path: PathLike, custom_objects: dict[str, Any] | None = None) -> Any:
     files.check_version(path, version, FORMAT_VERSION)
     if missing:
         raise _not_imported(path, *missing[0])
-    token = image_network.reading_version_1.set(version == 1 and "feature_shape" in configs[1])
+    # Version 1 took the channels of stacked frames to come last.
+    is_old = version == 1 and "feature_shape" in configs[1]
+    token = image_network.finding_stacked_channels.set(not is_old)
     try:
         with tf.variable_creator_scope(_WeightBudget(n_bytes)):
             policy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=True)
     except _MALFORMED as error:
         raise _unreadable(path, error) from None
     finally:
-        image_network.reading_version_1.reset(token)
+        image_network.finding_stacked_channels.reset(token)
     if not isinstance(policy, Policy) and not hasattr(policy, "get_dist"):
         raise ValueError(f"{path} holds a Keras {type(policy).__name__}, which is not a policy.")
     for variable in policy.variables:

@@ -18,12 +18,12 @@ _OF_VERSION_1 = dataclasses.replace(_OF_VERSION_2, covers_images=False, shrinks_
 
 
 def to_arrays(statistics: Statistics) -> Arrays:
-    rules = {name: np.array(value) for name, value in vars(statistics.rules).items()}
-    return _summaries_of(statistics) | array_files.with_prefix(_RULES, rules)
+    return _summaries_of(statistics) | _arrays_of(statistics.rules)
 
 
 def from_arrays(arrays: Arrays, like: Statistics, given: Mapping[str, Any]) -> Statistics:
     """Returns the stored statistics of a normaliser like this one, but for the `given` rules."""
+    arrays = _migrated(arrays)
     model = like.emptied(dataclasses.replace(_rules_in(arrays), **given))
     ignored = (_RULES,) if model.rules.stretches_dark_images else (_RULES, "['ranges']")
     arrays = {name: values for name, values in arrays.items() if not name.startswith(ignored)}
@@ -60,12 +60,21 @@ def _summaries_of(statistics: Statistics) -> Arrays:
     }
 
 
+def _arrays_of(rules: Rules) -> Arrays:
+    return array_files.with_prefix(_RULES, {k: np.array(v) for k, v in vars(rules).items()})
+
+
+def _migrated(arrays: Arrays) -> Arrays:
+    """Fills in the rules, where version 2 has only its number and version 1 nothing."""
+    if array_files.under_prefix(_RULES, arrays):
+        return arrays
+    if _RULES in arrays and not np.array_equal(arrays[_RULES], 2):
+        raise _damaged(f"{_RULES} cannot be {arrays[_RULES]}")
+    return arrays | _arrays_of(_OF_VERSION_2 if _RULES in arrays else _OF_VERSION_1)
+
+
 def _rules_in(arrays: Arrays) -> Rules:
     stored = array_files.under_prefix(_RULES, arrays)
-    if not stored:  # Version 2 has only its number, and version 1 nothing.
-        if _RULES in arrays and not np.array_equal(arrays[_RULES], 2):
-            raise _damaged(f"{_RULES} cannot be {arrays[_RULES]}")
-        return _OF_VERSION_2 if _RULES in arrays else _OF_VERSION_1
     for name, default in vars(Rules()).items():
         value = stored.get(name)
         if value is None or value.shape or value.dtype != np.array(default).dtype:
