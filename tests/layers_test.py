@@ -22,7 +22,6 @@ LIGHT_LAYERS = (
 LAZY_UPWARD_IMPORTS = {
     "rollgrad/_core/records.py",
     "rollgrad/batch_env/_backend_choice.py",
-    "rollgrad/batch_env/_batch.py",  # Only for a type.
     "rollgrad/batch_env/_factory.py",
     "rollgrad/datasets/__init__.py",
     "rollgrad/video/__init__.py",

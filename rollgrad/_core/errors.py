@@ -18,7 +18,7 @@ def one_line(message: str) -> str:
 
 
 def summary_of(error: BaseException) -> str:
-    """Is `message_of`, but always starts with the type."""
+    """Returns the error's type and its message."""
     return f"{type(error).__name__}: {error}" if str(error).strip() else message_of(error)
 
 

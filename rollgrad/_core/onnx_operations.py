@@ -239,7 +239,7 @@ LISTED = frozenset({*_AS_CONVERTED.split(), *_MENDS})
 
 
 def mend(lacking: set[str], graph: Any, _: list[Any]) -> list[Any]:
-    """Is a rewriter for tf2onnx. That would swallow an error, so it adds to `lacking` instead."""
+    """Rewrites operations for tf2onnx, which swallows errors; so failures go to `lacking`."""
     graph.delete_unused_nodes(graph.outputs)
     for node in [each for each in graph.get_nodes() if not each.need_skip()]:
         try:

@@ -178,7 +178,8 @@ def _kind_of(value: Any) -> str | None:
     """Returns the branch of the default state that holds such a value, if any does."""
     if type(value) in (bool, float) or (type(value) is int and abs(value) < 2**63):
         return "numbers"
-    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufc":
+    is_array = isinstance(value, np.generic | np.ndarray) and not isinstance(value, np.memmap)
+    if is_array and value.dtype.kind in "biufc":
         return "arrays" if isinstance(value, np.ndarray) else "scalars"
     is_tensor = type(value).__name__ == "EagerTensor"
     return "tensors" if is_tensor and value.dtype.is_numeric else None
@@ -244,9 +245,9 @@ def _attribute_changes(thing: Any, state: State) -> Iterator[tuple[Any, str, Any
             owner = _attributes(thing).get(holder) if holder else thing
             if holder and not are_moments(owner):
                 raise ValueError(f"it has the unknown {path}.")
-            # An attribute may be missing, or None, until its first use.
+            # An attribute may be missing, None or a list until its first use.
             present: Any = vars(owner).get(name, getattr(type(owner), name, None))
-            if present is not None and not _kind_of(present):
+            if not (isinstance(present, list | tuple | None) or _kind_of(present)):
                 raise ValueError(f"its {path} is numbers, and not a {type(present).__name__}.")
             if holder and name != "count" and np.size(present) not in (1, array.size):
                 raise ValueError(f"its {path} has {array.size} values, not {np.size(present)}.")

@@ -26,7 +26,7 @@ _SUPPORTED_BY = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class Hosting:
     """The arguments of `make_batch_env` that say where the environments run, and how many."""
 
     backend: str
@@ -39,48 +39,48 @@ class Placement:
     address: str | None
 
 
-def make_backend(request: Request, placement: Placement) -> Backend:
-    name = placement.backend
-    _check(request, placement)
+def make_backend(request: Request, hosting: Hosting) -> Backend:
+    name = hosting.backend
+    _check(request, hosting)
     request = _with_keywords_of_gym_make(name, request)
     if name == "envpool":
-        return _make_envpool(request, placement)
+        return _make_envpool(request, hosting)
     if name == "tensorflow":
         from rollgrad.native_envs import group  # Only this backend needs TensorFlow.
 
         return group.make(
-            request.env, placement.n_envs, request.env_kwargs, request.max_episode_steps
+            request.env, hosting.n_envs, request.env_kwargs, request.max_episode_steps
         )
     source = _sources.resolve(request.env)
     if name != "serial":
         source = _sources.for_workers(source)
-    factories = placement.n_envs * [
+    factories = hosting.n_envs * [
         _sources.EnvFactory(source, request.env_kwargs, request.wrappers, request.max_episode_steps)
     ]
     if name == "serial":
         return local.make_group(factories)
     is_ray = name == "ray"
     return pool.WorkerPool(
-        ray_transport.RayTransport(placement.address)
+        ray_transport.RayTransport(hosting.address)
         if is_ray
         else process_transport.ProcessTransport(),
         factories,
-        n_workers=placement.n_workers,
-        timeout=placement.timeout,
-        max_restarts=placement.max_restarts,
-        initializer=placement.initializer,
-        seed=placement.seed,
+        n_workers=hosting.n_workers,
+        timeout=hosting.timeout,
+        max_restarts=hosting.max_restarts,
+        initializer=hosting.initializer,
+        seed=hosting.seed,
     )
 
 
-def _check(request: Request, placement: Placement) -> None:
-    name, given = placement.backend, vars(request) | vars(placement)
+def _check(request: Request, hosting: Hosting) -> None:
+    name, given = hosting.backend, vars(request) | vars(hosting)
     checks.check_choice("backend", name, BACKENDS)
-    checks.check_count("max_restarts", placement.max_restarts, minimum=0)
-    if placement.n_workers is not None:
-        checks.check_count("n_workers", placement.n_workers)
-    if placement.timeout is not None:
-        checks.check_positive("timeout", placement.timeout)
+    checks.check_count("max_restarts", hosting.max_restarts, minimum=0)
+    if hosting.n_workers is not None:
+        checks.check_count("n_workers", hosting.n_workers)
+    if hosting.timeout is not None:
+        checks.check_positive("timeout", hosting.timeout)
     for argument, backends in _SUPPORTED_BY.items():
         if given[argument] and name not in backends:
             raise ValueError(
@@ -108,13 +108,13 @@ def _with_keywords_of_gym_make(name: str, request: Request) -> Request:
     return dataclasses.replace(request, env_kwargs=env_kwargs, max_episode_steps=limit)
 
 
-def _make_envpool(request: Request, placement: Placement) -> Backend:
+def _make_envpool(request: Request, hosting: Hosting) -> Backend:
     if not isinstance(request.env, str):
         raise ValueError(f'backend="envpool" takes one of its own ids, got {request.env!r}.')
     options = dict(request.env_kwargs)
     if request.max_episode_steps is not None:
         options["max_episode_steps"] = request.max_episode_steps
-    if placement.n_workers is not None:
-        options["num_threads"] = placement.n_workers
-    seeds = seeding.reset_seeds(seeding.SeedStream(placement.seed).draw(), range(placement.n_envs))
+    if hosting.n_workers is not None:
+        options["num_threads"] = hosting.n_workers
+    seeds = seeding.reset_seeds(seeding.SeedStream(hosting.seed).draw(), range(hosting.n_envs))
     return envpool_group.EnvPoolGroup(request.env, seeds, options)

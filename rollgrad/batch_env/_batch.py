@@ -6,7 +6,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import gymnasium as gym
 import numpy as np
@@ -22,9 +22,6 @@ from rollgrad.batch_env.core import ONLY_READING, Core, Indices
 from rollgrad.batch_env.description import Description, Request
 from rollgrad.batch_env.finite_check import FiniteCheck
 from rollgrad.batch_env.stepping import ReportingAtOnce, Stepping, Transition
-
-if TYPE_CHECKING:
-    from rollgrad.wrappers import BatchWrapper
 
 
 class BatchEnv:
@@ -76,7 +73,7 @@ class BatchEnv:
         return BatchEnv(joined)
 
     @property
-    def batch_wrappers(self) -> tuple["BatchWrapper", ...]:
+    def batch_wrappers(self) -> tuple[Any, ...]:
         """The batch wrappers from this layer inwards; none for a plain batch."""
         return ()
 
@@ -241,7 +238,7 @@ class BatchEnv:
         """Closes the environments and ends any workers. It may be called again."""
         self.batch_core.close()
 
-    def _wrappers_with(self, name: str) -> list["BatchWrapper"]:
+    def _wrappers_with(self, name: str) -> list[Any]:
         return [w for w in self.batch_wrappers if name in vars(w) or hasattr(type(w), name)]
 
     def _make_stepping(self) -> Stepping:

@@ -74,7 +74,7 @@ def make_batch_env(
     if checks.check_count("start_index", start_index, minimum=0) and seed is not None:
         seed = (*seeding.as_tuple(seed), start_index)
     request = Request(env, dict(env_kwargs or {}), tuple(wrappers), max_episode_steps)
-    placement = _backend_choice.Placement(
+    hosting = _backend_choice.Hosting(
         backend=backend,
         n_envs=n_envs,
         seed=seed,
@@ -84,7 +84,7 @@ def make_batch_env(
         initializer=initializer,
         address=address,
     )
-    make_backend = functools.partial(_backend_choice.make_backend, request, placement)
+    make_backend = functools.partial(_backend_choice.make_backend, request, hosting)
     description = Description(make_backend, can_repeat=True, request=request)
     batch = BatchEnv(Core(description, seed, on_nonfinite))
     with contextlib.ExitStack() as on_error:

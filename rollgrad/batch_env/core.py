@@ -32,7 +32,7 @@ ONLY_READING = ("render", action_masks.METHOD)
 
 
 class Core:
-    """The way to a batch's environments, for collections and adapters too.
+    """Owns a batch's environments. Its wrappers, collections and adapters all share it.
 
     Attributes:
         layout: Of the environments, before any batch wrapper.
@@ -95,7 +95,7 @@ class Core:
             raise ValueError("This batch is closed, or has been joined into another.")
 
     def check_has_raw_rewards(self) -> None:
-        """Is for whatever reports returns."""
+        """Raises if the rewards from before a `NormalizeReward` cannot be reached."""
         if not self.layout.has_raw_rewards:
             raise ValueError(
                 "The environments' NormalizeReward runs in an AsyncVectorEnv, where the unscaled "
@@ -130,18 +130,21 @@ class Core:
         slots = self.slots(indices)
         with self.lock, global_random.lent_to_environments():
             method = attributes.method_called_by(function)
-            if method in _MOVING:
+            name = attributes.name_set_by(function)
+            # What these change is either no setting, or is recorded below.
+            is_exempt = bool(name) or method in (*_MOVING, *ONLY_READING)
+            if is_exempt:
                 self._compare_noted()
-                self.holder = None
-            elif method and method not in ONLY_READING:
+            elif method:
                 self.note(slots)
-            if name := attributes.name_set_by(function):
-                self._compare_noted()  # Those changes came first.
+            if method in _MOVING:
+                self.holder = None
             answers = self.backend.apply(slots, function)
             if name:
                 value = function.keywords["value"]  # type: ignore[attr-defined]
                 self._changes.add(Setting(name, tuple(sorted(set(slots))), value=value))
                 self._may_have_state = None  # The value may be a variable.
+            if is_exempt:
                 self.note(self._lent)
         return answers
 
@@ -289,7 +292,7 @@ class Core:
     def advance_by_hand(
         self, layer: object, actions: Any, *, check_box_bounds: bool = True
     ) -> tuple[Transition, np.ndarray]:
-        """Also returns the rewards from before any batch wrapper."""
+        """Takes one step. Returns it, and its rewards from before any batch wrapper."""
         with self.lock:
             stepping = self.stepping_of(layer)
             self._compare_noted()

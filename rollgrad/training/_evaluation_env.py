@@ -103,7 +103,13 @@ class EvaluationEnv:
         The caller's own is another task, and so takes only their running statistics.
         """
         if self._own is not None:
-            self._own.catch_up(self._training.changes())
+            try:
+                self._own.catch_up(self._training.changes())
+            except ValueError as error:
+                raise ValueError(
+                    f"A second batch cannot be brought to the state of this one. {error} Pass "
+                    "train(..., eval_env=), a batch to evaluate on."
+                ) from None
         elif self._core is not self._training:
             batch_state.write_statistics(self._core, batch_state.read_statistics(self._training))
         return self._batch

@@ -48,7 +48,7 @@ class ArrayStage(Stage):
         self._state = trees.copy(state)
 
     def _see(self, slots: np.ndarray, observations: Tree, rewards: Any, totals: np.ndarray) -> None:
-        """Is told of what came in, and may bring in new formulas for it. A reset has no rewards."""
+        """Lets a subclass note a step, and replace the formulas for it. A reset has no rewards."""
 
     def _observe(self, slots: np.ndarray, observations: Tree) -> Tree:
         formulas = self._formulas

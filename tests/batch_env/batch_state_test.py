@@ -36,6 +36,9 @@ class Tunable(envs.Counter):
         self.handle = self.handle or id(self)
         return super().reset(**options)
 
+    def render(self):
+        self.has_window = True
+
     def run(self, function):
         return function(self)
 
@@ -97,6 +100,7 @@ class SettingsTest(parameterized.TestCase):
         old = make(Tunable)
         old[0].reset(seed=0)
         old.env_method("step", 0)
+        old.render()
         self.assertNotIn("settings", batch_state.of(old))
 
     def test_the_latest_setting_counts_and_slots_repeat_in_a_larger_batch(self):
