@@ -183,6 +183,12 @@ class StoredRunsTest(parameterized.TestCase):
             expected = np.loadtxt(DATA / name / "returns.txt")
             np.testing.assert_allclose(returns(run.policy, run.env), expected, rtol=1e-4)
 
+    def test_a_policys_file_brings_the_settings_and_the_statistics_of_its_batch(self):
+        with training.load_run(DATA / "run-environment-v3", n_envs=2) as run:
+            self.assertEqual((run.env.g, run.env.get_attr("max_speed")), (3, [8, 4]))
+            self.assertEqual(run.env.n_frames, 2)
+            self.assertAlmostEqual(run.env.obs_rms.count, 2.0001)  # A reset and a step.
+
     def test_a_run_with_an_image_in_a_dict_resumes_without_a_cnn(self):
         out = shutil.copytree(DATA / "run-v1-dict", pathlib.Path(self.create_tempdir()) / "run")
         stored = training.load_policy(out / "policy.keras").get_weights()
