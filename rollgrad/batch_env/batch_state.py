@@ -144,8 +144,8 @@ def _changes_in(tree: State, core: Core) -> Changes:
                 changes.add(each)
         else:
             raise ValueError(
-                f"The environments' {setting.name} was set to a value that no file can hold. Make "
-                f"the batch, call set_attr({setting.name!r}, value) on it, and pass that."
+                f"The environments' {setting.name} was set to a value that no file can hold. Call "
+                f"set_attr({setting.name!r}, value) on the new batch first."
             )
     changes.set_layers(_unstacked(tree.get("layers", ()), n_slots))
     return changes

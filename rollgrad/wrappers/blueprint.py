@@ -87,6 +87,11 @@ class Blueprint:
         with _reading(MEMBER):
             settings = batch_state.settings_in(self.environments, len(env))
         kept = [each for each in settings if each.name not in but]
+        if missing := [each.name for each in kept if each.value is ...]:
+            raise ValueError(
+                f"The environments' {missing[0]} was set to a value that no file can hold. Pass "
+                "load_run a batch that has it, as env=. With --env, all settings are left out."
+            )
         batch_state.restore(BatchEnv(env.batch_core), batch_state.settings_as_state(kept, len(env)))
 
     def wrap(self, env: BatchEnv, given: Sequence[Recipe] = ()) -> BatchEnv:

@@ -251,3 +251,19 @@ class SavingTest(parameterized.TestCase):
         out = pathlib.Path(self.create_tempdir())
         train(env, policy, out=out, iterations=1)
         self.assertEqual(training.load_policy(out / "policy.keras").took, policy.took)
+
+
+@pytest.mark.slow
+class PolicyWithoutItsBatchTest(parameterized.TestCase):
+    def test_its_flags_and_statistics_give_its_batch_wrappers(self):
+        out = pathlib.Path(self.create_tempdir())
+        flags = "--env=Pendulum-v1", "--frame_stack=2", "--reward_scale=3"
+        (out / "settings.flags").write_text("\n".join(flags))
+        env = Normalize(stack(pendulum()))
+        env.reset(seed=0)
+        policy = policies.make_policy(env)
+        policy.save(out / "policy.keras")
+        env.save_statistics(out / "statistics.npz")
+        with training.load_run(out) as run:
+            self.assertEqual((run.env.n_frames, run.env.reward_scale, run.env.frozen), (2, 3, True))
+            self.assertEqual(run.env.observation_statistics.count, 2)
