@@ -1,9 +1,14 @@
-"""The record of a collection: episodes or fragments of them, stored packed."""
+"""The record of a collection: named columns for each step and for each episode, stored packed.
+
+A column is a tree of arrays, or `None`. Slicing, joining, padding and shipping go over all the
+fields, so a new column needs only a field, or an entry in `extras`.
+"""
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,10 +19,36 @@ from rollgrad._core.worlds import masks_with
 
 _UNSET: Any = None
 _ZERO_FOR_WHOLE_EPISODES = {"first_steps": np.int64, "cut": bool, "earlier_returns": np.float64}
+_NO_COLUMN = {"is_column": False}
+
+
+class _Table:
+    """A frozen dataclass of read-only columns, which have equally many rows."""
+
+    def __post_init__(self) -> None:
+        for name, column in self.columns().items():
+            object.__setattr__(self, name, read_only(column))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy goes through the constructor, and leaves the cached views behind."""
+        return self._kind(), tuple(getattr(self, each.name) for each in _fields(type(self)))
+
+    @classmethod
+    def _kind(cls) -> type:
+        return next(each for each in cls.__mro__ if _Table in each.__bases__)
+
+    @classmethod
+    @functools.cache
+    def column_names(cls) -> tuple[str, ...]:
+        return tuple(each.name for each in _fields(cls) if each.metadata.get("is_column", True))
+
+    def columns(self) -> dict[str, Tree]:
+        """Returns the columns by name, and fetches any that are still in a worker."""
+        return {name: getattr(self, name) for name in self.column_names()}
 
 
 @dataclasses.dataclass(frozen=True)
-class Steps:
+class Steps(_Table):
     """The steps of some episodes, one row each, episode after episode, without padding.
 
     Attributes:
@@ -30,6 +61,8 @@ class Steps:
         action_masks: Which choices were allowed, or `None`.
         unsquashed_actions: For a squashed policy, its samples before the tanh, which float32
             cannot recover from a saturated action. Otherwise `None`.
+        infos: On request, an array of each step's `info`. Otherwise `None`.
+        extras: Any further columns, by name.
     """
 
     observations: Tree
@@ -39,13 +72,20 @@ class Steps:
     log_probs: np.ndarray
     action_masks: np.ndarray | None = None
     unsquashed_actions: np.ndarray | None = None
+    infos: np.ndarray | None = None
+    extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+
+    def __getitem__(self, rows: Any) -> Self:
+        """Selects rows by a slice, or by an array of indices."""
+        return self._kind()(**trees.take(self.columns(), rows))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class EpisodeBatch:
+class EpisodeBatch(_Table):
     """`N` columns: whole episodes or, from `Collector.segments`, fragments of episodes.
 
-    `[T, N, ...]` views are padded with zeros when first read.
+    `[T, N, ...]` views are padded with zeros when first read. All arrays are read-only, since a
+    write would reach one view and miss the others. `dataclasses.replace` makes a changed record.
 
     Attributes:
         packed: The steps, without padding.
@@ -56,10 +96,11 @@ class EpisodeBatch:
         worlds: `[N]`. Episodes with the same number are agents of one multi-agent episode, and
             are not independent. Otherwise all numbers differ.
         slots: `[N]`, the place in the batch where each episode ran.
-        infos: On request, `infos[episode][step]`. Otherwise `None`.
         spec: The `EnvSpec` that turns the observations into features.
         deterministic: Whether the actions were the policy's modes and not samples.
         n_rows: The `T` of the padded views, if more than the longest episode needs.
+        n_ticks: For a whole segment, its length. Its steps then lie slot after slot, and are scored
+            as `[n_ticks, slots]`. It is `None` for episodes, and for a selection of fragments.
         first_steps: `[N]`, the episode's age at the column's first step.
         cut: `[N]`, whether the episode goes on in the next call. It is then neither terminated
             nor truncated, and its final observation is the next fragment's first.
@@ -69,30 +110,33 @@ class EpisodeBatch:
         final_infos: For each of the `info_keywords`, `[N]` numbers from the episode's last `info`;
             NaN where it has none, or is cut.
         final_flags: For each of those, `[N]`: whether the entry was true or false, and no number.
+        extras: Any further `[N, ...]` columns, by name.
     """
 
-    packed: Steps
+    packed: Steps = dataclasses.field(metadata=_NO_COLUMN)
     lengths: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     final_observations: Tree
     worlds: np.ndarray
     slots: np.ndarray
-    infos: tuple[list[dict[str, Any]], ...] | None = None
-    spec: Any = None
-    deterministic: bool = False
-    n_rows: int | None = None
+    spec: Any = dataclasses.field(default=None, metadata=_NO_COLUMN)
+    deterministic: bool = dataclasses.field(default=False, metadata=_NO_COLUMN)
+    n_rows: int | None = dataclasses.field(default=None, metadata=_NO_COLUMN)
+    n_ticks: int | None = dataclasses.field(default=None, metadata=_NO_COLUMN)
     first_steps: np.ndarray = _UNSET
     cut: np.ndarray = _UNSET
     earlier_returns: np.ndarray = _UNSET
     first_states: tuple[np.ndarray, ...] = ()
     final_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     final_flags: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         for name, dtype in _ZERO_FOR_WHOLE_EPISODES.items():
             if getattr(self, name) is _UNSET:
                 object.__setattr__(self, name, np.zeros(len(self.lengths), dtype))
+        super().__post_init__()
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -120,7 +164,7 @@ class EpisodeBatch:
     @functools.cached_property
     def step_indices(self) -> tuple[np.ndarray, np.ndarray]:
         """The time and the episode of each packed row."""
-        return packing.step_indices(self.lengths)
+        return read_only(packing.step_indices(self.lengths))
 
     @property
     def first_rows(self) -> np.ndarray:
@@ -163,37 +207,45 @@ class EpisodeBatch:
     @functools.cached_property
     def observations(self) -> Tree:
         """`[T, N, ...]`, in the observation space's structure and dtypes."""
-        return self.pad(self.packed.observations)
+        return read_only(self.pad(self.packed.observations))
 
     @functools.cached_property
     def actions(self) -> Tree:
         """`[T, N, ...]`, the policy's raw samples."""
-        return self.pad(self.packed.actions)
+        return read_only(self.pad(self.packed.actions))
 
     @functools.cached_property
     def rewards(self) -> Constant:
         """`[T, N]`, float32."""
-        return self.pad(self.packed.rewards).view(Constant)
+        return read_only(self.pad(self.packed.rewards)).view(Constant)
 
     @functools.cached_property
     def raw_rewards(self) -> Constant:
         """`[T, N]`, float64, before any batch wrapper or reward conversion."""
-        return self.pad(self.packed.raw_rewards).view(Constant)
+        return read_only(self.pad(self.packed.raw_rewards)).view(Constant)
 
     @functools.cached_property
     def masks(self) -> Constant:
         """`[T, N]`, float32: 1 where the episode took the step. They carry any shared `worlds`."""
-        return masks_with(self._live.T.astype(np.float32, order="C"), self.worlds)
+        return masks_with(read_only(self._live.T.astype(np.float32, order="C")), self.worlds)
 
     @functools.cached_property
     def log_probs(self) -> Constant:
         """`[T, N]`, float32: the log-probabilities at the time of acting."""
-        return self.pad(self.packed.log_probs).view(Constant)
+        return read_only(self.pad(self.packed.log_probs)).view(Constant)
 
     @functools.cached_property
     def action_masks(self) -> np.ndarray | None:
         """`[T, N, choices]`, or `None` if the environment gave none."""
-        return self.pad(self.packed.action_masks)
+        return read_only(self.pad(self.packed.action_masks))
+
+    @functools.cached_property
+    def infos(self) -> tuple[list[dict[str, Any]], ...] | None:
+        """On request, `infos[episode][step]`. Otherwise `None`."""
+        if (infos := self.packed.infos) is None:
+            return None
+        bounds = itertools.pairwise([*self.first_rows, self.n_steps])
+        return tuple(infos[start:end].tolist() for start, end in bounds)
 
     def features(self, *, packed: bool = False) -> Any:
         """Returns the observations as the float32 tensor that `get_dist` takes.
@@ -211,41 +263,43 @@ class EpisodeBatch:
     def __getitem__(self, indices: Any) -> "EpisodeBatch":
         """Selects episodes by an integer, a slice, a list of integers or a boolean mask."""
         chosen, rows = packing.select(self.lengths, indices)
-        return dataclasses.replace(
-            self,
-            packed=Steps(**trees.take(fields_of(self.packed), rows)),
-            infos=None if self.infos is None else tuple(self.infos[i] for i in chosen),
-            **trees.take(_per_episode(self), chosen),
-        )
+        shared = {"spec": self.spec, "deterministic": self.deterministic, "n_rows": self.n_rows}
+        return EpisodeBatch(self.packed[rows], **shared, **trees.take(self.columns(), chosen))
 
     @staticmethod
     def concatenate(batches: Sequence["EpisodeBatch"]) -> "EpisodeBatch":
         """Joins records of the same spaces. Worlds of different records stay apart."""
         if not batches:
             raise ValueError("There are no batches to concatenate.")
-        layouts = {_form(batch) for batch in batches}
-        if len(layouts) > 1:
-            raise ValueError(f"Only records with the same fields can be joined; got {layouts}.")
-        per_episode = [_per_episode(batch) for batch in batches]
+        steps, episodes = [x.packed.columns() for x in batches], [x.columns() for x in batches]
+        has_infos = all(each["infos"] is not None for each in steps)
         n_worlds, states = 0, max((batch.first_states for batch in batches), key=len)
-        for fields in per_episode:
-            if not fields["first_states"]:  # Whole episodes beside a recurrent policy's fragments.
-                fields["first_states"] = trees.zeros_like_rows(states, len(fields["lengths"]))
-            fields["worlds"] = n_worlds + np.unique(fields["worlds"], return_inverse=True)[1]
-            n_worlds = fields["worlds"].max() + 1
-        has_infos = all(batch.infos is not None for batch in batches)
+        for of_steps, own in zip(steps, episodes, strict=True):
+            if not has_infos:
+                of_steps["infos"] = None
+            if not own["first_states"]:  # Whole episodes beside a recurrent policy's fragments.
+                own["first_states"] = trees.zeros_like_rows(states, len(own["lengths"]))
+            own["worlds"] = n_worlds + np.unique(own["worlds"], return_inverse=True)[1]
+            n_worlds = own["worlds"].max() + 1
+        if len(forms := {_form(*each) for each in zip(steps, episodes, strict=True)}) > 1:
+            differing = sorted(frozenset.union(*forms) - frozenset.intersection(*forms))
+            raise ValueError(f"Only records with the same fields can be joined; got {differing}.")
         return EpisodeBatch(
-            packed=Steps(**trees.concatenate([fields_of(batch.packed) for batch in batches])),
-            infos=tuple(i for batch in batches for i in batch.infos or ()) if has_infos else None,
+            Steps(**trees.concatenate(steps)),
             spec=batches[0].spec,
             deterministic=any(batch.deterministic for batch in batches),
-            **trees.concatenate(per_episode),
+            **trees.concatenate(episodes),
         )
 
 
-def fields_of(record: Steps | EpisodeBatch) -> dict[str, Any]:
-    """Is `vars`, with the fields that are fetched on demand and without the cached views."""
-    return {field.name: getattr(record, field.name) for field in dataclasses.fields(record)}
+def read_only(tree: Tree) -> Tree:
+    """Returns views of the arrays that refuse writes. The arrays themselves stay as they are."""
+    if isinstance(tree, dict | tuple):
+        return trees.map_leaves(read_only, tree)
+    if isinstance(tree, np.ndarray) and tree.flags.writeable:
+        tree = tree.view()
+        tree.flags.writeable = False
+    return tree
 
 
 def record_of(collected: Any) -> EpisodeBatch:
@@ -258,12 +312,10 @@ def record_of(collected: Any) -> EpisodeBatch:
     return batch
 
 
-def _per_episode(batch: EpisodeBatch) -> dict[str, Any]:
-    names = ("lengths", "terminated", "truncated", "final_observations", "worlds", "slots")
-    others = (*_ZERO_FOR_WHOLE_EPISODES, "first_states", "final_infos", "final_flags")
-    return {name: getattr(batch, name) for name in (*names, *others)}
+def _fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(kind)
 
 
-def _form(batch: EpisodeBatch) -> tuple[tuple[str, tuple[int, ...]], ...]:
-    fields = fields_of(batch.packed) | {"final_infos": batch.final_infos}
-    return tuple((name, leaf.shape[1:]) for name, leaf in trees.named_leaves(fields))
+def _form(steps: Tree, episodes: Tree) -> frozenset[tuple[str, tuple[int, ...]]]:
+    leaves = *trees.named_leaves(steps, "packed"), *trees.named_leaves(episodes)
+    return frozenset((name, leaf.shape[1:]) for name, leaf in leaves)

@@ -1,4 +1,4 @@
-"""A record whose larger fields are elsewhere, and are fetched when they are first read."""
+"""A record whose larger columns are in the workers, and are fetched when they are first read."""
 
 import dataclasses
 import functools
@@ -8,57 +8,59 @@ from rollgrad._core import records
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._core.trees import Tree
 
-OF_STEPS = ("observations", "actions", "log_probs", "action_masks", "unsquashed_actions")
+# The parent needs these for a loss. Every other column of the steps stays where it was made.
+_STEPS_AT_HAND = ("rewards", "raw_rewards", "infos")
+_EPISODES_AWAY = ("final_observations", "first_states")
+_STEPS_AWAY = tuple(name for name in Steps.column_names() if name not in _STEPS_AT_HAND)
 
 
 class Source(Protocol):
-    def fetch(self, name: str) -> Tree:
-        """Returns a field of the steps, or the final observations."""
+    """Whatever holds the columns."""
+
+    def fetch(self, name: str, of_steps: bool) -> Tree:
+        """Returns a column of the steps, or of the episodes."""
 
     def sample(self, name: str, n_rows: int) -> Tree:
-        """Returns at most so many rows of a field of the steps."""
+        """Returns at most so many rows of a column of the steps."""
 
 
-def _fetched(name: str) -> Any:
-    return functools.cached_property(lambda self: self.source.fetch(name))
+def _fetching(base: type, names: tuple[str, ...]) -> type:
+    """Returns a subclass whose instances ask their `source` for these columns, once."""
+
+    def column(name: str) -> Any:
+        return functools.cached_property(
+            lambda self: records.read_only(self.source.fetch(name, base is Steps))
+        )
+
+    shown = {"__repr__": lambda self: f"Steps({len(self.rewards)} rows)"} if base is Steps else {}
+    return type(base.__name__, (base,), {name: column(name) for name in names} | shown)
 
 
-class _RemoteSteps(Steps):
-    source: Source
-    observations, actions, log_probs, action_masks, unsquashed_actions = map(_fetched, OF_STEPS)
-
-    def __repr__(self) -> str:
-        return f"Steps({len(self.rewards)} rows)"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Steps, tuple(records.fields_of(self).values())
-
-
-class _RemoteBatch(EpisodeBatch):
-    final_observations = _fetched("final_observations")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return EpisodeBatch, tuple(records.fields_of(self).values())
+_RemoteSteps = _fetching(Steps, _STEPS_AWAY)
+_RemoteBatch = _fetching(EpisodeBatch, _EPISODES_AWAY)
 
 
 def stripped(batch: EpisodeBatch) -> EpisodeBatch:
-    """Returns the record with `None` for those fields."""
-    absent: dict[str, Any] = dict.fromkeys(OF_STEPS)
-    steps = dataclasses.replace(batch.packed, **absent)
-    return dataclasses.replace(batch, packed=steps, final_observations=None, first_states=())
+    """Returns the record without the columns that stay in a worker."""
+    of_steps: dict[str, Any] = dict.fromkeys(_STEPS_AWAY)
+    of_episodes: dict[str, Any] = dict.fromkeys(_EPISODES_AWAY, ())
+    steps = dataclasses.replace(batch.packed, **of_steps)
+    return dataclasses.replace(batch, packed=steps, **of_episodes)
 
 
 def completed(batch: EpisodeBatch, source: Source) -> EpisodeBatch:
     """Undoes `stripped`."""
-    steps, whole = object.__new__(_RemoteSteps), object.__new__(_RemoteBatch)
-    vars(steps).update(rewards=batch.packed.rewards, raw_rewards=batch.packed.raw_rewards)
-    vars(whole).update(records.fields_of(batch), packed=steps)
-    del vars(whole)["final_observations"]
-    vars(steps)["source"] = vars(whole)["source"] = source
-    return whole
+
+    def remote(kind: type, table: Any, away: tuple[str, ...]) -> Any:
+        made: Any = object.__new__(kind)
+        vars(made).update({k: v for k, v in vars(table).items() if k not in away}, source=source)
+        return made
+
+    steps = remote(_RemoteSteps, batch.packed, _STEPS_AWAY)
+    return remote(_RemoteBatch, dataclasses.replace(batch, packed=steps), _EPISODES_AWAY)
 
 
 def at_hand(steps: Steps, name: str, n_rows: int) -> Tree:
-    """Returns a field's rows; if they are elsewhere, at most so many of them."""
-    is_remote = isinstance(steps, _RemoteSteps) and name not in vars(steps)
-    return vars(steps)["source"].sample(name, n_rows) if is_remote else getattr(steps, name)
+    """Returns a column's rows; if they are in the workers, at most so many of them."""
+    own = vars(steps)
+    return own[name] if name in own else own["source"].sample(name, n_rows)

@@ -19,16 +19,20 @@ class Spans(NamedTuple):
         lengths: Of the episodes or fragments.
         is_carried: Which go on from an earlier call; `None` if none does.
         states: The leaves of a recurrent state before each.
+        slots: For a whole segment, the slot of each fragment. A slot is then a lane.
     """
 
     lengths: np.ndarray
     is_carried: np.ndarray | None = None
     states: tuple[np.ndarray, ...] = ()
+    slots: np.ndarray | None = None
 
     @staticmethod
     def of(batch: EpisodeBatch) -> "Spans":
         is_carried = batch.first_steps > 0
-        return Spans(batch.lengths, is_carried if is_carried.any() else None, batch.first_states)
+        slots = None if batch.n_ticks is None else batch.slots
+        carried = is_carried if is_carried.any() else None
+        return Spans(batch.lengths, carried, batch.first_states, slots)
 
     @staticmethod
     def loose(rows: Tree) -> "Spans":
@@ -36,14 +40,15 @@ class Spans(NamedTuple):
         return Spans(np.array([len(trees.leaves(rows)[0])]))
 
     def select(self, chosen: Any) -> "Spans":
-        lengths, is_carried, states = trees.take(tuple(self), chosen)
+        lengths, is_carried, states = trees.take(self[:3], chosen)
         return Spans(lengths, is_carried if np.any(is_carried) else None, states)
 
 
 class Lanes:
     """Episodes laid end to end in lanes of about one length, so that little is padding.
 
-    A fragment that is carried on starts a lane, and gives it its state.
+    A fragment that is carried on starts a lane, and gives it its state. A whole segment has a lane
+    for each slot, so its shape is the same in each call.
 
     Attributes:
         rows: `[T, lanes]`, the packed row at each place. Padding repeats an episode's first.
@@ -52,7 +57,10 @@ class Lanes:
 
     def __init__(self, spans: Spans, n_lanes: int, ticks_multiple: int = 1) -> None:
         lengths, n_rows = spans.lengths, int(spans.lengths.sum())
-        if spans.is_carried is None:
+        if spans.slots is not None:
+            lane_of = np.cumsum(np.diff(spans.slots, prepend=spans.slots[0]) > 0)
+            n_lanes = int(lane_of[-1]) + 1
+        elif spans.is_carried is None:
             lane_of = packing.first_rows(lengths) * n_lanes // n_rows
         else:
             lane_of = _breaking_lanes(lengths, spans.is_carried, n_rows / n_lanes)
@@ -73,7 +81,7 @@ class Lanes:
 
     def first_state(self, initial: Any) -> Any:
         """Returns the state before the first tick, given `initial_state` for all the lanes."""
-        _, is_carried, states = self._spans
+        is_carried, states = self._spans.is_carried, self._spans.states
         if is_carried is None:
             return initial
         actors.check_memory(states, tf.nest.flatten(initial))

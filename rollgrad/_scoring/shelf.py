@@ -85,11 +85,11 @@ class Record:
     def score(self, routes: dict[Hashable, Any], given: bytes | None) -> Scored | NeedsRoute:
         """Scores under a tape, which holds only the weights and a recurrent policy's states."""
         batch, terms = self._batch, self._terms
-        steps, is_long = records.fields_of(batch.packed), bool(batch.lengths.max() >= terms.long)
-        leaves = dict(trees.named_leaves(steps))
+        steps, is_long = batch.packed.columns(), bool(batch.lengths.max() >= terms.long)
+        leaves = dict(trees.named_leaves(steps | {"infos": None}))
         form = is_long, *((name, leaf.dtype.str, leaf.shape[1:]) for name, leaf in leaves.items())
         if (key := (terms.token, form)) not in routes and given is None:
-            return NeedsRoute(form, Steps(**trees.take(steps, slice(1))), is_long)
+            return NeedsRoute(form, batch.packed[:1], is_long)
         tf = _load_tensorflow()
         from rollgrad._scoring.lanes import Spans
         from rollgrad._scoring.rows import Rows, columns_of
@@ -122,13 +122,13 @@ class Record:
     def is_there(self) -> bool:
         return True
 
-    def fetch(self, name: str) -> Tree:
-        return getattr(self._batch.packed if name in remote_records.OF_STEPS else self._batch, name)
+    def fetch(self, name: str, of_steps: bool) -> Tree:
+        return getattr(self._batch.packed if of_steps else self._batch, name)
 
     def sample(self, name: str, n_rows: int) -> Tree:
         n_steps = self._batch.n_steps
         rows = np.linspace(0, n_steps - 1, min(n_rows, n_steps)).astype(int)
-        return trees.take(self.fetch(name), rows)
+        return trees.take(self.fetch(name, True), rows)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,9 +39,8 @@ class Minibatch:
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a log-probability and an entropy for each row, under any tape that is open."""
         snapshot = PolicyView(policy).learning_from(self.batch, weights)
-        steps = records.Steps(**trees.take(records.fields_of(self.batch.packed), self.rows))
         spans = self.spans(Spans.of(self.batch), snapshot.view.capabilities.is_recurrent)
-        return scoring.score(snapshot, steps, spans)[:2]
+        return scoring.score(snapshot, self.batch.packed[self.rows], spans)[:2]
 
     def spans(self, of_batch: Spans, is_recurrent: bool) -> Spans:
         """Returns how the rows belong together, given how the whole record's do."""

@@ -96,9 +96,9 @@ class Spread:
         narrowness = next(filter(None, (each.narrowness for each in scored.values())), None)
         return remote_records.completed(stripped, self), scores, narrowness
 
-    def fetch(self, name: str) -> Tree:
-        answers = self._ask(shelf.Record.fetch, dict.fromkeys(self._rows.workers, (name,)))
-        return (self._rows if name in remote_records.OF_STEPS else self._columns).join(answers)
+    def fetch(self, name: str, of_steps: bool) -> Tree:
+        answers = self._ask(shelf.Record.fetch, dict.fromkeys(self._rows.workers, (name, of_steps)))
+        return (self._rows if of_steps else self._columns).join(answers)
 
     def sample(self, name: str, n_rows: int) -> Tree:
         (rows,) = self._ask(shelf.Record.sample, {self._rows.workers[0]: (name, n_rows)}).values()

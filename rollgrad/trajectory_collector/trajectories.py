@@ -24,7 +24,7 @@ class Trajectories(_Arrays):
     """Unpacks to `(rewards, log_probs, masks, entropies)`: float32 `[T, N]`, zero in the padding.
 
     Attributes:
-        rewards: A NumPy array that also has `.numpy()`.
+        rewards: A NumPy array that also has `.numpy()`. It is a copy, which you may change.
         log_probs: A tensor, on the tape that was open.
         masks: Like `rewards`; 1 where episode `i` took step `t`, its last step included.
         entropies: A tensor, on the tape that was open.
@@ -76,7 +76,8 @@ def assemble(
     actor: str | None = None,
     engine: str | None = None,
 ) -> Trajectories:
-    result = Trajectories(batch.rewards, log_probs, batch.masks, entropies)
+    rewards, masks = (x if tf.is_tensor(x) else x.copy() for x in (batch.rewards, batch.masks))
+    result = Trajectories(rewards, log_probs, masks, entropies)
     result.batch, result.actor, result.engine = batch, actor, engine
     return result
 

@@ -132,7 +132,7 @@ class SpreadTest(parameterized.TestCase):
         expected = collector.act(8, seed=0)
         for found in (batch, pickle.loads(pickle.dumps(batch)), batch[:]):
             fields = [
-                (records.fields_of(x.packed), x.final_observations) for x in (found, expected)
+                (x.packed.columns(), x.final_observations) for x in (found, expected)
             ]
             fragments.assert_close(*fields, atol=0)
         np.testing.assert_allclose(

@@ -37,11 +37,10 @@ def per_episode_gradients(
     snapshot, spans = PolicyView(policy).learning_from(batch), Spans.of(batch)
     gradients = np.empty((len(batch), _size(policy)), np.float32)
     for episode, (first, length) in enumerate(zip(batch.first_rows, batch.lengths, strict=True)):
-        steps, upstream = trees.take(
-            (records.fields_of(batch.packed), weights), slice(first, first + length)
-        )
+        rows = slice(first, first + length)
+        upstream = trees.take(weights, rows)
         with tf.GradientTape() as tape:
-            scores = scoring.score(snapshot, Steps(**steps), spans.select([episode]))
+            scores = scoring.score(snapshot, batch.packed[rows], spans.select([episode]))
         found = tape.gradient(scores[:2], own, trees.map_leaves(tf.constant, upstream))
         gradients[episode] = flatten.flatten_gradients(found, own)
     return gradients
