@@ -13,6 +13,7 @@ GRAPHS = [
     "rollgrad/_core/agreement.py",
     "rollgrad/_core/graph_spaces.py",
     "rollgrad/_core/graphs.py",
+    "rollgrad/_core/loops.py",
     "rollgrad/_core/onnx_models.py",
     "rollgrad/_core/onnx_operations.py",
     "rollgrad/_core/recomputing.py",
@@ -78,6 +79,15 @@ py_library(
 )
 
 py_library(
+    name = "acting",
+    srcs = glob(["rollgrad/_acting/**/*.py"]),
+    deps = [
+        ":native_envs",
+        ":policies",
+    ],
+)
+
+py_library(
     name = "scoring",
     srcs = glob(["rollgrad/_scoring/**/*.py"]),
     deps = [
@@ -133,8 +143,7 @@ py_library(
     name = "trajectory_collector",
     srcs = glob(["rollgrad/trajectory_collector/**/*.py"]),
     deps = [
-        ":native_envs",
-        ":policies",
+        ":acting",
     ],
 )
 

@@ -201,6 +201,14 @@ def eagerly_with_tapes() -> Iterator[None]:
             pywrap_tfe.TFE_Py_TapeSetStopOnThread()
 
 
+def read_at_each_call(read: Callable[[], list[Any]], specs: list[tf.TensorSpec]) -> list[tf.Tensor]:
+    """Returns inputs of the `tf.function` being traced, which `read` gives before each call."""
+    graph = tf.compat.v1.get_default_graph()
+    while graph.is_control_flow_graph:  # Private to TensorFlow, as is the method below.
+        graph = graph.outer_graph
+    return graph.capture_call_time_value(lambda: list(map(tf.constant, read())), specs)
+
+
 def unconverted(function: Function) -> Function:
     """Keeps a caller's AutoGraph, which is slow and noisy, out of a function and all it calls."""
     return tf.autograph.experimental.do_not_convert(function)

@@ -47,13 +47,26 @@ def sum_backwards(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return terms
 
 
-def scatter(pieces: list[Tree], places: np.ndarray) -> Tree:
-    """Puts the rows of the pieces, in turn, at `places`. It empties the list, to free them."""
-    first = trees.leaves(pieces[0])
-    result = trees.zeros_like_rows(pieces[0], len(places))
-    if sum(leaf[:1].nbytes for leaf in first) * len(places) <= _FEW_BYTES:
-        pieces[:] = [trees.concatenate(pieces)]
-    end = len(places)
+def stable_order(keys: np.ndarray) -> np.ndarray | None:
+    """Returns the order that sorts whole numbers from 0 up; `None` if they are in it."""
+    if not (keys[1:] < keys[:-1]).any():
+        return None
+    # NumPy sorts numbers of up to 16 bits in linear time.
+    return keys.astype(np.min_scalar_type(keys.max())).argsort(kind="stable")
+
+
+def joined_in_order(pieces: list[Tree], order: np.ndarray | None, n_rows: int) -> Tree:
+    """Returns the pieces' rows in that order. It empties the list, to free them as it goes."""
+    if not pieces or not (first := trees.leaves(pieces[0])):
+        return pieces.pop() if pieces else None
+    if len(pieces) == 1 or sum(leaf[:1].nbytes for leaf in first) * n_rows <= _FEW_BYTES:
+        whole = pieces[0] if len(pieces) == 1 else trees.concatenate(pieces)
+        pieces.clear()
+        return whole if order is None else trees.map_leaves(lambda x: x.take(order, 0), whole)
+    places, end = np.arange(n_rows), n_rows
+    if order is not None:
+        places[order] = np.arange(n_rows)
+    result = trees.zeros_like_rows(pieces[0], end)
     while pieces:
         start = end - len(trees.leaves(pieces[-1])[0])
         trees.put(result, places[start:end], pieces.pop())

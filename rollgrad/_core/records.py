@@ -312,6 +312,16 @@ def record_of(collected: Any) -> EpisodeBatch:
     return batch
 
 
+def check_memory(memory: Sequence[Any], needed: Sequence[Any]) -> None:
+    """Raises unless the leaves of stored recurrent states have the shapes that a policy needs."""
+    shapes = [[tuple(leaf.shape[1:]) for leaf in each] for each in (memory, needed)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"The open episodes have a recurrent state of the shapes {shapes[0]}, but the policy "
+            f"now has one of {shapes[1]}. Make a new Collector."
+        )
+
+
 def _fields(kind: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(kind)
 

@@ -11,6 +11,8 @@ from rollgrad._core import trees
 # The arguments of one function, as arrays with the same number of rows.
 Rows = tuple[np.ndarray, ...]
 
+# The sizes of a sample. Scored steps need few, since they also pass the drift check on all rows.
+FEW, MANY = 128, 1024
 # Large rows, such as images, are sampled more thinly, so that they take about this much room.
 _MOST_BYTES, _FEWEST_ROWS = 2**22, 16
 

@@ -66,7 +66,7 @@ class DenseLayer:
 
 @dataclasses.dataclass
 class DenseEngine:
-    """An `actors.Engine`.
+    """An `actor.Engine`.
 
     Attributes:
         layers: In turn.
@@ -81,7 +81,6 @@ class DenseEngine:
     temperature: float = 1.0
 
     first_state = ()
-    gives_modes = False
 
     def begin(self, n_slots: int) -> None:
         # A row for each slot: on a small batch, a broadcast costs twice what a plain sum does.

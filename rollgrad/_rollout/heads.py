@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import action_masks, conversions, trees
+from rollgrad._core import action_masks, conversions, spaces, trees
 from rollgrad._core.checks import all_finite
 from rollgrad._core.trees import Tree
-from rollgrad._rollout.families import Categorical, Family, Parameters
+from rollgrad._rollout.families import Bernoulli, Categorical, Family, Parameters
 
 EDGE = 1 - 2.0**-24  # The last float32 below 1.
 _TINY = float(np.finfo(np.float32).tiny)
@@ -118,6 +119,10 @@ class Head:
         noise = [part.family.draw_noise(generator, n_steps) for part in self.parts]
         return noise[0] if len(noise) == 1 else np.concatenate(noise, axis=1, dtype=np.float32)
 
+    def stays_in(self, space: spaces.Space) -> bool:
+        """Says whether each draw is sure to be a raw action of the space."""
+        return all(trees.leaves(trees.map_leaves(_stays_in, spaces.as_tree(space), self.tree)))
+
     def masked(self, parameters: Parameters, masks: np.ndarray) -> list[np.ndarray]:
         """Takes out the choices that `masks` forbids."""
         family = self.parts[0].family
@@ -189,3 +194,11 @@ class Head:
             )
             for part, start, column in zip(self.parts, starts, columns, strict=False)
         ]
+
+
+def _stays_in(leaf: Any, part: Part) -> bool:
+    if isinstance(leaf, gym_spaces.Box):
+        return True
+    if isinstance(leaf, gym_spaces.MultiBinary):
+        return isinstance(part.family, Bernoulli)
+    return getattr(part.family, "n_choices", None) == spaces.choice_sizes(leaf)

@@ -9,12 +9,12 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 
 # How far two float32 evaluations of one network may differ, times a sample's likely z-score.
-ROUNDING_OF_MEAN = 2e-5
+_ROUNDING_OF_MEAN = 2e-5
 # A standard deviation below this share of its mean turns that rounding into drift.
 NARROW = 1e-4
-# The rounding of a mean, as a share of the largest; and the mean square of that in standard
-# deviations, which is how far it moves the expected score of a log-std from 0.
-TWO_ROUNDINGS, MOST_BIAS = 2.4e-7, 0.05
+# The rounding of a mean, as a share of the largest.
+_TWO_ROUNDINGS = 2.4e-7
+MOST_BIAS = 0.05
 
 
 class Drift(NamedTuple):
@@ -36,17 +36,31 @@ class Narrowness(NamedTuple):
     least_std: float
 
 
+def allowance(acted: Any, tolerance: float) -> Any:
+    """Returns how far a log-probability may move. This and the next two take arrays or tensors."""
+    return tolerance * (1 + abs(acted))
+
+
+def allowance_of_normals(means: Any, stds: Any) -> Any:
+    """Returns what each dimension adds to that, since a narrow Normal magnifies its rounding."""
+    return _ROUNDING_OF_MEAN * (1 + abs(means) + stds) / stds
+
+
+def bias_of_rounding(largest_means: Any, mean_precisions: Any) -> Any:
+    """Returns how far rounding moves the expected score of a log-std, given the mean 1/std**2."""
+    return (_TWO_ROUNDINGS * largest_means) ** 2 * mean_precisions
+
+
 def find(batch: EpisodeBatch, scores: Any, tolerance: float) -> Drift | None:
     """Looks for a log-probability that moved by more than `tolerance * (1 + its size)`."""
     acted, (scored, _, means, stds) = batch.packed.log_probs, scores
     scored = scored.numpy()
-    excess = np.abs(scored - acted) - tolerance * (1 + np.abs(acted))
+    excess = np.abs(scored - acted) - allowance(acted, tolerance)
     if (excess <= 0).all():
         return None
-    # A narrow Normal magnifies the rounding of its mean.
     means, stds = np.abs(means.numpy()), stds.numpy()
     with np.errstate(all="ignore"):
-        excess -= (ROUNDING_OF_MEAN * (1 + means + stds) / stds).sum(axis=1)
+        excess -= allowance_of_normals(means, stds).sum(axis=1)
     if (excess <= 0).all():
         return None
     row = int(np.argmax(excess))
@@ -64,7 +78,7 @@ def find_narrowness(scores: Any) -> Narrowness | None:
     if stds.min() > NARROW * means.max():
         return None
     with np.errstate(all="ignore"):
-        biases = np.square(TWO_ROUNDINGS * means.max(axis=0) / stds).mean(axis=0)
+        biases = bias_of_rounding(means.max(axis=0), np.mean(stds.astype(float) ** -2, axis=0))
     if not (biases > MOST_BIAS).any():
         return None
     worst = np.nanargmax(biases)

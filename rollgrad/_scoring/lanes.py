@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import packing, trees
+from rollgrad._core import loops, packing, records, trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
-from rollgrad._rollout import actors
 
 
 class Spans(NamedTuple):
@@ -84,7 +83,7 @@ class Lanes:
         is_carried, states = self._spans.is_carried, self._spans.states
         if is_carried is None:
             return initial
-        actors.check_memory(states, tf.nest.flatten(initial))
+        records.check_memory(states, tf.nest.flatten(initial))
         leaves = trees.zeros_like_rows(states, self.rows.shape[1])
         trees.put(leaves, self._carried_lanes, trees.take(states, is_carried))
         return tf.nest.pack_sequence_as(initial, list(map(tf.constant, leaves)))
@@ -114,7 +113,7 @@ def scan(
     Where `starts`, the state is `first` again.
     """
 
-    def at(tick: Any, state: Any) -> tuple[list[tf.Tensor], Any]:
+    def at(tick: Any, state: Any) -> tuple[Any, list[tf.Tensor]]:
         def fresh(new: tf.Tensor, old: tf.Tensor) -> tf.Tensor:
             return tf.where(
                 tf.reshape(tf.gather(starts, tick), [-1] + [1] * (old.ndim - 1)), new, old
@@ -122,18 +121,12 @@ def scan(
 
         row = tf.nest.map_structure(lambda x: x if x is None else tf.gather(x, tick), data)
         outputs, after = step(tf.nest.map_structure(fresh, first, state), row)
-        return outputs, tf.nest.map_structure(
-            lambda x, y: tf.ensure_shape(x, y.shape), after, state
-        )
-
-    def body(tick: Any, state: Any, logs: list[Any]) -> tuple[Any, ...]:
-        outputs, state = at(tick, state)
-        return tick + 1, state, [log.write(tick, x) for log, x in zip(logs, outputs, strict=True)]
+        after = tf.nest.map_structure(lambda x, y: tf.ensure_shape(x, y.shape), after, state)
+        return after, outputs
 
     n_ticks = tf.shape(starts)[0]
-    # This step only shows the shapes; a graph drops it.
-    logs = [tf.TensorArray(x.dtype, n_ticks, element_shape=x.shape) for x in at(0, state)[0]]
-    _, state, logs = tf.while_loop(
-        lambda tick, *_: tick < n_ticks, body, (0, state, logs), maximum_iterations=n_ticks
+    example = at(0, state)[1]  # This step only shows the shapes; a graph drops it.
+    state, outputs = loops.logged(
+        at, state, lambda tick, _: tick < n_ticks, example, n_ticks, differentiable=True
     )
-    return [log.stack() for log in logs], state
+    return outputs, state

@@ -1,74 +1,64 @@
-"""The ways for a step's graphs to go over all of a record's rows, a chunk at a time."""
+"""The one way over all of a record's rows: a scan over lanes, chunks of rows, or both in turn."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core.recomputing import Recomputing
 from rollgrad._scoring.lanes import Lanes, Spans
 from rollgrad._scoring.rows import Rows, even_slices, joined
 
 # A scan of this many ticks or more is compiled, for windows of this length.
 FEWEST_COMPILED, WINDOW = 40, 100
+# Past this many rows in a chunk, the processor's caches lose.
+_MOST_ROWS = 8192
+
+# Is called as a `Recomputing` is: with inputs, what makes the data, and how many inputs to pass on.
+Operation = Callable[..., list[tf.Tensor]]
 
 
-class Route(Protocol):
-    """It can be pickled, and then has first derivatives only."""
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """Runs a step over a record. It can be pickled, and then has first derivatives only.
+
+    A policy without a state needs `by_row` alone, and one with a state `window`. With both, the
+    windows are compiled and find only each row's state, so that the rest needs no loop.
+
+    Attributes:
+        most_rows: How many rows one call may take.
+        by_row: The step, for rows that stand alone.
+        may_pad: Its chunks may be filled up with rows.
+        window: The step, over some ticks of lanes.
+        first_state: The state at an episode's start, for the windows.
+    """
+
+    most_rows: int
+    by_row: Operation | None = None
+    may_pad: bool = False
+    window: Operation | None = None
+    first_state: Operation | None = None
 
     def __call__(self, values: Sequence[Any], rows: Rows, spans: Spans) -> list[tf.Tensor]:
         """Returns each output for all the packed rows, under any tape that is open."""
-
-
-@dataclasses.dataclass(frozen=True)
-class ByRow:
-    """For rows that stand alone."""
-
-    chunk: Recomputing
-    most_rows: int
-    may_pad: bool
-
-    def __call__(
-        self, values: Sequence[Any], rows: Rows, spans: Spans, states: Sequence[tf.Tensor] = ()
-    ) -> list[tf.Tensor]:
-        """Takes the leaves of each row's state, if there is one."""
         _keep_freed_memory()
-        n_rows = int(spans.lengths.sum())
-        sizes = chunk_sizes(spans.lengths, self.most_rows, self.may_pad)
-        pieces, parts, start = [_split(each, sizes) for each in states], [], 0
-        for index, size in enumerate(sizes):
-            chunk: Any = slice(start, start := start + size)
-            if start > n_rows:  # A real row is repeated, since a made-up one might give NaN.
-                chunk = np.minimum(np.arange(start - size, start), n_rows - 1)
-            n_passed = len(values) if index + 1 < len(sizes) else 0
-            inputs = [*values, *(each[index] for each in pieces)]
-            outputs = self.chunk(inputs, functools.partial(rows.flat, chunk), n_passed)
-            end = len(outputs) - n_passed
-            parts.append(outputs[: end - len(states)])
-            values = outputs[end:]
-        whole = map(joined, zip(*parts, strict=True))
-        return [each if start == n_rows else each[:n_rows] for each in whole]
+        if self.window is None:
+            return self._over_rows(values, rows, spans, ())
+        if self.by_row is None:
+            lanes = Lanes(spans, min(n_lanes(spans.lengths), self.most_rows))
+            width = max(1, self.most_rows // lanes.rows.shape[1])
+            return self._over_lanes(values, rows, lanes, width)
+        most_lanes = min(2 * n_lanes(spans.lengths), self.most_rows // WINDOW)
+        # Powers of 4, so that few shapes are compiled.
+        lanes = Lanes(spans, 4 ** ((most_lanes.bit_length() - 1) // 2), WINDOW)
+        states = self._over_lanes(values, rows.without_columns(), lanes, WINDOW)
+        return self._over_rows(values, rows, spans, states)
 
-
-@dataclasses.dataclass(frozen=True)
-class InWindows:
-    """For a recurrent policy: episodes side by side, and a window of ticks at a time."""
-
-    first_state: Recomputing
-    window: Recomputing
-    most_rows: int
-
-    def __call__(self, values: Sequence[Any], rows: Rows, spans: Spans) -> list[tf.Tensor]:
-        lanes = Lanes(spans, min(n_lanes(spans.lengths), self.most_rows))
-        width = max(1, self.most_rows // lanes.rows.shape[1])
-        return self.scan(values, rows, lanes, width)
-
-    def scan(self, values: Sequence[Any], rows: Rows, lanes: Lanes, width: int) -> list[tf.Tensor]:
+    def _over_lanes(self, values: Any, rows: Rows, lanes: Lanes, width: int) -> list[tf.Tensor]:
         """Calls the windows in turn, each with the state that the last left."""
-        _keep_freed_memory()
+        assert self.window is not None and self.first_state is not None
         initial = self.first_state(values, lambda: [lanes.starts[0]])
         shared, state, parts = [*values, *initial], lanes.first_state(initial), []
 
@@ -84,20 +74,24 @@ class InWindows:
             state, shared = outputs[end - len(state) : end], outputs[end:]
         return [lanes.pack(joined(each)) for each in zip(*parts, strict=True)]
 
-
-@dataclasses.dataclass(frozen=True)
-class StatesFirst:
-    """For long episodes: a compiled scan finds each row's state, and the rest needs no loop."""
-
-    states: InWindows
-    rest: ByRow
-
-    def __call__(self, values: Sequence[Any], rows: Rows, spans: Spans) -> list[tf.Tensor]:
-        most_lanes = min(2 * n_lanes(spans.lengths), self.states.most_rows // WINDOW)
-        # Powers of 4, so that few shapes are compiled.
-        lanes = Lanes(spans, 4 ** ((most_lanes.bit_length() - 1) // 2), WINDOW)
-        states = self.states.scan(values, rows.without_columns(), lanes, WINDOW)
-        return self.rest(values, rows, spans, states)
+    def _over_rows(self, values: Any, rows: Rows, spans: Spans, states: Any) -> list[tf.Tensor]:
+        """Takes the leaves of each row's state, if there is one."""
+        assert self.by_row is not None
+        n_rows = int(spans.lengths.sum())
+        sizes = chunk_sizes(spans.lengths, min(_MOST_ROWS, self.most_rows), self.may_pad)
+        pieces, parts, start = [_split(each, sizes) for each in states], [], 0
+        for index, size in enumerate(sizes):
+            chunk: Any = slice(start, start := start + size)
+            if start > n_rows:  # A real row is repeated, since a made-up one might give NaN.
+                chunk = np.minimum(np.arange(start - size, start), n_rows - 1)
+            n_passed = len(values) if index + 1 < len(sizes) else 0
+            inputs = [*values, *(each[index] for each in pieces)]
+            outputs = self.by_row(inputs, functools.partial(rows.flat, chunk), n_passed)
+            end = len(outputs) - n_passed
+            parts.append(outputs[: end - len(states)])
+            values = outputs[end:]
+        whole = map(joined, zip(*parts, strict=True))
+        return [each if start == n_rows else each[:n_rows] for each in whole]
 
 
 def chunk_sizes(lengths: np.ndarray, most: int, may_pad: bool = True) -> list[int]:

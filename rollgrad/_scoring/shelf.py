@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollgrad._core import records, remote_records, trees
+from rollgrad._acting import jobs, open_episodes
+from rollgrad._core import remote_records, trees
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._core.trees import Tree
-from rollgrad._rollout import dispatch, segments
 from rollgrad._scoring import drift
 from rollgrad.batch_env.backends.workers.transport import Addend
 
@@ -140,7 +140,7 @@ class Keep:
         is_repeat: Whether it makes a lost record again, whatever the environments were doing.
     """
 
-    job: dispatch.Job
+    job: jobs.Job
     name: str
     terms: Terms
     others: Collection[str]
@@ -150,7 +150,7 @@ class Keep:
         kept, wanted = group.kept.get(_RECORDS, {}), {self.name, *self.others}
         kept = group.kept[_RECORDS] = {name: kept[name] for name in kept if name in wanted}
         if self.is_repeat:
-            segments.forget_stream(group)
+            open_episodes.forget(group)
         answer = self.job(group)
         if (batch := getattr(answer, "batch", None)) is None:
             return answer, None

@@ -14,7 +14,7 @@ import numpy as np
 from rollgrad._core import checks, spaces
 from rollgrad._core.seeding import Seed
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import action_spaces, description
+from rollgrad.batch_env import action_spaces, description, watching
 from rollgrad.batch_env.backends import attributes, concatenation, local, protocol, serial, vector
 from rollgrad.batch_env.backends.protocol import Stepper
 from rollgrad.batch_env.changes import Changes
@@ -246,10 +246,11 @@ class BatchEnv:
         watched = action_spaces.Watch(core.backend, self.action_space)
         stepper: Stepper = FiniteCheck(watched, core.on_nonfinite, warn_at_once=True)
         stepper.layout = dataclasses.replace(stepper.layout, by_hand=True)
-        for wrapper in reversed(self.batch_wrappers):
+        for wrapper in watching.with_stages(self):
             stage = protocol.showing(wrapper.stage_factory()(stepper), wrapper.observation_space)
             stepper = ReportingAtOnce(stage, wrapper)
-        return Stepping(stepper)
+        is_watched = watching.keywords_of(self) is not None
+        return Stepping(watching.Watching(stepper, self) if is_watched else stepper)
 
     def _check_resettable(self, asked: np.ndarray, slots: np.ndarray) -> None:
         if len(slots) != len(asked):

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,9 +15,11 @@ from rollgrad.batch_env.backends.protocol import Infos, Outcome, Stepper
 class FiniteCheck:
     """Raises, or reports once for each field, when a reward or an observation is not finite."""
 
-    def __init__(self, inner: Stepper, mode: str, *, warn_at_once: bool = False) -> None:
+    def __init__(
+        self, inner: Stepper, mode: str, *, warn_at_once: bool = False, in_wrapper: bool = False
+    ) -> None:
         self.inner, self.layout = inner, inner.layout
-        self._mode = mode
+        self._mode, self._in_wrapper = mode, in_wrapper
         self._warn_at_once = warn_at_once
         # Live slots step together, so one count of ticks gives each one's step.
         self._n_ticks = 0
@@ -60,12 +62,9 @@ class FiniteCheck:
 
     def _complain(self, name: str, value: float, slot: int) -> None:
         step = self._n_ticks - self._first_ticks[slot]
-        message = (
-            f"Environment {self.layout.first_slot + slot} gave a non-finite {name} ({value}) at "
-            f"step {step}{'' if step else ', its reset'}."
-        )
+        message = describe(self.layout.first_slot + slot, name, value, step)
         if self._mode == "raise":
-            raise NonFiniteError(f'{message} Fix it, or make the batch with on_nonfinite="warn".')
+            refuse(message, in_wrapper=self._in_wrapper)
         if self._mode == "ignore":
             return
         if self._warn_at_once:
@@ -74,8 +73,22 @@ class FiniteCheck:
             self._messages.setdefault(name, message)
 
 
-def warn_of(reports: Sequence[Sequence[str]]) -> None:
-    """Takes what the check reported in each group."""
+def describe(slot: int, name: str, value: float, step: int) -> str:
+    return (
+        f"Environment {slot} gave a non-finite {name} ({value}) at "
+        f"step {step}{'' if step else ', its reset'}."
+    )
+
+
+def refuse(message: str, *, in_wrapper: bool) -> NoReturn:
+    cure = (
+        'use CheckFinite(env, "warn")' if in_wrapper else 'make the batch with on_nonfinite="warn"'
+    )
+    raise NonFiniteError(f"{message} Fix it, or {cure}.")
+
+
+def warn_of(reports: Sequence[Sequence[str] | None]) -> None:
+    """Takes what the check reported in each shard."""
     for messages in reports:
-        for message in messages:
+        for message in messages or ():
             warnings.warn(message, RuntimeWarning, stacklevel=2)

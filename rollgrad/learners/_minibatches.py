@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, packing, records, trees
+from rollgrad._core import checks, packing, records
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.lanes import Spans
 from rollgrad.policies import PolicyLike, protocols

@@ -10,11 +10,9 @@ import tensorflow as tf
 
 from rollgrad._core import agreement, forks, spaces
 from rollgrad._core.graphs import Graph, any_rows
-from rollgrad._core.visits import Visits
+from rollgrad._core.visits import MANY, Visits
 from rollgrad.native_envs import calls
 from rollgrad.native_envs._protocol import NativeEnv
-
-_N_ROWS = 1024
 
 
 class Dynamics:
@@ -25,11 +23,12 @@ class Dynamics:
         states: Any of its states.
 
     Attributes:
+        any_states: As given.
         visits: In such a collection, it takes the states, actions and noise of the steps.
     """
 
     def __init__(self, env: NativeEnv, states: np.ndarray) -> None:
-        self._env, self._states, self._graphs = env, states, dict[Hashable, Any]()
+        self._env, self.any_states, self._graphs = env, states, dict[Hashable, Any]()
         self._traced_with: list[Any] = []
         self.visits: Visits | None = None
 
@@ -57,8 +56,8 @@ class Dynamics:
             # This graph stands for all the others, so none of them may be older than it.
             noise = np.zeros((1, self._env.noise_size), np.float32)
             actions = spaces.zeros(self._env.action_space, 1)
-            self._graph(_step_and_observe, (self._states, actions, noise))
-            self.visits = Visits(_N_ROWS)
+            self._graph(_step_and_observe, (self.any_states, actions, noise))
+            self.visits = Visits(MANY)
         try:
             yield
         finally:

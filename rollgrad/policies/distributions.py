@@ -176,10 +176,16 @@ def _point_of(dist: Any) -> tf.Tensor | None:
 
 
 def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree]:
-    """Returns a sample, or else the mode; and its values before any squashing: constants."""
+    """Returns a sample, or else the mode; and its values before any squashing: constants.
+
+    The seed is a stateless one, or `[parts, 2]` with one for each part of the action.
+    """
     parts = split(dist)
     n_parts = len(trees.leaves(parts))
-    seeds = [seed] * n_parts if seed is None else tfp.random.split_seed(seed, n_parts)
+    seeds: Any = [None] * n_parts
+    if seed is not None:
+        is_split = tf.is_tensor(seed) and seed.shape.rank == 2
+        seeds = tf.unstack(seed) if is_split else tfp.random.split_seed(seed, n_parts)
     actions, unsquashed = zip(
         *(
             choose_part(*each, deterministic)

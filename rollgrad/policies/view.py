@@ -12,15 +12,13 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import agreement, forks, graphs, remote_records, spaces, visits
+from rollgrad._core.recomputing import Recomputing
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.features import Features
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import distributions, kept_traces, protocols, tracing, variables
 from rollgrad.policies.base import Policy, check_keras_backend
 from rollgrad.policies.protocols import PolicyLike
-
-# Of a record's steps, so many are compared.
-_N_VISITS = 128
 
 
 class PolicyView:
@@ -125,8 +123,8 @@ class PolicyView:
             if compare and not is_new and not self.capabilities.is_pure and kept.trace is not None:
                 arguments = kept.trace.probe_arguments
                 if batch is not None:
-                    seen = remote_records.at_hand(batch.packed, "observations", _N_VISITS)
-                    features = self.features(spec, visits.spread_over(seen, _N_VISITS))
+                    seen = remote_records.at_hand(batch.packed, "observations", visits.FEW)
+                    features = self.features(spec, visits.spread_over(seen, visits.FEW))
                     arguments = kept.trace.arguments_of(features)
                 kept.hold_to_policy(self, arguments, gradient=True)
             if batch is not None:
@@ -226,6 +224,17 @@ class Snapshot:
             with keras.StatelessScope():
                 replacements |= {id(variables.as_tf(each)): value for each, value in self._pairs}
         return self.traced.values(replacements)
+
+    @property
+    def first_state(self) -> Recomputing:
+        """From the values, and a flag for each episode, to the leaves of their first states."""
+
+        def make() -> Recomputing:
+            examples = (tf.TensorSpec((None,), tf.bool),)
+            graph = self.traced.graph(self.view, PolicyView.first_state, examples)
+            return Recomputing(graph, len(self.traced.sources))
+
+        return self.derive("first state", make)
 
     def derive(self, key: Hashable, make: Callable[[], Any]) -> Any:
         """Returns what `make` gives, once for this trace and key. It may not hold the policy.

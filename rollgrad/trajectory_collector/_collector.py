@@ -1,5 +1,6 @@
 """`Collector`: a batch, a policy and a spec, checked once."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._acting import choice, jobs, open_episodes, replay
+from rollgrad._acting.audit import Audit
+from rollgrad._acting.open_episodes import OpenEpisodes
+from rollgrad._acting.plan import Plan
+from rollgrad._acting.unroll import NO_LIMIT
 from rollgrad._core import (
     action_masks,
     checks,
@@ -17,34 +23,27 @@ from rollgrad._core import (
 )
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.seeding import Seed
-from rollgrad._rollout import streams
-from rollgrad._rollout.schedule import Plan
 from rollgrad._scoring import drift
 from rollgrad._scoring.lanes import Spans
-from rollgrad.batch_env import BatchEnv, action_spaces
+from rollgrad.batch_env import BatchEnv, action_spaces, watching
 from rollgrad.env_spec import EnvSpec
 from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies import PolicyLike, policy_files, protocols
 from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import (
-    _actor_choice,
-    _drift,
-    _open_episodes,
-    scoring,
-    trajectories,
-)
-from rollgrad.trajectory_collector._audit import Audit
+from rollgrad.trajectory_collector import _drift, _fitting_state, scoring, trajectories
 from rollgrad.trajectory_collector._compiled import collection, seeds
-from rollgrad.trajectory_collector._open_episodes import OpenEpisodes
 from rollgrad.trajectory_collector._spread import Spread, check_backend
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
-_MAX_STEPS, _NEVER = 1500, 2**62
+_MAX_STEPS = 1500
 
 
-class _Ran(NamedTuple):
+class _Acted(NamedTuple):
+    """A record, with the policy and the actor that made it, and the workers that keep it."""
+
+    batch: EpisodeBatch
     policy: Snapshot
-    acted: _actor_choice.Acted
+    chosen: choice.Chosen
     spread: Spread | None
 
 
@@ -103,7 +102,7 @@ class Collector:
     ) -> None:
         if not isinstance(env, BatchEnv):
             raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
-        checks.check_choice("actor", actor, _actor_choice.ACTORS)
+        checks.check_choice("actor", actor, choice.ACTORS)
         checks.check_choice("scoring", scoring, ("parent", "workers"))
         self._is_spread = scoring == "workers"
         if self._is_spread:
@@ -188,15 +187,15 @@ class Collector:
         with core.lock:
             opened = self._open_episodes()
             with core.collecting(opened), global_random.lent_to_environments():
-                plan = self._plan(audit, opened.n_slots, opened.seed, opened.first_episode, None)
-                ran = audit.run(lambda: self._try(audit, plan, (opened, n_steps)))
+                plan = self._plan(audit, opened.n_slots, opened.seed, opened.first_episode, n_steps)
+                acted = audit.run(lambda: self._try(audit, plan, opened))
             if self._seed is not None:
                 self._n_seeded = opened.n_used
-        return self._scored(*ran)
+        return self._scored(*acted)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Returns what `set_state` needs to go on with the open episodes of the segments."""
-        return {} if self._open is None else self._open.to_arrays()
+        return {} if self._open is None else self._open.get_state()
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         """Goes back to what `get_state` gave, perhaps in another process.
@@ -204,11 +203,13 @@ class Collector:
         The next segment first replays the open episodes. Set the wrappers' states too.
         """
         try:
-            self._open = OpenEpisodes.from_arrays(dict(state)) if state else None
+            opened = OpenEpisodes.from_state(state) if state else None
+            if opened is not None:
+                _fitting_state.check(opened, self.env, PolicyView(self.policy))
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"The state of the open episodes is damaged: {cause}.") from None
-        self._n_seeded = 0 if self._open is None else self._open.n_used
+        self._open, self._n_seeded = opened, 0 if opened is None else opened.n_used
 
     def act(
         self,
@@ -227,7 +228,7 @@ class Collector:
             weights: As for `episodes`.
         """
         audit = self._audit(weights, is_scored=False)
-        return self._act(audit, n_episodes, seed, keep_observations).acted.batch
+        return self._act(audit, n_episodes, seed, keep_observations).batch
 
     def _audit(self, weights: Sequence[Any] | None, *, is_scored: bool) -> Audit:
         _check_eager()
@@ -275,6 +276,7 @@ class Collector:
             actor=self._actor,
             deterministic=self._takes_modes(policy),
             learn=self._learn,
+            use_action_masks=self._use_action_masks,
             keeps_infos=bool(self._keep_infos or self._info_keywords),
             drift_tolerance=self._drift_tolerance,
         )
@@ -283,9 +285,9 @@ class Collector:
         core, opened = self.env.batch_core, self._open
         if opened is not None:
             if opened.n_slots != len(self.env):
-                _open_episodes.warn_of_loss(opened.n_slots, "the batch is now of another size")
+                open_episodes.warn_of_loss(opened.n_slots, "the batch is now of another size")
             elif opened.has_run and core.holder is not opened:
-                _open_episodes.warn_of_loss(opened.n_slots, streams.DISTURBED)
+                open_episodes.warn_of_loss(opened.n_slots, replay.DISTURBED)
             else:
                 return opened
         core.warn_if_ignored(self._seed)
@@ -299,19 +301,19 @@ class Collector:
         n_episodes: int | None,
         seed: Seed | None,
         keep_observations: bool = True,
-    ) -> _Ran:
+    ) -> _Acted:
         core = self.env.batch_core
         goes_on = seed is None and self._seed is not None
         seed = self._seed if seed is None else seeds.for_python(seed)
         core.warn_if_ignored(seed)
         with core.collecting():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
-            plan = self._plan(audit, self._count(n_episodes), *start, _MAX_STEPS, keep_observations)
+            plan = self._plan(audit, self._count(n_episodes), *start, None, keep_observations)
             with global_random.lent_to_environments(episodes_end=True):
-                ran = audit.run(lambda: self._try(audit, plan))
+                acted = audit.run(lambda: self._try(audit, plan, None))
             if goes_on:
                 self._n_seeded += plan.n_started(self.env.batch_layout)
-        return ran
+        return acted
 
     def _plan(
         self,
@@ -319,7 +321,7 @@ class Collector:
         n_episodes: int,
         seed: Seed,
         first_episode: int,
-        default_max_steps: int | None,
+        n_ticks: int | None,
         keep_observations: bool = True,
     ) -> Plan:
         # A callable is only held to masks, so those that no policy could obey are left unread.
@@ -328,64 +330,77 @@ class Collector:
         return Plan(
             n_episodes,
             len(self.env),
-            self._max_steps or default_max_steps or _NEVER,
+            self._max_steps or (NO_LIMIT if n_ticks else _MAX_STEPS),
             seeding.as_tuple(seed),
+            n_ticks,
             keep_infos=self._keep_infos,
             use_action_masks=self._use_action_masks and reads_masks,
             keep_observations=keep_observations,
             info_keywords=self._info_keywords,
+            watched_keywords=watching.keywords_of(self.env) if self._learn else None,
             first_episode=first_episode,
         )
 
-    def _try(
-        self, audit: Audit, plan: Plan, segment: tuple[OpenEpisodes, int] | None = None
-    ) -> _Ran:
-        policy, spread = audit.policy, None
+    def _try(self, audit: Audit, plan: Plan, opened: OpenEpisodes | None) -> _Acted:
+        """Acts once, with the policy as the audit now has it."""
+        env, policy, spread = self.env, audit.policy, None
+        deterministic = self._takes_modes(policy)
+        conversions = self.spec.numpy_conversions(precise=policy.view.capabilities.normalizes)
         if self._is_spread and audit.is_scored:
-            spread = Spread(self.env, policy, self._drift_tolerance)
-        if segment is not None:
-            segment[0].begin_call()
-        able, deterministic = policy.view.capabilities, self._takes_modes(policy)
-        conversions = self.spec.numpy_conversions(precise=able.normalizes)
-        acted = _actor_choice.act(
-            self.env,
+            spread = Spread(env, policy, self._drift_tolerance)
+        chosen = choice.Choice(
+            env,
             audit,
             conversions,
-            plan,
-            actor=self._actor,
-            deterministic=deterministic,
-            learn=self._learn,
-            segment=segment,
-            runner=spread.run if spread else None,
-        )
-        steps = acted.batch.packed
+            deterministic,
+            plan.use_action_masks,
+            (opened or plan).shared_generator,
+            began_in_python=opened is not None and opened.are_in_graph is False,
+        ).make(self._actor)
+        runner = None
+        if chosen.stays_because is None:
+            runner = spread.run if spread else jobs.plain_runner(env)
+        elif spread:
+            raise ValueError(
+                'scoring="workers" needs the policy to act in the workers, but '
+                f'{chosen.stays_because}. Change that, or use scoring="parent".'
+            )
+        call = jobs.Call(env, chosen.make_executor, plan, runner, self._learn, audit.check)
+        # init_scope hides what TensorFlow does from the caller's tape.
+        with contextlib.nullcontext() if chosen.taping else tf.init_scope():
+            batch = opened.run(call, in_graph=chosen.actor == "xla") if opened else call.episodes()
+        steps = chosen.taping.take_rows(batch.packed) if chosen.taping else batch.packed
         steps = dataclasses.replace(steps, rewards=conversions.convert_rewards(steps.rewards))
-        changes: dict[str, Any] = {"spec": self.spec, "deterministic": deterministic}
-        batch = dataclasses.replace(acted.batch, packed=steps, **changes)
-        return _Ran(policy, acted._replace(batch=batch), spread)
+        batch = dataclasses.replace(
+            batch, packed=steps, spec=self.spec, deterministic=deterministic
+        )
+        return _Acted(batch, policy, chosen, spread)
 
     def _scored(
-        self, policy: Snapshot, acted: _actor_choice.Acted, spread: Spread | None
+        self, batch: EpisodeBatch, policy: Snapshot, chosen: choice.Chosen, spread: Spread | None
     ) -> PackedTrajectories:
-        batch, actor, engine, taped = acted
-        scores: Any = taped
-        narrowness = None
-        if spread is not None:
-            batch, scores, narrowness = spread.finish(policy, batch)
-        elif taped is None:
-            scores = scoring.score(policy, batch.packed, Spans.of(batch))
-            tolerance = _drift.tolerance_of(policy, self._drift_tolerance)
-            if found := drift.find(batch, scores, tolerance):
-                _drift.refuse(policy, found)
-            narrowness = drift.find_narrowness(scores)
-        if taped is None:
+        scores: Any
+        if chosen.taping:
+            scores, narrowness = chosen.taping.packed_scores(), None
+        else:
+            batch, scores, narrowness = (spread.finish if spread else self._score_here)(
+                policy, batch
+            )
             policy.view.note_check_for(batch)
         log_probs = (
             trajectories.warning_of_modes(scores[0])
             if batch.deterministic
             else trajectories.guarded(scores[0], narrowness)
         )
-        return PackedTrajectories(batch, log_probs, scores[1], actor, engine)
+        return PackedTrajectories(batch, log_probs, scores[1], chosen.actor, chosen.engine)
+
+    def _score_here(
+        self, policy: Snapshot, batch: EpisodeBatch
+    ) -> tuple[EpisodeBatch, scoring.Scores, drift.Narrowness | None]:
+        scores = scoring.score(policy, batch.packed, Spans.of(batch))
+        if found := drift.find(batch, scores, _drift.tolerance_of(policy, self._drift_tolerance)):
+            _drift.refuse(policy, found)
+        return batch, scores, drift.find_narrowness(scores)
 
 
 def _check_eager() -> None:

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._acting.jobs import Job
 from rollgrad._core import graphs, remote_records
 from rollgrad._core.errors import WorkerDiedError
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
-from rollgrad._rollout.dispatch import Job
 from rollgrad._scoring import drift, routes, shelf
 from rollgrad._scoring.rows import Rows, columns_of
 from rollgrad.batch_env import BatchEnv

@@ -3,34 +3,40 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import graphs, trees
-from rollgrad._core.recomputing import Recomputing
+from rollgrad._core import graphs
+from rollgrad._core.recomputing import Compiled, Recomputing
 from rollgrad._core.trees import Tree
 from rollgrad._scoring import routes
-from rollgrad._scoring.lanes import Spans
+from rollgrad._scoring.features import Features
+from rollgrad._scoring.lanes import Spans, scan
 from rollgrad._scoring.rows import Rows
-from rollgrad.policies.view import Snapshot
-from rollgrad.trajectory_collector import _scans
-from rollgrad.trajectory_collector._scans import StepFunction, from_inputs
+from rollgrad.policies.view import PolicyView, Snapshot
 
-# What the intermediate values of one chunk may take, and the rows past which caches lose.
+# (view, state, features, *columns) -> (a list of outputs with a row each, the next state)
+StepFunction = Callable[..., tuple[list[tf.Tensor], Any]]
+
+# What the intermediate values of one chunk may take.
 _CHUNK_BYTES = 2**25
-_MOST_ROWS = 8192
+# Eager code holds those on the tape whatever the chunks are, so only the caches limit it.
+_EAGER_ROWS = 2**40
 
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """Attributes:
-    name: It stands for `step` among the graphs that are kept.
-    step: Takes each row's state, features and columns.
-    optional: The outputs that a loss often ignores.
-    carries_state: Otherwise each row stands alone, and the state is `()` for any policy.
-    may_pad: A chunk may be filled up with rows, since no output depends on the others in it.
+    """A function of one step, to be run over whole records.
+
+    Attributes:
+        name: It stands for `step` among the graphs that are kept.
+        step: Takes each row's state, features and columns.
+        optional: The outputs that a loss often ignores.
+        carries_state: Otherwise each row stands alone, and the state is `()` for any policy.
+        may_pad: A chunk may be filled up with rows, since no output depends on the others in it.
     """
 
     name: str
@@ -44,34 +50,48 @@ class Pass:
     ) -> list[tf.Tensor]:
         """Returns each output for all the packed rows, under any tape that is open."""
         rows = Rows(policy.view.features_of(policy.spec), observations, columns)
-        if policy.trace is not None:
-            return self.route(policy, rows, routes.is_long(spans))(policy.values(), rows, spans)
-        if policy.view.capabilities.is_recurrent and self.carries_state:
-            return _scans.eagerly(self.step, policy, rows, spans)
-        step = functools.partial(from_inputs, self.step, rows.features)
-        return policy.eagerly(step)((), trees.map_leaves(tf.constant, rows[:]))[0]
+        if policy.trace is None:
+            return self._eager_route(policy, rows)((), rows, spans)
+        return self.route(policy, rows, routes.is_long(spans))(policy.values(), rows, spans)
 
     def route(self, policy: Snapshot, rows: Rows, is_long: bool) -> routes.Route:
         """Returns the way for a traced policy over any rows of this form."""
         (graph, lean), most = self._step_graphs(policy, rows), self._rows_that_fit(policy, rows)
-        is_recurrent = policy.view.capabilities.is_recurrent and self.carries_state
-        if is_recurrent and not (is_long and _scans.can_be_compiled(policy, most)):
-            window = self._derive(
-                policy,
-                rows,
-                "scan",
-                lambda: _scans.window_of(graph, lean, self.optional, policy, rows),
+
+        def by_row() -> Recomputing:
+            n_inputs = len(graph.specs) - len(graphs.present(rows.example))
+            return Recomputing(graph, n_inputs, self.optional, lambda: lean)
+
+        def window() -> Recomputing:
+            examples = _window_examples(policy, rows)
+            n_inputs, lean_window = (
+                len(graphs.present(examples[:3])),
+                lambda: _window(lean, examples),
             )
-            return routes.InWindows(_scans.first_state(policy), window, most)
-        n_inputs = len(graph.specs) - len(graphs.present(rows.example))
-        chunk = self._derive(
-            policy, rows, "chunk", lambda: Recomputing(graph, n_inputs, self.optional, lambda: lean)
+            return Recomputing(_window(graph, examples), n_inputs, self.optional, lean_window)
+
+        scans: dict[str, Any] = {}
+        if self._is_scanned(policy):
+            scans = {"first_state": policy.first_state}
+            if not (is_long and _can_compile_states(policy, most)):
+                return routes.Route(
+                    most, window=self._derive(policy, rows, "scan", window), **scans
+                )
+            scans["window"] = _compiled_states(policy, rows.without_columns())
+        return routes.Route(
+            most, self._derive(policy, rows, "chunk", by_row), self.may_pad, **scans
         )
-        by_row = routes.ByRow(chunk, min(_MOST_ROWS, most), self.may_pad)
-        if not is_recurrent:
-            return by_row
-        states = _scans.first_state(policy), _scans.compiled_states(policy, rows)
-        return routes.StatesFirst(routes.InWindows(*states, most), by_row)
+
+    def _eager_route(self, policy: Snapshot, rows: Rows) -> routes.Route:
+        step = policy.eagerly(functools.partial(_from_inputs, self.step, rows.features))
+        if not self._is_scanned(policy):
+            return routes.Route(_EAGER_ROWS, _untraced(step, (), rows.example))
+        first_state, state = policy.eagerly(PolicyView.first_state), policy.view.initial_state(1)
+        window = _untraced(functools.partial(scan, step), state, state, True, rows.example)
+        return routes.Route(_EAGER_ROWS, window=window, first_state=_untraced(first_state, True))
+
+    def _is_scanned(self, policy: Snapshot) -> bool:
+        return self.carries_state and policy.view.capabilities.is_recurrent
 
     def rows_that_fit(self, policy: Snapshot, observations: Tree, columns: Tree = ()) -> int:
         """Returns how many rows like these a traced policy may take at once."""
@@ -83,7 +103,7 @@ class Pass:
 
         def trace(constants: tuple[int, ...]) -> graphs.Graph:
             def step(*arguments: Any) -> tuple[list[tf.Tensor], Any]:
-                outputs, state = from_inputs(self.step, rows.features, *arguments)
+                outputs, state = _from_inputs(self.step, rows.features, *arguments)
                 return [
                     tf.stop_gradient(x) if i in constants else x for i, x in enumerate(outputs)
                 ], state
@@ -106,7 +126,71 @@ class Pass:
         return policy.derive((self.name, rows.key, kind), make)
 
 
-STATES = Pass("states", _scans.state_before)
+def _state_before(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+    return tf.nest.flatten(state), view.step(features, None, state)[1]
+
+
+# Its outputs are the leaves of the state before each step.
+STATES = Pass("states", _state_before)
+
+
+def _from_inputs(
+    step: StepFunction, features: Features, view: PolicyView, state: Any, row: Any
+) -> tuple[list[tf.Tensor], Any]:
+    inputs, columns = row
+    return step(view, state, features.in_graph(inputs), *columns)
+
+
+def _untraced(function: Callable[..., Any], *examples: Any) -> routes.Operation:
+    """Returns a function of nests like these as an operation that the tape sees into."""
+
+    def call(inputs: Sequence[Any], data: Callable[[], Any], n_passed: int = 0) -> list[tf.Tensor]:
+        arguments = graphs.like(examples, [*inputs, *map(tf.constant, data())])
+        return [*graphs.present(function(*arguments)), *inputs[:n_passed]]
+
+    return call
+
+
+def _can_compile_states(policy: Snapshot, most_rows: int) -> bool:
+    has_state = bool(tf.nest.flatten(policy.traced.probe_arguments[1]))
+    return most_rows >= routes.WINDOW and has_state and policy.traced.suits_xla
+
+
+def _compiled_states(policy: Snapshot, rows: Rows) -> Recomputing:
+    """Returns a window of `STATES` that XLA compiles."""
+    view, trace = policy.view, policy.traced
+    step = functools.partial(_from_inputs, _state_before, rows.features)
+
+    def make() -> Recomputing:
+        examples = _window_examples(policy, rows)
+
+        def window(flat: Sequence[Any]) -> list[tf.Tensor]:
+            values, *others = graphs.like(examples, flat)
+            return graphs.present(scan(functools.partial(trace.call, view, step, values), *others))
+
+        graph = trace.graph(view, step, graphs.any_rows((trace.probe_arguments[1], rows.example)))
+        return Compiled(_window(graph, examples), len(graphs.present(examples[:3])), window)
+
+    return policy.derive((rows.key, "compiled states"), make)
+
+
+def _window_examples(policy: Snapshot, rows: Rows) -> tuple[Any, ...]:
+    """Returns specs of the values, the first state, the present one, the starts, and the rows."""
+    values = [tf.TensorSpec(each.shape, each.dtype) for each in policy.traced.sources]
+    state = graphs.any_rows(policy.traced.probe_arguments[1])
+    data = tf.nest.map_structure(
+        lambda x: x if x is None else tf.TensorSpec((None, None, *x.shape[1:]), x.dtype),
+        (np.zeros(1, bool), rows.example),
+    )
+    return values, state, state, *data
+
+
+def _window(step: graphs.Graph, examples: tuple[Any, ...]) -> graphs.Graph:
+    """Returns the scan of a step's graph over any number of ticks."""
+    with tf.init_scope():
+        return graphs.Graph(
+            lambda values, *rest: scan(functools.partial(step, values), *rest), examples
+        )
 
 
 def _bytes_of_a_row(graph: graphs.Graph) -> int:

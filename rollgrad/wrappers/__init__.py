@@ -5,6 +5,7 @@ pass Gymnasium's own wrappers to `make_batch_env(..., wrappers=[...])`.
 """
 
 from rollgrad.batch_env.backends.protocol import Outcome
+from rollgrad.batch_env.watching import EndedEpisode
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._check_finite import CheckFinite
 from rollgrad.wrappers._episode_monitor import EpisodeMonitor
@@ -18,6 +19,7 @@ from rollgrad.wrappers._stage import Stage
 __all__ = [
     "BatchWrapper",
     "CheckFinite",
+    "EndedEpisode",
     "EpisodeMonitor",
     "FrameStack",
     "GraphStage",

@@ -1,6 +1,7 @@
 """The base of the wrappers that go around a whole batch."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -11,6 +12,7 @@ from rollgrad._core import state as states
 from rollgrad._core.recipes import Recipe
 from rollgrad.batch_env import BatchEnv, description
 from rollgrad.batch_env.backends.protocol import StageFactory
+from rollgrad.batch_env.watching import EndedEpisode
 from rollgrad.wrappers._graph_stage import GraphStage
 
 
@@ -19,7 +21,7 @@ class BatchWrapper(BatchEnv):
 
     The work is done by a `Stage`. In a collection, one runs beside each group of environments,
     perhaps in a worker, and reports back at the end. The wrapper stays in the calling process and
-    holds what lasts.
+    holds what lasts. A wrapper that only watches needs no stage: it defines `episodes_ended`.
 
     A public attribute that this wrapper lacks is read from the wrapper inside it that has it, or
     else from the batch. If two wrappers inside have it, that is an error.
@@ -30,14 +32,13 @@ class BatchWrapper(BatchEnv):
 
     Attributes:
         env: The batch that is wrapped.
-        keeps_observations: Declares that observations pass unchanged, which lets a saved policy
-            hold the statistics of a `Normalize` inside this wrapper.
         runs_in_workers: Whether the stage may be sent to workers. If not, collections run in the
             calling process, and send each step to the workers.
+        info_keywords: The entries of each episode's last `info` that `episodes_ended` gets.
     """
 
-    keeps_observations = False
     runs_in_workers = True
+    info_keywords: Sequence[str] = ()
     batch_recipe: Recipe  # How a run's folder makes it again.
     batch_arguments: dict[str, str]  # What a resumed run compares.
 
@@ -63,6 +64,33 @@ class BatchWrapper(BatchEnv):
     def batch_wrappers(self) -> tuple["BatchWrapper", ...]:
         return (self, *self.env.batch_wrappers)
 
+    @functools.cached_property
+    def keeps_observations(self) -> bool:
+        """Set it to declare that a stage passes observations unchanged.
+
+        A saved policy can then hold the statistics of a `Normalize` inside this wrapper.
+        """
+        return not self.has_stage
+
+    @property
+    def watches_episodes(self) -> bool:
+        """Whether it defines `episodes_ended`."""
+        return type(self).episodes_ended is not BatchWrapper.episodes_ended
+
+    @property
+    def has_stage(self) -> bool:
+        """False for a wrapper that only watches."""
+        return (
+            type(self).stage_factory is not BatchWrapper.stage_factory or not self.watches_episodes
+        )
+
+    def episodes_ended(self, episodes: Sequence[EndedEpisode]) -> None:
+        """Is told of episodes in the order that they ended: after a collection, or a step by hand.
+
+        It runs in the calling process, with any backend and actor. It does not hear of an
+        evaluation's episodes, nor of those that a `reset` gives up.
+        """
+
     def stage_factory(self) -> StageFactory:
         """Returns a function that makes a stage of its `inner`. Stepping by hand uses it too.
 
@@ -72,7 +100,9 @@ class BatchWrapper(BatchEnv):
         In segments a stage lives on from call to call, and takes over each attribute that the
         factory has come to set differently.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define stage_factory().")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define stage_factory() or episodes_ended()."
+        )
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
         """Takes in the report of this wrapper's stage in each group.

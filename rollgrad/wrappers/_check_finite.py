@@ -4,14 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from rollgrad._core import checks
-from rollgrad._core.errors import NonFiniteError
-from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv, finite_check
-from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
+from rollgrad.batch_env.backends.protocol import StageFactory
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
+from rollgrad.wrappers._graph_stage import GraphStage
 
 
 class CheckFinite(BatchWrapper):
@@ -33,21 +30,12 @@ class CheckFinite(BatchWrapper):
         self._mode = mode
 
     def stage_factory(self) -> StageFactory:
-        if self._mode == "raise":
-            return _Raising
-        return functools.partial(finite_check.FiniteCheck, mode="warn")
+        return functools.partial(finite_check.FiniteCheck, mode=self._mode, in_wrapper=True)
+
+    def graph_stage(self) -> GraphStage:
+        stage = GraphStage()
+        stage.on_nonfinite = self._mode
+        return stage
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
         finite_check.warn_of(reports)
-
-
-class _Raising(finite_check.FiniteCheck):
-    """Raises with this wrapper's cure in place of the batch's."""
-
-    def __init__(self, inner: Stepper) -> None:
-        super().__init__(inner, "warn")
-
-    def check(self, name: str, values: Tree, slots: np.ndarray) -> None:
-        super().check(name, values, slots)
-        if messages := self.report():
-            raise NonFiniteError(f'{messages[0]} Fix it, or use CheckFinite(env, "warn").')

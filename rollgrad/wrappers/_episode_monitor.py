@@ -1,6 +1,5 @@
 """A log of each episode's raw return, length and time."""
 
-import functools
 import pathlib
 import time
 from collections.abc import Sequence
@@ -8,18 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import checks, trees
+from rollgrad._core import checks
 from rollgrad._core.array_files import Arrays
 from rollgrad._core.files import PathLike
-from rollgrad._core.trees import Tree
 from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
+from rollgrad.batch_env.watching import EndedEpisode
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._monitor_file import MonitorFile
-from rollgrad.wrappers._stage import Stage
-
-# A slot of the whole batch, and its episode's row of the log.
-_Episode = tuple[int, dict[str, Any]]
 
 
 class EpisodeMonitor(BatchWrapper):
@@ -39,8 +33,6 @@ class EpisodeMonitor(BatchWrapper):
         episode_lengths: Likewise.
     """
 
-    keeps_observations = True
-
     def __init__(
         self,
         env: BatchEnv,
@@ -57,7 +49,7 @@ class EpisodeMonitor(BatchWrapper):
                 f"info_keywords must be a list of names other than r, l and t: {info_keywords!r}."
             )
         self.batch_arguments = {}  # It only watches, so a resumed run may log elsewhere.
-        self._keywords = tuple(info_keywords)
+        self.info_keywords = tuple(info_keywords)
         self.episode_returns: list[float] = []
         self.episode_lengths: list[int] = []
         self._files: list[MonitorFile] = []
@@ -71,20 +63,12 @@ class EpisodeMonitor(BatchWrapper):
                 for index in range(start_index, start_index + len(env))
             ]
 
-    def stage_factory(self) -> StageFactory:
-        return functools.partial(_Watching, keywords=self._keywords)
-
-    def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
-        if learn:
-            episodes = [episode for report in reports for episode in report]
-            self._log(sorted(episodes, key=lambda episode: episode[1]["t"]))
-
-    def _log(self, episodes: list[_Episode]) -> None:
+    def episodes_ended(self, episodes: Sequence[EndedEpisode]) -> None:
         by_slot: dict[int, list[dict[str, Any]]] = {}
-        for slot, row in episodes:
-            self.episode_returns.append(row["r"])
-            self.episode_lengths.append(row["l"])
-            by_slot.setdefault(slot, []).append(row)
+        for slot, raw_return, length, end, info in episodes:
+            self.episode_returns.append(raw_return)
+            self.episode_lengths.append(length)
+            by_slot.setdefault(slot, []).append({"r": raw_return, "l": length, "t": end} | info)
         if self._files:
             for slot, rows in by_slot.items():
                 self._files[slot].append(rows)
@@ -102,53 +86,3 @@ class EpisodeMonitor(BatchWrapper):
             raise ValueError(f"A monitor needs the sizes of its files, got {state}.")
         for file, size in zip(self._files, sizes.tolist(), strict=False):
             file.rewind(size)
-
-
-class _Watching(Stage):
-    """Keeps the episodes that end for `report`."""
-
-    def __init__(self, inner: Stepper, keywords: Sequence[str]) -> None:
-        super().__init__(inner)
-        self._keywords = keywords
-        n_slots = inner.layout.n_slots
-        self._returns, self._times = np.zeros((2, n_slots))
-        self._lengths = np.zeros(n_slots, np.int64)
-        self._infos: list[dict[str, Any]] = [{}] * n_slots
-        self._ended: list[_Episode] = []
-
-    def reset(
-        self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
-    ) -> tuple[Tree, Infos]:
-        if not self.layout.by_hand:
-            # A collection resets a slot only after its episode, which max_steps may have cut off.
-            self._ended += self._end(slots)
-        self._returns[slots] = self._lengths[slots] = 0
-        return self.inner.reset(slots, seeds, options)
-
-    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
-        outcome = self.inner.step(slots, actions)
-        self._returns[slots] += outcome.raw_rewards
-        self._lengths[slots] += 1
-        self._times[slots] = time.time()
-        if self._keywords:
-            for slot, info in zip(slots.tolist(), outcome.infos, strict=True):
-                self._infos[slot] = trees.snapshot({key: info.get(key) for key in self._keywords})
-        if self.layout.by_hand:
-            self._ended += self._end(slots[outcome.terminated | outcome.truncated])
-        return outcome
-
-    def report(self) -> list[_Episode]:
-        ended, self._ended = self._ended, []
-        if self.layout.carries_on or self.layout.by_hand:  # Those that have ended are known.
-            return ended
-        return ended + self._end(np.arange(self.layout.n_slots))
-
-    def _end(self, slots: np.ndarray) -> list[_Episode]:
-        columns = {"r": self._returns, "l": self._lengths, "t": self._times}
-        return [
-            (
-                self.layout.first_slot + slot,
-                {name: values[slot].item() for name, values in columns.items()} | self._infos[slot],
-            )
-            for slot in slots[self._lengths[slots] > 0].tolist()
-        ]

@@ -18,12 +18,15 @@ class GraphStage:
         first_state: What `observe` carries through an episode: a nest of one row of zeros.
         reports: Whether `report` needs what the stage has seen.
         is_frozen: Whether the wrapper would now ignore that report.
+        on_nonfinite: What a NaN or an infinity among the observations and rewards that it takes
+            leads to: `"ignore"`; `"raise"`; or `"warn"`, which makes the messages its report.
     """
 
     values: Tree = ()
     first_state: Tree = ()
     reports = False
     is_frozen = False
+    on_nonfinite = "ignore"
 
     def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
         """Returns the observations of a reset or a step as it gives them, and the next state."""

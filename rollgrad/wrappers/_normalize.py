@@ -95,7 +95,7 @@ class Normalize(BatchWrapper):
         self.raw_rewards = np.zeros(len(env))
 
     @property
-    def keeps_observations(self) -> bool:  # type: ignore[override]
+    def keeps_observations(self) -> bool:
         """Whether observations pass unchanged for now."""
         return not (self._has_moments or self.stretches_images)
 

@@ -11,10 +11,10 @@ from gymnasium import spaces
 from scipy import stats
 
 from rollgrad import batch_env, gradient_checks, native_envs, param_utils, policies, wrappers
+from rollgrad._acting import graph_executor
 from rollgrad._core import global_random
 from rollgrad.native_envs import _classic_control as classic_control
 from rollgrad.trajectory_collector import Collector
-from rollgrad.trajectory_collector import _buckets as buckets
 from tests.batch_env.backends.contract import assert_same_episodes, collect
 from tests.trajectory_collector import fragments
 from tests.trajectory_collector.gradient_parity_test import gradient_of
@@ -241,7 +241,7 @@ class NativeEnvsTest(parameterized.TestCase):
         for seed in range(30):
             collect(env, policy, 15 + seed % 2, max_steps=1 + seed, seed=seed)
         self.assertLen(traces, first)
-        sizes = {size: buckets.round_up(size) for size in range(1, 2**14)}
+        sizes = {size: graph_executor.round_up(size) for size in range(1, 2**14)}
         self.assertLessEqual(len(set(sizes.values())), 4 * 14)
         self.assertTrue(all(size <= bucket <= 1.25 * size for size, bucket in sizes.items()))
 

@@ -30,6 +30,7 @@ from rollgrad.trajectory_collector import Collector, score_trajectories
 from tests import own_policies, tiny
 from tests.native_envs.native_envs_test import NativeTable, RandomWalk, make
 from tests.own_policies import tfd
+from tests.wrappers import helpers
 
 SEED = tf.constant([3, 4])
 OF_STEPS = ("observations", "actions", "rewards", "raw_rewards", "log_probs", "unsquashed_actions")
@@ -272,6 +273,42 @@ class EpisodesTest(CompiledCase):
         env.freeze()
         self.assertEqual(trace().output_shapes, (3, 3))
 
+    @pytest.mark.slow
+    @pytest.mark.any_version
+    def test_under_xla_a_wrappers_statistics_are_read_at_each_call(self):
+        env = wrappers.Normalize(make("Pendulum-v1", 1), observations=False)
+        policy = tiny.Own(lambda w, x: tfd.Normal(w + 0 * x[:, :1], 1.0))
+        collector = Collector(env, policy, max_steps=3, learn=False)
+
+        @tf.function(jit_compile=True, autograph=False)
+        def totals():
+            batch = collector.episodes(seed=tf.constant([0, 0])).batch
+            return tf.reduce_sum(batch.rewards), tf.reduce_sum(batch.raw_rewards)
+
+        before, raw = totals()
+        self.assertAlmostEqual(float(before), float(raw), 4)
+        env.reset(seed=0)
+        for _ in range(20):
+            env.step(np.zeros((1, 1), np.float32))
+        scale = float(env.reward_statistics.variance) ** -0.5
+        self.assertLess(scale, 0.5)
+        self.assertAlmostEqual(float(totals()[0]), scale * float(raw), 4)
+
+    @pytest.mark.slow
+    def test_a_monitor_hears_of_them_and_a_check_warns(self):
+        monitor = wrappers.EpisodeMonitor(make(Drift, 4, on_nonfinite="ignore"))
+        monitor.set_attr("pay", pay := tf.Variable(1.0))
+        env = wrappers.CheckFinite(monitor, "warn")
+        policy = policies.make_policy(env)
+        run = tf.function(lambda seed: arrays_of(collect(env, policy, 9, seed=seed)))
+        found = run(SEED)
+        self.assertEqual(monitor.episode_lengths, found["lengths"].numpy().tolist())
+        returns = np.sum(found["raw_rewards"], axis=0)
+        np.testing.assert_allclose(monitor.episode_returns, returns, atol=1e-5)
+        pay.assign(np.nan)
+        with self.assertWarnsRegex(RuntimeWarning, "Environment 0 .* reward .* step 1"):
+            run(SEED)
+
     def test_eagerly_a_seed_tensor_counts_as_its_numbers(self):
         env = batch_env.make_batch_env("CartPole-v1", 2)
         policy = policies.make_policy(env)
@@ -308,7 +345,7 @@ class MistakesTest(CompiledCase):
         env = make(Drift)
         self.assert_refused("two integers", env, lambda c, seed: c.episodes(seed=seed[0]))
         self.assert_refused("whole, padded episodes", env, lambda c, _: c.segments(2))
-        self.assert_refused("CheckFinite has not", wrappers.CheckFinite(env), episodes)
+        self.assert_refused("Scaled has no graph_stage", helpers.Scaled(env, 2), episodes)
         self.assert_refused("no keep_infos", env, episodes, keep_infos=True)
         self.assert_refused("actor must be", env, episodes, actor="numpy")
         self.assert_refused("Lower max_steps", env, episodes, max_steps=10**9)

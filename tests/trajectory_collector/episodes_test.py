@@ -220,7 +220,7 @@ class EpisodesTest(parameterized.TestCase):
         ({"n_trajectories": -1}, "n_trajectories"),
         ({"seed": 0.5}, "seed"),
         ({"actor": "fast"}, "actor"),
-        ({"actor": "xla"}, "backend='tensorflow'"),
+        ({"actor": "xla"}, 'backend="tensorflow"'),
         ({"env_spec": env_spec.EnvSpec(envs.AnySpaces())}, "env_spec has"),
         ({"policy": policies.CategoricalPolicy(3)}, "3 choices, where 2"),
         ({"policy": policies.NormalPolicyFixedStd(1, 1.0)}, "where a choice is needed"),

@@ -12,8 +12,8 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, evaluation, policies, testing, trajectory_collector, wrappers
+from rollgrad._acting import replay
 from rollgrad._core import global_random
-from rollgrad._rollout import segments
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.trajectory_collector import fragments
@@ -285,7 +285,7 @@ class DisturbanceTest(parameterized.TestCase):
 
     @parameterized.parameters("unseeded", "too old")
     def test_episodes_that_cannot_be_replayed_start_afresh(self, cause):
-        self.enter_context(mock.patch.object(segments, "MOST_STEPS_REPLAYED", 3))
+        self.enter_context(mock.patch.object(replay, "MOST_STEPS", 3))
         kinds = [envs.GlobalNoise if cause == "unseeded" else functools.partial(envs.Counter, 9)]
         kinds.append(functools.partial(envs.Counter, 3))
         policy = policies.make_policy(envs.Counter())
@@ -296,7 +296,7 @@ class DisturbanceTest(parameterized.TestCase):
             self.assertEqual(after.segments(1).batch.first_steps.tolist(), [0, 1])
 
     def test_what_is_kept_for_a_replay_stays_bounded(self):
-        self.enter_context(mock.patch.object(segments, "MOST_STEPS_REPLAYED", 50))
+        self.enter_context(mock.patch.object(replay, "MOST_STEPS", 50))
         env = batch_env.BatchEnv([envs.Counter(-1), envs.Counter(7)])
         collector, kept = Collector(env, policies.make_policy(env)), []
         for _ in range(10):
@@ -304,17 +304,17 @@ class DisturbanceTest(parameterized.TestCase):
             kept.append(collector.get_state()["actions/0"].shape[1])
         self.assertEqual(kept, [10, 20, 30, 40, 50, 60 % 7, 70 % 7, 80 % 7, 90 % 7, 100 % 7])
 
-    @parameterized.parameters("seed", "returns", "counts/4")
-    def test_damaged_state_is_refused(self, name):
-        collector = Collector(wandering(2), shared("dense"))
+    def test_a_state_that_lacks_any_array_is_refused_and_the_stream_goes_on(self):
+        collector = Collector(wandering(2, (9,)), shared("recurrent"), actor="taped")
         collector.segments(2)
         state = collector.get_state()
-        for damaged in (
-            {**state, name: state[name][:1]},
-            {k: state[k] for k in state.keys() - {name}},
-        ):
-            with self.assertRaisesRegex(ValueError, "damaged"):
-                collector.set_state(damaged)
+        self.assertContainsSubset(["observations/0", "raw_observations/0", "memory/0"], state)
+        for name in state:
+            rest = {key: state[key] for key in state.keys() - {name}}
+            for damaged in (rest, {**rest, name: state[name][:1]}):
+                with self.subTest(name), self.assertRaisesRegex(ValueError, "damaged"):
+                    collector.set_state(damaged)
+        self.assertEqual(collector.segments(1).batch.first_steps.tolist(), [2, 2])
 
 
 class WrappersTest(parameterized.TestCase):

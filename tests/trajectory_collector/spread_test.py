@@ -15,7 +15,7 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, param_utils, policies, training, wrappers
-from rollgrad._core import global_random, records
+from rollgrad._core import global_random
 from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel, ProcessTransport
 from rollgrad.batch_env.backends.workers.transport import WorkerLost
 from rollgrad.trajectory_collector import Collector, DriftError, _spread, score_trajectories
@@ -131,9 +131,7 @@ class SpreadTest(parameterized.TestCase):
         self.assertBetween((sum(sizes) - sampled) / batch.n_steps, 20, 32)
         expected = collector.act(8, seed=0)
         for found in (batch, pickle.loads(pickle.dumps(batch)), batch[:]):
-            fields = [
-                (x.packed.columns(), x.final_observations) for x in (found, expected)
-            ]
+            fields = [(x.packed.columns(), x.final_observations) for x in (found, expected)]
             fragments.assert_close(*fields, atol=0)
         np.testing.assert_allclose(
             score_trajectories(self.policy, batch).log_probs, expected.log_probs, atol=1e-5

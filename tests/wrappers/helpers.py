@@ -6,9 +6,13 @@ import gymnasium as gym
 import numpy as np
 
 from rollgrad import wrappers
+from rollgrad._acting import jobs, samplers, stages
+from rollgrad._acting.actor import Actor
+from rollgrad._acting.plan import Plan
+from rollgrad._acting.python_executor import PythonExecutor
 from rollgrad._core import conversions, spaces
-from rollgrad._rollout import actors, dense, dispatch, families, heads
-from rollgrad._rollout.schedule import Plan
+from rollgrad._rollout import dense, families, heads
+from rollgrad.batch_env import watching
 from tests import envs
 
 
@@ -16,16 +20,16 @@ def collect(env, n_episodes, *, max_steps=100, seed=0, learn=True):
     """Runs a uniformly random policy over Discrete actions, in the workers if there are any."""
     n_choices = int(env.action_space.n)
     kernel = np.zeros((spaces.flat_size(env.observation_space), n_choices), np.float32)
-    actor = actors.HeadActor(
+    head = heads.Head(heads.Part(families.Categorical(1, (n_choices,)), 1, (), np.int64))
+    actor = Actor(
         conversions.Featurizer(env.observation_space),
         dense.DenseEngine((dense.DenseLayer(kernel, None, "linear"),), [slice(None)]),
-        heads.Head(heads.Part(families.Categorical(1, (n_choices,)), 1, (), np.int64)),
+        samplers.HeadSampler(head, deterministic=False),
         conversions.ActionConverter(env.action_space),
-        deterministic=False,
     )
-    plan = Plan(n_episodes, len(env), max_steps, seed)
-    runner = dispatch.plain_runner(env)
-    return dispatch.roll_out(env, actor, plan, runner=runner, learn=learn, check=lambda _: None)
+    plan = Plan(n_episodes, len(env), max_steps, seed, watched_keywords=watching.keywords_of(env))
+    make_executor = functools.partial(PythonExecutor, stages.Layers.of(env, True), actor)
+    return jobs.Call(env, make_executor, plan, jobs.plain_runner(env), learn).episodes()
 
 
 class Halving(wrappers.Stage):

@@ -26,7 +26,6 @@ class Layout:
         world_size: Each run of this many slots holds the agents of one world.
         reset_size: Each run of this many slots can only be reset together.
         takes_seeds: Whether a reset can be given a seed.
-        carries_on: Whether episodes outlast a call, as they do in segments.
         by_hand: Whether the caller steps it, and not a collection.
         members_declare_spaces: Whether `apply` reaches environments whose spaces are the slots'.
         has_raw_rewards: False if a `NormalizeReward` scales them where they cannot be reached.
@@ -39,7 +38,6 @@ class Layout:
     world_size: int = 1
     reset_size: int = 1
     takes_seeds: bool = True
-    carries_on: bool = False
     by_hand: bool = False
     members_declare_spaces: bool = True
     has_raw_rewards: bool = True

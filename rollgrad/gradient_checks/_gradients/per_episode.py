@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import trajectory_collector
-from rollgrad._core import records, trees
-from rollgrad._core.records import EpisodeBatch, Steps
+from rollgrad._core import trees
+from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.lanes import Spans
 from rollgrad.gradient_checks._gradients import flatten, sampling
 from rollgrad.policies import PolicyLike, variables

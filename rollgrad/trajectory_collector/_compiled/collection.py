@@ -1,5 +1,6 @@
 """A collection inside `tf.function`: what it needs, and how its parts go together."""
 
+import time
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,16 +8,20 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import trees
+from rollgrad._acting import stages, steps
+from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
+from rollgrad._acting.graph_reports import GraphReports
+from rollgrad._acting.world import LaneStates, World, obstacle
+from rollgrad._core import graphs, trees
 from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv
-from rollgrad.policies.view import Snapshot
-from rollgrad.trajectory_collector import _drift, _native_world, trajectories
+from rollgrad.batch_env import BatchEnv, watching
+from rollgrad.native_envs import calls as native
+from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad.trajectory_collector import _drift, trajectories
 from rollgrad.trajectory_collector._compiled import context
 from rollgrad.trajectory_collector._compiled.gradient import Scored, Scorer
 from rollgrad.trajectory_collector._compiled.record import TensorBatch, masked
-from rollgrad.trajectory_collector._compiled.rollout import Episodes, Rollout
-from rollgrad.trajectory_collector._native_world import World
+from rollgrad.trajectory_collector._compiled.seeds import noise_of
 from rollgrad.trajectory_collector.trajectories import Trajectories
 
 # The arrays are made whole at the start, however soon the episodes end.
@@ -33,30 +38,39 @@ def collect(
     actor: str,
     deterministic: bool,
     learn: bool,
+    use_action_masks: bool,
     keeps_infos: bool,
     drift_tolerance: float | None,
 ) -> Trajectories:
-    _check(env, policy, keeps_infos, n_episodes * max_steps)
+    _check(env, policy, use_action_masks, keeps_infos, n_episodes * max_steps)
     uses_xla, world = _uses_xla(policy, actor), World.of(env)
-    group: Any = env.batch_core.backend
-    group.alarm.raise_if_set()
-    group.users_graphs.add(tf.compat.v1.get_default_graph())
+    backend: Any = env.batch_core.backend
+    backend.alarm.raise_if_set()
+    backend.users_graphs.add(tf.compat.v1.get_default_graph())
+    listener = _who_needs_python(env, world, learn)
+    if listener and context.is_under_xla():
+        raise ValueError(
+            f"{listener} under jit_compile=True, which cannot call Python. Leave jit_compile out, "
+            'which is nearly as fast; or freeze the wrapper, let it "raise", or use '
+            "Collector(..., learn=False)."
+        )
     limit = world.env.max_episode_steps
-    rollout = Rollout(world, policy, n_episodes, min(max_steps, limit or max_steps), deterministic)
-    weights, values = policy.values(), _values_of_wrappers(env, world, learn)
+    loop = GraphLoop(world, policy, steps.drawing(policy, deterministic), ("entropies", "memory"))
+    weights, values = policy.values(), _values_of_wrappers(env, world)
 
-    def run() -> tuple[Episodes, dict[str, tf.Tensor]]:
-        episodes = rollout(weights, values, seed)
-        return episodes, _rules(env, episodes)
+    def run() -> tuple[Outputs, dict[str, tf.Tensor]]:
+        shape = min(max_steps, limit or max_steps), n_episodes
+        outputs = loop(_inputs(loop, weights, values, seed, shape))
+        return outputs, _rules(world, outputs)
 
-    episodes, rules = context.constants_of(run, jit_compile=uses_xla)
+    outputs, rules = context.constants_of(run, jit_compile=uses_xla)
     # Every array is masked by the lengths, so none of them is used before the checks.
     lengths, finals = context.checked(
-        [episodes.lengths, episodes.final_observations], rules, group.alarm
+        [outputs.taken, outputs.lanes.observations], rules, backend.alarm
     )
-    logs, episodes = episodes.logs, episodes._replace(lengths=lengths, final_observations=finals)
-    if not context.is_under_xla() and any(stage.reports for stage in world.stages):
-        _hand_in(env, world, episodes, learn)
+    if listener:
+        _hand_in(env, world, outputs._replace(taken=lengths), learn)
+    logs = {name: log for name, log in outputs.logs.items() if name != "seen"}
     logs = trees.map_leaves(lambda log: _lengthened(log, max_steps), logs)
     live = tf.range(max_steps)[:, None] < lengths
     kept = ("rewards", "raw_rewards", "log_probs", "observations", "actions", "unsquashed_actions")
@@ -64,12 +78,12 @@ def collect(
         **{name: None if logs[name] is None else masked(live, logs[name]) for name in kept},
         masks=tf.cast(live, tf.float32),
         lengths=lengths,
-        terminated=episodes.terminated,
-        truncated=~episodes.terminated | tf.equal(lengths, min(limit or 0, max_steps + 1)),
-        final_observations=episodes.final_observations,
+        terminated=outputs.terminated,
+        truncated=~outputs.terminated | tf.equal(lengths, min(limit or 0, max_steps + 1)),
+        final_observations=finals,
         spec=policy.spec,
         deterministic=deterministic,
-        alarm=group.alarm,
+        alarm=backend.alarm,
     )
     scorer = Scorer(policy, batch, _drift.tolerance_of(policy, drift_tolerance), uses_xla)
     known = Scored(logs["log_probs"], logs["entropies"], logs["memory"])
@@ -86,15 +100,17 @@ def score(policy: Snapshot, batch: TensorBatch) -> Trajectories:
     return trajectories.assemble(batch, *scorer.on_tape(policy.values(), None))
 
 
-def _check(env: BatchEnv, policy: Snapshot, keeps_infos: bool, n_places: int) -> None:
+def _check(
+    env: BatchEnv, policy: Snapshot, use_action_masks: bool, keeps_infos: bool, n_places: int
+) -> None:
     conversions = policy.spec.numpy_conversions()
-    needed = _native_world.obstacle(env, conversions, keeps_infos)
+    cause = obstacle(env, conversions, use_action_masks)
     if conversions.convert_rewards is not np.asarray:
-        needed = needed or "an EnvSpec that leaves rewards alone; use wrappers.ScaleReward"
-    if env.batch_core.on_nonfinite == "warn":
-        needed = needed or 'on_nonfinite="raise" or "ignore"'
-    if needed:
-        raise ValueError(f"Collecting inside tf.function needs {needed}.")
+        cause = cause or "the EnvSpec converts rewards in Python; use wrappers.ScaleReward"
+    if keeps_infos:
+        cause = cause or "a graph can hold no keep_infos or info_keywords"
+    if cause:
+        raise ValueError(f"This cannot be collected inside tf.function, since {cause}.")
     if n_places > _MOST_PLACES:
         raise ValueError(
             f"Inside tf.function the arrays are [max_steps, episodes], which makes {n_places:,} "
@@ -118,45 +134,76 @@ def _uses_xla(policy: Snapshot, actor: str) -> bool:
     return context.is_under_xla() or actor == "xla" or (actor == "auto" and policy.traced.suits_xla)
 
 
-def _values_of_wrappers(env: BatchEnv, world: World, learn: bool) -> Tree:
-    """They are read at each call, unless XLA keeps the function from calling Python."""
-    arrays = list(map(np.asarray, trees.leaves(world.values)))
-    if context.is_under_xla() or not arrays:
-        for wrapper, stage in zip(env.batch_wrappers[::-1], world.stages, strict=True):
-            if context.is_under_xla() and learn and stage.reports and not stage.is_frozen:
-                raise ValueError(
-                    f"{type(wrapper).__name__} cannot learn under jit_compile=True, which cannot "
-                    "call Python. Leave jit_compile out, which is nearly as fast; or freeze the "
-                    "wrapper, or use Collector(..., learn=False)."
-                )
-        return trees.with_leaves(world.values, map(tf.constant, arrays))
-    read = tf.numpy_function(
-        lambda: trees.leaves(World.of(env).values), [], [each.dtype for each in arrays]
-    )
-    shaped = map(tf.ensure_shape, tf.nest.flatten(read), (each.shape for each in arrays))
-    return trees.with_leaves(world.values, shaped)
+def _inputs(
+    loop: GraphLoop, weights: Sequence[Any], values: Tree, seed: tf.Tensor, shape: tuple[int, int]
+) -> Inputs:
+    """Returns what starts an episode in each lane. The shape is `[ticks, lanes]`."""
+    (n_ticks, n_lanes), policy = shape, loop.policy
+    of_reset, of_actions, of_env = noise_of(seed, loop.world.env, n_ticks, n_lanes)
+    state = policy.traced.call(policy.view, PolicyView.first_state, weights, tf.zeros(n_lanes))
+    memory = tuple(tf.ensure_shape(x, (n_lanes, *x.shape[1:])) for x in tf.nest.flatten(state))
+    first = trees.map_leaves(tf.convert_to_tensor, loop.world.first_lanes(memory, n_lanes))
+    lanes = LaneStates(*first)._replace(states=native.reset_from_noise(loop.world.env, of_reset))
+    return Inputs(weights, values, lanes, lanes, None, n_ticks, of_actions, of_env)
 
 
-def _hand_in(env: BatchEnv, world: World, episodes: Episodes, learn: bool) -> None:
-    logs = episodes.logs
-    parts = episodes.seen, logs["seen"], logs["totals"]
+def _values_of_wrappers(env: BatchEnv, world: World) -> Tree:
+    """Returns them as they are when the function runs, and not as they are while it is traced."""
+    specs = [tf.TensorSpec(np.shape(x), np.asarray(x).dtype) for x in trees.leaves(world.values)]
+    if not specs:
+        return world.values
+
+    def read() -> list[np.ndarray]:
+        return list(map(np.asarray, trees.leaves(World.of(env).values)))
+
+    if context.is_under_xla():  # No wrapper learns there, so once for each call is enough.
+        return trees.with_leaves(world.values, graphs.read_at_each_call(read, specs))
+    found = tf.nest.flatten(tf.numpy_function(read, [], [each.dtype for each in specs]))
+    return trees.with_leaves(world.values, map(tf.ensure_shape, found, (x.shape for x in specs)))
+
+
+def _who_needs_python(env: BatchEnv, world: World, learn: bool) -> str | None:
+    """Says who must be told of the episodes, and for what."""
+    names = ["The batch", *(type(each).__name__ for each in watching.with_stages(env))]
+    for name, stage in zip(names, world.onlookers, strict=True):
+        if stage.on_nonfinite == "warn":
+            return f"{name} cannot warn of a NaN"
+        if learn and stage.reports and not (stage.is_frozen and context.is_under_xla()):
+            return f"{name} cannot learn"
+    watchers = [type(each).__name__ for each in env.batch_wrappers if each.watches_episodes]
+    return f"{watchers[0]} cannot hear of episodes" if learn and watchers else None
+
+
+def _hand_in(env: BatchEnv, world: World, outputs: Outputs, learn: bool) -> None:
+    parts = outputs.taken, outputs.seen, outputs.logs["seen"], outputs.logs["raw_rewards"]
     form = trees.map_leaves(lambda _: 0, parts)
 
-    def absorb(lengths: np.ndarray, *leaves: np.ndarray) -> list[Any]:
-        at_resets, *of_steps = trees.with_leaves(form, leaves)
-        seen, totals = trees.map_leaves(
-            lambda log: log[np.arange(len(log))[:, None] < lengths], tuple(of_steps)
-        )
-        world.hand_in(env, trees.concatenate([at_resets, seen]), totals, learn=learn)
+    def tell(*leaves: np.ndarray) -> list[Any]:
+        lengths, at_resets, at_steps, rewards = trees.with_leaves(form, leaves)
+        reports, ended = GraphReports(world, len(env)), []
+        reports.add(at_resets, lengths > 0, at_steps, lengths, 0 * lengths)
+        if (keys := watching.keywords_of(env)) is not None:
+            ended = [
+                watching.EndedEpisode(
+                    lane % len(env),
+                    float(rewards[:length, lane].sum(dtype=np.float64)),
+                    length,
+                    time.time(),
+                    dict.fromkeys(keys),
+                )
+                for lane, length in enumerate(lengths.tolist())
+            ]
+        stages.hand_in(env, [reports.result()], ended, learn=learn)
         return []
 
     # The lengths come out of the checks, so that no wrapper learns a NaN.
-    tf.numpy_function(absorb, [episodes.lengths, *trees.leaves(parts)], [])
+    tf.numpy_function(tell, trees.leaves(parts), [])
 
 
-def _rules(env: BatchEnv, episodes: Episodes) -> dict[str, tf.Tensor]:
-    logs, space = episodes.logs, env.action_space
-    live = tf.range(logs["rewards"].shape[0])[:, None] < episodes.lengths
+def _rules(world: World, outputs: Outputs) -> dict[str, tf.Tensor]:
+    """Returns, for each error's text, whether the episodes are free of that error."""
+    logs, space = outputs.logs, world.env.action_space
+    live = tf.range(logs["rewards"].shape[0])[:, None] < outputs.taken
 
     def are_finite(values: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.reduce_all(
@@ -172,11 +219,14 @@ def _rules(env: BatchEnv, episodes: Episodes) -> dict[str, tf.Tensor]:
             [masked(is_fair, logs["log_probs"])]
         )
     }
-    if env.batch_core.on_nonfinite == "raise":
-        given = [masked(live, logs[name]) for name in ("observations", "raw_rewards")]
-        rules["An environment gave a non-finite observation or reward. Fix it."] = are_finite(
-            [*given, episodes.final_observations]
-        )
+    checked = []
+    for stage, at_resets, at_steps in zip(world.onlookers, outputs.seen, logs["seen"], strict=True):
+        if stage.on_nonfinite == "raise":
+            checked += trees.leaves(at_resets)
+            checked += [masked(live, log) for log in trees.leaves(at_steps[:2])]
+    if checked:
+        text = "An environment gave a non-finite observation or reward. Fix it."
+        rules[text] = are_finite(checked)
     if isinstance(space, gym_spaces.Discrete):
         actions = masked(live, logs["actions"])
         rules[f"The policy gave an action that does not fit the action space {space}."] = (

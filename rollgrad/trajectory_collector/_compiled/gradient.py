@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from rollgrad._core import graphs
+from rollgrad._acting import layer_norms
+from rollgrad._core import graphs, loops
 from rollgrad._scoring import drift
 from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import _layer_norms, scoring
+from rollgrad.trajectory_collector import scoring
 from rollgrad.trajectory_collector._compiled import context
 from rollgrad.trajectory_collector._compiled.record import TensorBatch, masked, merged
 
@@ -35,11 +36,13 @@ class Scored(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Scorer:
-    """Attributes:
-    policy: It must have a trace.
-    batch: What it scores.
-    tolerance: Of the drift from the scores that were handed out.
-    jit_compile: Whether to use XLA.
+    """Runs `scoring.score_step` over a record of tensors, as one operation on the tape.
+
+    Attributes:
+        policy: It must have a trace.
+        batch: What it scores.
+        tolerance: Of the drift from the scores that were handed out.
+        jit_compile: Whether to use XLA.
     """
 
     policy: Snapshot
@@ -90,22 +93,15 @@ class Scorer:
 
         def chunk(index: Any, state: list[Any]) -> tuple[list[Any], list[Any]]:
             scores, after = self._score(weights, state, *self._times(index, width))
-            return [*scores[:2], *state], after
-
-        def body(index: Any, state: list[Any], logs: list[Any]) -> tuple[Any, ...]:
-            row, after = chunk(index, state)
-            return index + 1, after, [log.write(index, x) for log, x in zip(logs, row, strict=True)]
+            return after, [*scores[:2], *state]
 
         if n_chunks == 1:
-            stacked = chunk(0, first)[0]
+            stacked = chunk(0, first)[1]
         else:
-            examples = *[tf.zeros(width * size)] * 2, *first
-            logs = [tf.TensorArray(x.dtype, n_chunks, element_shape=x.shape) for x in examples]
-            end = self._n_live_chunks(width)
-            logs = tf.while_loop(
-                lambda index, *_: index < end, body, (0, first, logs), maximum_iterations=n_chunks
-            )[2]
-            stacked = [log.stack() for log in logs]
+            example, end = [*[tf.zeros(width * size)] * 2, *first], self._n_live_chunks(width)
+            _, stacked = loops.logged(
+                chunk, first, lambda index, _: index < end, example, n_chunks, differentiable=True
+            )
         shapes = [(), (), *(leaf.shape[1:] for leaf in first)]
         log_probs, entropies, *memory = (
             tf.reshape(each, (n_chunks * width, size, *shape))[:n_ticks]
@@ -130,7 +126,7 @@ class Scorer:
             times, live = self._times(index, width)
             own = list(map(tf.identity, weights))
             state = [merged(tf.gather(leaf, times)) for leaf in scored.memory]
-            with _layer_norms.in_form(_layer_norms.for_xla, self.policy.view.policy):
+            with layer_norms.in_form(layer_norms.for_xla, self.policy.view.policy):
                 scores, after = self._score(own, state, times, live)
             of_scores = [merged(masked(live, tf.gather(each, times))) for each in upstream]
             found = _gradients(
@@ -157,8 +153,8 @@ class Scorer:
             ),
         )
         totals = added(totals, _gradients(first, own, of_state))
-        biases = tf.square(drift.TWO_ROUNDINGS * largest) * narrowness
-        is_biased = biases > drift.MOST_BIAS * tf.cast(self.batch.n_steps, tf.float32)
+        n_steps = tf.cast(tf.maximum(self.batch.n_steps, 1), tf.float32)
+        is_biased = drift.bias_of_rounding(largest, narrowness / n_steps) > drift.MOST_BIAS
         return [each if index in reached else None for index, each in enumerate(totals)], {
             "The policy scores its actions otherwise than it did when it took them, so the "
             f"gradient would be biased. {_CURE}": agrees,
@@ -170,8 +166,8 @@ class Scorer:
         """Gathers what `drift` looks at: agreement, the largest means, and the sum of 1/std**2."""
         agrees, largest, narrowness = signs
         means, stds = tf.abs(scores.means), scores.stds
-        allowed = self.tolerance * (1 + tf.abs(expected))
-        allowed += tf.reduce_sum(drift.ROUNDING_OF_MEAN * (1 + means + stds) / stds, axis=1)
+        allowed = drift.allowance(expected, self.tolerance)
+        allowed += tf.reduce_sum(drift.allowance_of_normals(means, stds), axis=1)
         agrees &= tf.reduce_all((tf.abs(scores.log_probs - expected) <= allowed) | ~live)
         if means.shape[1]:
             largest = tf.maximum(largest, tf.reduce_max(means, axis=0))

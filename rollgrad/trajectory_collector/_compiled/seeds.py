@@ -1,4 +1,4 @@
-"""Seeds that are tensors."""
+"""Seeds that are tensors, and the noise that a collection inside a graph draws from one."""
 
 from typing import Any
 
@@ -29,6 +29,16 @@ def for_graph(seed: Any) -> tf.Tensor:
             f"A seed tensor must hold two integers, as TensorFlow's stateless seeds do; got {seed}."
         )
     return tf.reshape([tf.cast(each, tf.int64) for each in parts], [2])
+
+
+def noise_of(seed: tf.Tensor, env: Any, n_ticks: int, n_lanes: int) -> tuple[tf.Tensor, ...]:
+    """Returns the noise of a `NativeEnv`'s resets, each tick's seed of actions, and its steps'."""
+    of_reset, of_steps, of_actions = tf.unstack(tf.cast(tf.random.split(seed, 3), tf.int32))
+    return (
+        tf.random.stateless_uniform((n_lanes, env.reset_noise_size), of_reset),
+        of_actions + tf.range(n_ticks)[:, None],
+        tf.random.stateless_uniform((n_ticks, n_lanes, env.noise_size), of_steps),
+    )
 
 
 def for_python(seed: Any) -> tuple[int, ...]:

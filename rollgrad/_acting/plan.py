@@ -1,7 +1,8 @@
-"""Which episode runs next, and with which seed."""
+"""What a collection asks for, and which episode a free slot takes next."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import numpy as np
 
@@ -17,18 +18,20 @@ _MOST_STARTS_AHEAD, _MOST_TURNS_AHEAD = 1024, 16
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """What a collection asks of all the groups together.
+    """What a collection asks of all the batch's slots together.
 
     Attributes:
         n_episodes: Episodes `0 .. n_episodes - 1` are run, each to its end. Taking the first to
-            finish instead would favour short ones.
+            finish instead would favour short ones. For a segment it is `n_slots`.
         n_slots: In the whole batch.
         max_steps: Where an episode is truncated.
         seed: With an episode's number, it decides the episode's reset seed and action noise.
+        n_ticks: For a segment, the steps of each slot. It is `None` for whole episodes.
         keep_infos: Whether the record gets each step's `info`.
         use_action_masks: Whether the environments' masks limit the choices.
         keep_observations: Whether the record gets each step's observation.
         info_keywords: The entries of each episode's last `info` that the record gets.
+        watched_keywords: Those that wrappers are told of; `None` if no wrapper watches.
         first_episode: How many of the seed's episodes earlier collections have used.
     """
 
@@ -36,11 +39,18 @@ class Plan:
     n_slots: int
     max_steps: int
     seed: Seed
+    n_ticks: int | None = None
     keep_infos: bool = False
     use_action_masks: bool = True
     keep_observations: bool = True
     info_keywords: tuple[str, ...] = ()
+    watched_keywords: tuple[str, ...] | None = None
     first_episode: int = 0
+
+    @property
+    def last_info_keys(self) -> tuple[str, ...]:
+        """All the entries that are read from an episode's last `info`."""
+        return self.info_keywords + (self.watched_keywords or ())
 
     def starts_of(self, episodes: np.ndarray) -> Iterator[Start]:
         return seeding.start_episodes(self.seed, (episodes + self.first_episode).tolist())
@@ -55,22 +65,53 @@ class Plan:
         return -(-self.n_episodes // layout.world_size) * layout.world_size
 
     def episodes_of(self, layout: Layout) -> np.ndarray:
-        """Returns a group's share: the episodes that would fall on its slots if dealt in turn."""
+        """Returns a shard's episodes: those that would fall on its slots if dealt in turn."""
         episodes = np.arange(self.n_started(layout))
         slots = episodes % self.n_slots - layout.first_slot
         return episodes[(slots >= 0) & (slots < layout.n_slots)]
 
 
-class Upcoming:
-    """A stream's next starts. Making any has a high fixed cost, so it makes later ones too."""
+class Starts(Protocol):
+    """Says which episode a free slot takes next.
+
+    Attributes:
+        are_used_up: No slot will get another.
+    """
+
+    are_used_up: bool
+
+    def take(self, latest: np.ndarray) -> tuple[np.ndarray, Iterable[Start]]:
+        """Takes the free slots' latest episodes, and returns new ones for as many as it has."""
+
+
+class InOrder:
+    """For whole episodes: whichever slot is free takes the shard's next one."""
+
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        self._left = plan.episodes_of(layout)
+        self._starts = plan.starts_of(self._left)
+        self.are_used_up = not len(self._left)
+
+    def take(self, latest: np.ndarray) -> tuple[np.ndarray, Iterable[Start]]:
+        episodes, self._left = self._left[: len(latest)], self._left[len(latest) :]
+        self.are_used_up = not len(self._left)
+        return episodes, [next(self._starts) for _ in range(len(episodes))]
+
+
+class InTurn:
+    """For segments: slot `s` runs the episodes `s`, `s + n_slots`, `s + 2 * n_slots`, and so on."""
+
+    are_used_up = False
 
     def __init__(self, plan: Plan, layout: Layout) -> None:
         self._plan, self._made = plan, dict[int, Start]()
+        # Making any start has a high fixed cost, so a slot's next few are made together.
         depth = min(max(_MOST_STARTS_AHEAD // layout.n_slots, 1), _MOST_TURNS_AHEAD)
         self._turns = plan.n_slots * np.arange(depth)
 
-    def take(self, episodes: np.ndarray) -> Iterator[Start]:
+    def take(self, latest: np.ndarray) -> tuple[np.ndarray, Iterable[Start]]:
+        episodes = latest + self._plan.n_slots
         if missing := [each for each in episodes.tolist() if each not in self._made]:
             ahead = np.add.outer(missing, self._turns).ravel()
             self._made.update(zip(ahead.tolist(), self._plan.starts_of(ahead), strict=True))
-        return map(self._made.pop, episodes.tolist())
+        return episodes, map(self._made.pop, episodes.tolist())

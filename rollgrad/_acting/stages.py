@@ -1,4 +1,4 @@
-"""A batch's checks and wrappers, put around one group of its environments."""
+"""A batch's checks and wrappers, put around one shard of its environments."""
 
 import dataclasses
 import functools
@@ -9,9 +9,11 @@ from typing import Any
 
 import cloudpickle
 
+from rollgrad._acting import mask_sources
+from rollgrad._core import trees
 from rollgrad._core.spaces import Space
-from rollgrad._rollout import mask_sources
-from rollgrad.batch_env import BatchEnv, action_spaces, finite_check
+from rollgrad._core.trees import Tree
+from rollgrad.batch_env import BatchEnv, action_spaces, finite_check, watching
 from rollgrad.batch_env.backends import protocol
 from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
 
@@ -28,20 +30,26 @@ class Layers:
     def of(env: BatchEnv, use_action_masks: bool) -> "Layers":
         core = env.batch_core
         check = functools.partial(finite_check.FiniteCheck, mode=core.on_nonfinite)
-        own = [(each.stage_factory(), each.observation_space) for each in env.batch_wrappers[::-1]]
+        own = [(each.stage_factory(), each.observation_space) for each in watching.with_stages(env)]
         mask_source = mask_sources.source_of(core) if use_action_masks else None
         return Layers([(check, core.layout.observation_space), *own], mask_source, env.action_space)
 
 
 class Stages:
-    """Attributes:
-    stages: Innermost first.
+    """The stages around one shard.
+
+    Args:
+        shard: The environments.
+        layers: Makes the stages.
+        last: They will outlast one call, and so must be able to `renew`.
+
+    Attributes:
+        stages: Innermost first.
     """
 
-    def __init__(self, group: Any, layers: Layers, *, last: bool = False) -> None:
-        """Stages that are to `last` can be renewed."""
-        source, group = layers.mask_source, action_spaces.Watch(group, layers.action_space)
-        inner: Stepper = group if source is None else mask_sources.IntoInfos(group, source)
+    def __init__(self, shard: Any, layers: Layers, *, last: bool = False) -> None:
+        source, shard = layers.mask_source, action_spaces.Watch(shard, layers.action_space)
+        inner: Stepper = shard if source is None else mask_sources.IntoInfos(shard, source)
         self.stages: list[Any] = []
         self._as_made: list[dict[str, bytes | None]] = []
         for make_stage, space in layers.factories:
@@ -67,13 +75,39 @@ class Stages:
     def report(self) -> list[Any]:
         return [stage.report() for stage in self.stages]
 
+    def get_state(self) -> Tree:
+        return tuple(stage.get_state() for stage in self._with_state())
 
-def hand_in(env: BatchEnv, reports: Sequence[Sequence[Any]], *, learn: bool) -> None:
-    """Takes what `Stages.report` gave in each group."""
+    def set_state(self, leaves: Sequence[Any]) -> None:
+        """Takes the leaves of what `get_state` gave."""
+        form = self.get_state()
+        if len(leaves) != (n_needed := len(trees.leaves(form))):
+            raise ValueError(
+                f"The state of the open episodes has {len(leaves)} arrays of the wrappers' stages, "
+                f"which need {n_needed}. It is damaged, or is of a batch with other wrappers."
+            )
+        states = trees.copy(trees.with_leaves(form, leaves))
+        for stage, state in zip(self._with_state(), states, strict=True):
+            stage.set_state(state)
+
+    def _with_state(self) -> list[Any]:
+        return [stage for stage in self.stages if hasattr(stage, "get_state")]
+
+
+def hand_in(
+    env: BatchEnv,
+    reports: Sequence[Sequence[Any]],
+    ended: Sequence[watching.EndedEpisode],
+    *,
+    learn: bool,
+) -> None:
+    """Tells the wrappers what their stages reported in each shard, and which episodes ended."""
     complaints, *by_wrapper = zip(*reports, strict=True)
     finite_check.warn_of(complaints)
-    for wrapper, its_reports in zip(env.batch_wrappers[::-1], by_wrapper, strict=True):
+    for wrapper, its_reports in zip(watching.with_stages(env), by_wrapper, strict=True):
         wrapper.absorb(its_reports, learn=learn)
+    if learn:
+        watching.tell(env.batch_wrappers, ended)
 
 
 def _digests(stage: Any, inner: Stepper) -> dict[str, bytes | None]:

@@ -43,12 +43,11 @@ class Model:
 
 @dataclasses.dataclass
 class OnnxEngine:
-    """An `actors.Engine`. `values` are those of the policy's variables."""
+    """An `actor.Engine`. `values` are those of the policy's variables."""
 
     model: Model
     values: Sequence[np.ndarray]
     first_state: Sequence[np.ndarray]
-    gives_modes: bool
 
     def __getstate__(self) -> dict[str, Any]:
         """A session cannot be pickled, and the parent starts one to check the workers' rows."""

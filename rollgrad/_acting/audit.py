@@ -12,12 +12,9 @@ from rollgrad.policies.view import Snapshot
 
 Result = TypeVar("Result")
 
-# Steps that are scored also pass the drift check, on all rows. An evaluation has this one alone.
-_N_ROWS_IF_SCORED, _N_ROWS = 128, 1024
 
-
-class _Outdated(Exception):
-    """The episodes came of a fast form that has since been replaced."""
+class Redo(Exception):
+    """Ends a try at a collection, since a fast form was wrong or failed, and has been replaced."""
 
 
 class Audit:
@@ -52,7 +49,7 @@ class Audit:
         """How many of its rows the actor is to keep for `check`."""
         if self.policy.view.capabilities.is_pure or self.policy.trace is None:
             return 0
-        return _N_ROWS_IF_SCORED if self.is_scored else _N_ROWS
+        return visits.FEW if self.is_scored else visits.MANY
 
     def run(self, collect: Callable[[], Result]) -> Result:
         """Returns what `collect` gives, which must call `check` before anything takes effect."""
@@ -67,7 +64,7 @@ class Audit:
             try:
                 with self._dynamics.traced() if self._dynamics else contextlib.nullcontext():
                     return collect()
-            except _Outdated:
+            except Redo:
                 pass
             except Exception:
                 if not self._mend_stale_traces():
@@ -83,7 +80,7 @@ class Audit:
                 self.check_engine is None or self.check_engine(rows)
             )
         if not is_sound:
-            raise _Outdated
+            raise Redo
 
     @property
     def _may_be_stale(self) -> bool:

@@ -1,0 +1,320 @@
+"""The executor of the `xla` actor: feeds the compiled loop with first states and noise.
+
+Each episode's numbers are drawn in NumPy, exactly as the Python executor draws them. At fixed
+weights it makes no difference when an episode runs, so lanes need not keep time with each other.
+"""
+
+import collections
+import dataclasses
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rollgrad._acting import noise, traced_engines
+from rollgrad._acting.audit import Redo
+from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
+from rollgrad._acting.graph_reports import GraphReports, rows_of
+from rollgrad._acting.plan import Plan, Start
+from rollgrad._acting.steps import Step
+from rollgrad._acting.unroll import Earlier, Slots, Stretch
+from rollgrad._acting.world import LaneStates, World
+from rollgrad._core import conversions, graphs, packing, records, seeding, spaces, trees, visits
+from rollgrad._core.errors import one_line
+from rollgrad._core.trees import Tree
+from rollgrad._core.visits import Rows
+from rollgrad.batch_env import BatchEnv
+from rollgrad.native_envs import calls as native
+from rollgrad.native_envs.group import NativeGroup
+from rollgrad.policies import distributions
+from rollgrad.policies.view import PolicyView, Snapshot
+
+# The most steps of one compiled call. It returns early when every lane has ended.
+_MOST_TICKS = 256
+
+
+@dataclasses.dataclass
+class Compilations:
+    """The compiled loops of one policy's step on one batch.
+
+    Attributes:
+        by_form: By the shapes that they take.
+        fault: Why XLA is of no use for them, once that has shown.
+    """
+
+    by_form: dict[Any, graphs.Graph] = dataclasses.field(default_factory=dict)
+    fault: str | None = None
+
+    @staticmethod
+    def of(env: BatchEnv, step: Step) -> "Compilations":
+        """They go with the batch, and when the environment or the policy's trace changes."""
+        backend: Any = env.batch_core.backend
+        by_step = backend.dynamics.graphs.setdefault("loops", weakref.WeakKeyDictionary())
+        by_batch = by_step.setdefault(step, weakref.WeakKeyDictionary())
+        return by_batch.setdefault(env, Compilations())
+
+
+@dataclasses.dataclass
+class CompiledActor:
+    """What the graph executor acts with. Calling it makes an executor.
+
+    Attributes:
+        env: The batch.
+        policy: It must have a trace.
+        step: Of the policy.
+        generator: Gives the seeds of a step that draws for itself.
+        n_visits: How many rows to keep for the audit.
+        samples: Some rows of each run's logs.
+    """
+
+    env: BatchEnv
+    policy: Snapshot
+    step: Step
+    generator: np.random.Generator | None
+    n_visits: int
+    samples: list[Tree] = dataclasses.field(default_factory=list)
+
+    def __call__(self, shard: Any, plan: Plan, earlier: Earlier | None) -> "GraphExecutor":
+        return GraphExecutor(self, shard, plan, earlier)
+
+    def sample(self) -> dict[str, Any]:
+        """Returns the logs of the rows that were kept, with their features."""
+        rows = visits.spread_over(trees.concatenate(self.samples), self.n_visits)
+        features = self.policy.view.features(self.policy.spec, rows["observations"])
+        return rows | {"features": features.numpy()}
+
+    def holds(self, _: Rows) -> bool:
+        """Says whether XLA gave what the trace gives on those rows. If not, it is left."""
+        rows, policy, step = self.sample(), self.policy, self.step
+        inputs = rows["features"], list(rows["memory"])
+        if step.head is not None:
+            parameters, after = step.graph(policy)(policy.values(), *inputs)
+            found = rows["parameters"]
+            expected: Any = [
+                np.broadcast_to(x, y.shape) for x, y in zip(parameters, found, strict=True)
+            ]
+        else:
+            drawn = rows["actions"], rows["unsquashed_actions"]
+            again = policy.function(("again", step), self._again, *inputs, *drawn)
+            (expected, after), found = again(*inputs, *drawn), (drawn[0], rows["log_probs"])
+        if traced_engines.agree(policy, (expected, after), (found, rows["next_memory"])):
+            return True
+        Compilations.of(self.env, step).fault = traced_engines.DIFFERS
+        return False
+
+    def _again(self, view: PolicyView, features: Any, memory: Any, *drawn: Any) -> tuple[Any, Any]:
+        """XLA draws other samples than TensorFlow, so those are scored and not drawn again."""
+        (dist, after), (actions, unsquashed) = self.step.dist_of(view, features, memory), drawn
+        log_probs = distributions.log_prob(dist, actions, unsquashed=unsquashed)
+        chosen = distributions.choose(dist, True)[0] if self.step.deterministic else actions
+        return (chosen, log_probs), after
+
+
+class _Sources(NamedTuple):
+    """The random numbers that an episode has yet to use."""
+
+    of_actions: noise.EpisodeNoise | None
+    of_env: np.random.Generator
+
+
+class GraphExecutor:
+    """An `unroll.Executor` with a lane for each slot of a segment, or for each whole episode."""
+
+    def __init__(
+        self, actor: CompiledActor, shard: NativeGroup, plan: Plan, earlier: Earlier | None
+    ) -> None:
+        self._actor, self._shard, self._plan, self._env = actor, shard, plan, shard.env
+        self._head = None if actor.step.deterministic else actor.step.head
+        # XLA compiles once for each shape, so sizes are rounded up.
+        n_lanes = plan.n_slots if plan.n_ticks else round_up(plan.n_episodes)
+        self._n_ticks = min(1 << ((plan.n_ticks or _MOST_TICKS) - 1).bit_length(), _MOST_TICKS)
+        self._limit = min(plan.max_steps, self._env.max_episode_steps or plan.max_steps)
+        self.layout = dataclasses.replace(actor.env.batch_layout, n_slots=n_lanes)
+        self.slots, self.lost = Slots.of(self.layout, plan, earlier), dict[str, int]()
+        self._world = world = World.of(actor.env)
+        memory = (np.repeat(x, n_lanes, 0) for x in traced_engines.first_state(actor.policy))
+        first = world.first_lanes(tuple(memory), n_lanes)
+        self._fixed = actor.policy.values(), world.values, first
+        self._lanes = first._replace(
+            states=np.repeat(shard.dynamics.any_states[:1], n_lanes, axis=0),
+            observations=spaces.zeros(self.layout.observation_space, n_lanes),
+        )
+        self._is_new = np.zeros(n_lanes, bool)
+        self._sources: list[Any] = [None] * n_lanes
+        self._reports = GraphReports(world, plan.n_slots)
+        self._keys: list[np.ndarray] = []
+        self._log: dict[str, list[Tree]] = collections.defaultdict(list, observations=[])
+        if earlier is not None:
+            self._carry_on(earlier)
+
+    @property
+    def observations(self) -> Tree:
+        return self._lanes.observations
+
+    def start(self, slots: np.ndarray, starts: Iterable[Start]) -> None:
+        states = np.array(self._lanes.states)
+        states[slots], self._is_new[slots] = self._draw(slots, starts), True
+        self._lanes = self._lanes._replace(states=states)
+
+    def advance(self, live: np.ndarray, ticks_left: Any, keys: np.ndarray) -> Stretch:
+        ages, budgets = self.slots.ages, np.zeros(len(self._is_new), np.int32)
+        # An episode from a stored state may be past the limit already. It takes one last step.
+        most = np.minimum(np.maximum(self._limit - ages, 1), np.minimum(ticks_left, self._n_ticks))
+        budgets[live] = most[live]
+        outputs = self._run(budgets)
+        taken, terminated = outputs.taken.astype(np.int64), outputs.terminated
+        self._log_steps(outputs, np.repeat(keys, taken[live]))
+        ages = ages + taken
+        truncated = (taken > 0) & (ages >= self._limit)
+        truncated &= ~terminated | (ages == self._env.max_episode_steps)
+        ended = (terminated | truncated).nonzero()[0]
+        return Stretch(taken, ended, terminated[ended], truncated[ended], [{}] * len(ended))
+
+    def finish(self) -> tuple[np.ndarray, dict[str, list[Tree]]]:
+        keys = np.concatenate(self._keys)
+        if self._plan.keep_infos:  # A `NativeEnv` gives none.
+            self._log["infos"].append(np.fromiter(({} for _ in keys), object, len(keys)))
+        return keys, self._log
+
+    def memory(self) -> Sequence[np.ndarray]:
+        return self._lanes.memory
+
+    def reports(self) -> list[Any]:
+        return self._reports.result()
+
+    def visited(self) -> Rows:
+        rows = self._actor.sample() if self._actor.n_visits else None
+        return (rows["features"], *rows["memory"]) if rows else ()
+
+    def pause(self) -> Earlier:
+        if self._is_new.any():  # A standing holds their first observations.
+            outputs = self._run(np.zeros(len(self._is_new), np.int32))
+            self._report(outputs)
+        slots, lanes = self.slots, self._lanes
+        standing = {
+            "counts": (slots.episodes, slots.ages),
+            "returns": (slots.returns,),
+            "memory": lanes.memory,
+            "lanes": tuple(trees.leaves(tuple(lanes._replace(memory=())))),
+        }
+        return Earlier(standing, (self._head, self._sources))
+
+    def _carry_on(self, earlier: Earlier) -> None:
+        memory, form = earlier.standing.get("memory", ()), self._lanes._replace(memory=())
+        records.check_memory(memory, self._lanes.memory)
+        leaves, needed = earlier.standing["lanes"], trees.leaves(tuple(form))
+        if [leaf.shape for leaf in leaves] != [leaf.shape for leaf in needed]:
+            raise ValueError(
+                "The state of the open episodes is damaged, or is of a batch with another task or "
+                "other wrappers. Make a new Collector."
+            )
+        rest = trees.with_leaves(tuple(form), leaves)
+        self._lanes = LaneStates(*rest)._replace(memory=memory)
+        if earlier.alive and earlier.alive[0] == self._head:
+            self._sources = earlier.alive[1]
+            return
+        self._draw(np.arange(len(self._sources)), self._plan.starts_of(self.slots.episodes))
+        for done in range(0, self.slots.ages.max(), self._n_ticks):  # Uses up what they have used.
+            self._noise(np.clip(self.slots.ages - done, 0, self._n_ticks))
+
+    def _draw(self, lanes: np.ndarray, starts: Iterable[Start]) -> np.ndarray:
+        """Gives the lanes these episodes' sources, and returns their first states."""
+        seeds, of_actions = zip(*starts, strict=True)
+        of_env, head = seeding.reset_generators(seeds), self._head
+        for lane, ours, theirs in zip(lanes.tolist(), of_actions, of_env, strict=True):
+            own = None if head is None else noise.EpisodeNoise(head, ours)
+            self._sources[lane] = _Sources(own, theirs)
+        return native.first_states(self._env, of_env)
+
+    def _noise(self, budgets: np.ndarray) -> list[np.ndarray]:
+        """Returns that of the actions and that of the environment, `[lanes, ticks, size]`."""
+        head = self._actor.step.head
+        sizes = head.noise_size if head else 0, self._env.noise_size
+        of_actions, of_env = (np.zeros((len(budgets), self._n_ticks, n), np.float32) for n in sizes)
+        for lane, n_steps in enumerate(budgets.tolist()):
+            if n_steps and self._head:
+                of_actions[lane, :n_steps] = self._sources[lane].of_actions.take(n_steps)
+            if n_steps and sizes[1]:
+                of_env[lane, :n_steps] = self._sources[lane].of_env.random((n_steps, sizes[1]))
+        return [of_actions, of_env]
+
+    def _run(self, budgets: np.ndarray) -> Outputs:
+        actor, noises = self._actor, self._noise(budgets)
+        if actor.generator is not None:
+            noises[0] = actor.generator.integers(2**31 - 1, size=(self._n_ticks, 2), dtype=np.int32)
+        inputs = Inputs(*self._fixed, self._lanes, self._is_new, budgets, *noises)
+        extra_logs: tuple[str, ...] = ("memory", "next_memory") if actor.n_visits else ()
+        extra_logs += () if self._shard.dynamics.visits is None else ("env_inputs",)
+        compilations = Compilations.of(actor.env, actor.step)
+        modes = tuple((each.on_nonfinite, each.reports) for each in self._world.onlookers)
+        key = len(budgets), self._n_ticks, graphs.form_of(inputs.values), modes, extra_logs
+        if key not in compilations.by_form:
+            loop = GraphLoop(self._world, actor.policy, actor.step, extra_logs)
+            compilations.by_form[key] = graphs.Graph(
+                lambda inputs: loop(_time_major(inputs)), (inputs,), jit_compile=True
+            )
+        graph = compilations.by_form[key]
+        try:
+            flat = graph.flat(graphs.present(inputs))
+        except tf.errors.OpError as error:  # What XLA has compiled never raises.
+            compilations.fault = one_line(error.message)
+            raise Redo from None
+        outputs = graph.nest(list(map(np.asarray, flat)))
+        self._lanes = outputs.lanes
+        return outputs
+
+    def _report(self, outputs: Outputs) -> None:
+        seen = outputs.seen, self._is_new, outputs.logs["seen"]
+        self._reports.add(*seen, outputs.taken, self.slots.ages)
+        self._is_new = np.zeros_like(self._is_new)
+
+    def _log_steps(self, outputs: Outputs, keys: np.ndarray) -> None:
+        actor, logs = self._actor, dict(outputs.logs)
+        times, lanes = packing.step_indices(outputs.taken)
+        places = times * len(outputs.taken) + lanes
+        del logs["seen"]
+        if (of_env := self._shard.dynamics.visits) is not None:
+            of_env.note(*rows_of(logs.pop("env_inputs"), visits.spread_over(places, visits.MANY)))
+        if actor.n_visits:
+            actor.samples.append(rows_of(logs, visits.spread_over(places, actor.n_visits)))
+            del logs["memory"], logs["next_memory"]
+        columns = rows_of(logs, places)
+        subject = "log-probability"
+        if (head := actor.step.head) is not None:
+            (part,), parameters, draws = head.parts, columns.pop("parameters"), columns.pop("draws")
+            with np.errstate(invalid="ignore"):
+                actions = part.as_action(part.values(np, parameters, draws)[-1])
+            columns |= head.finish(parameters, [draws], actions)
+            subject = part.family.subject
+        # The policy's NaN goes on into the environment, and the other way round. The first counts.
+        broken = (~np.isfinite(columns["log_probs"])).nonzero()[0][:1]
+        observation = columns["observations"][broken]
+        if not len(broken) or not np.isfinite(observation).all():
+            self._report(outputs)
+        if len(broken):
+            conversions.check_not_to_blame("An observation", observation)
+            conversions.raise_not_finite(subject)
+        if head is None or not head.stays_in(self._env.action_space):
+            conversions.check_raw_actions(self._env.action_space, columns["actions"])
+        columns["raw_rewards"] = columns["raw_rewards"].astype(np.float64)
+        if not self._plan.keep_observations:
+            del columns["observations"]
+        self._keys.append(keys)
+        for name, column in columns.items():
+            self._log[name].append(column)
+
+
+def round_up(size: int) -> int:
+    """Returns the least `m * 2**k >= size` with `m` in 4..7: at most 25% more, and few of them."""
+    unit = 1 << max(0, size.bit_length() - 3)
+    return -(-size // unit) * unit
+
+
+def _time_major(inputs: Inputs) -> Inputs:
+    """NumPy fills a lane at a time, and XLA turns that round faster than NumPy could."""
+    of_actions, of_env = (
+        tf.transpose(each, (1, 0, 2)) if each.shape.rank == 3 else each for each in inputs[-2:]
+    )
+    return inputs._replace(action_noise=of_actions, env_noise=of_env)
