@@ -5,6 +5,7 @@ import enum
 import os
 import signal
 import types
+import warnings
 
 import gymnasium as gym
 import hypothesis
@@ -14,7 +15,7 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as array_strategies
 
-from rollgrad import batch_env, wrappers
+from rollgrad import batch_env, policies, trajectory_collector, wrappers
 from rollgrad._core import state
 from rollgrad.batch_env import batch_state
 from tests import envs
@@ -160,6 +161,21 @@ class WrappersTest(parameterized.TestCase):
         # The observations were 0, 1 and 0, 1, 2.
         means = [each.mean for each in new.get_attr("obs_rms")]
         np.testing.assert_allclose(means, [[0.5], [1]], atol=1e-3)
+
+    @pytest.mark.slow
+    def test_open_episodes_go_on_as_if_undisturbed_under_gymnasiums_normalisers(self):
+        layers = [gym.wrappers.NormalizeObservation, gym.wrappers.NormalizeReward, Counting]
+        old, new = (make("CartPole-v1", 2, wrappers=layers) for _ in range(2))
+        policy = policies.make_policy(old)
+        first, second = (trajectory_collector.Collector(x, policy, seed=0) for x in (old, new))
+        first.segments(5)
+        second.set_state(first.get_state())
+        resumed(old, new)
+        with warnings.catch_warnings(action="error"):
+            expected, found = (each.segments(5).batch.packed for each in (first, second))
+        np.testing.assert_array_equal(found.observations, expected.observations)
+        np.testing.assert_array_equal(found.rewards, expected.rewards)
+        self.assertEqual(new.get_attr("n_steps"), [10, 10])
 
     def test_a_batch_wrapper_without_get_state_keeps_its_numbers(self):
         old, new = (wrappers.BatchWrapper(make(envs.Counter)) for _ in range(2))
