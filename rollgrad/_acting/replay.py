@@ -74,6 +74,7 @@ class Diary:
             "actions": trees.map_leaves(by_slot, form, trees.concatenate(actions)),
             "raw_observations": trees.copy(self._raw.observations),
             "stages": trees.copy(self.stages.get_state()),
+            "totals": trees.copy(self.stages.totals),
         }
 
     def go_on(self, layers: Layers, slots: Slots) -> dict[str, int]:
@@ -95,6 +96,9 @@ class Diary:
             agrees = (now == before) | ((now != now) & (before != before))
             is_sound &= agrees.reshape(len(agrees), -1).all(axis=1)
         self.stages.set_state(standing.get("stages", ()))
+        # The replay's rewards may differ, as under a wrapper whose statistics have moved on.
+        for now, before in zip(self.stages.totals, standing.get("totals", ()), strict=False):
+            now[:] = before
         cause = (
             "they did not repeat when their seeds and actions were replayed, or are older than "
             f"the {MOST_STEPS:,} steps kept"

@@ -62,6 +62,11 @@ class Stages:
     def top(self) -> Stepper:
         return self.stages[-1]
 
+    @property
+    def totals(self) -> tuple[Any, ...]:
+        """Each slot's running sum of rewards, for each stage that keeps one."""
+        return tuple(stage.totals for stage in self.stages if hasattr(stage, "keeps_totals"))
+
     def renew(self, layers: Layers) -> None:
         """Gives each stage the attributes that its factory now sets differently."""
         for depth, (make_stage, _) in list(enumerate(layers.factories))[1:]:

@@ -15,27 +15,29 @@ from rollgrad.wrappers._stage import Stage
 class ArrayStage(Stage):
     """Keeps each slot's state and total, and puts resets and steps through `formulas`."""
 
+    keeps_totals = True
+
     def __init__(self, inner: Stepper, formulas: GraphStage) -> None:
         super().__init__(inner)
         self._formulas = formulas
         self._state = trees.zeros_like_rows(formulas.first_state, inner.layout.n_slots)
         self._has_state = bool(trees.leaves(self._state))
-        self._totals = np.zeros(inner.layout.n_slots)
+        self.totals = np.zeros(inner.layout.n_slots)
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
     ) -> tuple[Tree, Infos]:
         observations, infos = self.inner.reset(slots, seeds, options)
-        for leaf in (self._totals, *trees.leaves(self._state)):
+        for leaf in (self.totals, *trees.leaves(self._state)):
             leaf[slots] = 0
         self._see(slots, observations, None, np.zeros(0))
         return self._observe(slots, observations), infos
 
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
         outcome = self.inner.step(slots, actions)
-        formulas, before = self._formulas, self._totals[slots]
+        formulas, before = self._formulas, self.totals[slots]
         rewards, totals = formulas.reward(formulas.values, before, outcome.rewards)
-        self._totals[slots] = totals
+        self.totals[slots] = totals
         self._see(slots, outcome.observations, outcome.rewards, totals)
         if self._formulas is not formulas:
             rewards, _ = self._formulas.reward(self._formulas.values, before, outcome.rewards)
