@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 _GRADIENT = "_gradient_op_type"
@@ -26,9 +26,11 @@ def of_definition(definition: Any, outputs: Sequence[str]) -> bytes:
     def of_nodes(inputs: Sequence[str], nodes: Sequence[Any], outputs: Sequence[str]) -> bytes:
         numbers = {name: i for i, name in enumerate([*inputs, *(node.name for node in nodes)])}
 
-        def numbered(tensors: Iterable[str]) -> bytes:
-            parts = (name.lstrip("^").partition(":") for name in tensors)
-            return str([(numbers[name], place) for name, _, place in parts]).encode()
+        def numbered(tensors: Sequence[str]) -> bytes:
+            parts = (name.partition(":") for name in tensors if name[0] != "^")
+            # What a node only waits for comes from a set, in any order.
+            awaited = sorted(numbers[name[1:]] for name in tensors if name[0] == "^")
+            return str([*((numbers[name], place) for name, _, place in parts), awaited]).encode()
 
         digest = hashlib.sha256(numbered(outputs))
         for node in nodes:

@@ -129,7 +129,9 @@ class Graph:
 
         XLA never frees what it has compiled, so equal graphs should be compiled only once.
         """
-        forms = [(x.dtype, *x.shape) for x in (*self.concrete.variables, *self._captured)]
+        by_handle = {id(each.handle): each for each in self.concrete.variables}
+        captured = (by_handle.get(id(each), each) for each in self._captured)
+        forms = [(each.dtype, *each.shape) for each in captured]
         self._called = compiled.setdefault((self.forward_digest, *forms), self.concrete)
 
     def _differentiate(self, inputs: list[tf.Tensor], upstream: list[tf.Tensor]) -> list[Any]:

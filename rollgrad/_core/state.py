@@ -5,6 +5,7 @@ default one: its `variables`, and the variables, optimisers, numbers and arrays 
 attributes.
 """
 
+import functools
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -247,7 +248,8 @@ def _attribute_changes(thing: Any, state: State) -> Iterator[tuple[Any, str, Any
                 raise ValueError(f"it has the unknown {path}.")
             # An attribute may be missing, None or a list until its first use.
             present: Any = vars(owner).get(name, getattr(type(owner), name, None))
-            if not (isinstance(present, list | tuple | None) or _kind_of(present)):
+            is_unset = isinstance(present, list | tuple | functools.cached_property | None)
+            if not (is_unset or _kind_of(present)):
                 raise ValueError(f"its {path} is numbers, and not a {type(present).__name__}.")
             if holder and name != "count" and np.size(present) not in (1, array.size):
                 raise ValueError(f"its {path} has {array.size} values, not {np.size(present)}.")
