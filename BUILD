@@ -37,6 +37,12 @@ py_library(
 )
 
 py_library(
+    name = "tensorflow",
+    srcs = glob(["rollgrad/_tensorflow/**/*.py"]),
+    deps = [":core"],
+)
+
+py_library(
     name = "trajectory_batch_stats",
     srcs = ["rollgrad/trajectory_batch_stats.py"],
     deps = [":core"],
@@ -168,6 +174,7 @@ py_library(
     deps = [
         ":objectives",
         ":param_utils",
+        ":tensorflow",
         ":trajectory_collector",
     ],
 )

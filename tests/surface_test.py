@@ -15,6 +15,8 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # The changelog has an upgrade step for each.
 MEANT = {f"wrappers.Normalize: {name} has another default" for name in ("discount", "clip_rewards")}
+# An algorithm's fields have moved to its learner. The flags, which are held below, still give them.
+TABLES_OF_OPTIONS = ("training.Options", "training.Settings")
 
 
 def breaks_of(released, present):
@@ -47,7 +49,10 @@ def words_shown():
 
 
 def is_shown(path, words):
-    return set(re.findall(r"\.([A-Za-z]\w*)", path)) <= words
+    return (
+        not path.startswith(TABLES_OF_OPTIONS)
+        and set(re.findall(r"\.([A-Za-z]\w*)", path)) <= words
+    )
 
 
 class SurfaceTest(parameterized.TestCase):

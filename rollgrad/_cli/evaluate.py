@@ -25,7 +25,6 @@ def define_flags(flag_values: flags.FlagValues) -> None:
         "Entries of each episode's last info; by default the run's.",
         flag_values,
     )
-    run_flags.define_masks(flag_values)
     flags.DEFINE_boolean("json", False, "Print JSON, with every episode.", flag_values)
 
 
@@ -42,7 +41,6 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
             saved.policy,
             saved.env,
             info_keywords=flag_values.info_keywords or saved.settings.info_keywords,
-            use_action_masks=run_flags.uses_masks(flag_values, saved),
             **run_flags.episode_options(flag_values, saved),
         )
     if flag_values.json:

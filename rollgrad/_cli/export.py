@@ -14,7 +14,6 @@ from rollgrad._cli import run_flags
 
 def define_flags(flag_values: flags.FlagValues) -> None:
     run_flags.define_source(flag_values)
-    run_flags.define_masks(flag_values)
     flags.DEFINE_string("out", None, "The file; RUN/policy.onnx by default.", flag_values)
 
 

@@ -17,6 +17,7 @@ def define(flag_values: flags.FlagValues, *, n_episodes: int) -> None:
     flags.DEFINE_integer("seed", 0, "Decides the episodes.", 0, None, flag_values)
     flags.DEFINE_integer("max_steps", None, "By default the run's own.", 1, None, flag_values)
     flags.DEFINE_boolean("deterministic", True, "Take the most likely action.", flag_values)
+    flags.DEFINE_string("actor", "auto", settings.TABLE["actor"].help, flag_values)
     define_source(flag_values)
 
 
@@ -24,17 +25,8 @@ def define_source(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_boolean("best", False, "Use best_policy.keras, not the last.", flag_values)
     flags.DEFINE_integer("snapshot", None, "Use that of this iteration.", 0, None, flag_values)
     flags.DEFINE_string("env", None, "A Gymnasium id, in place of the run's own.", flag_values)
+    flags.DEFINE_boolean("use_action_masks", None, "By default as the run did.", flag_values)
     define_own_classes(flag_values, "module:Class, where the class of the run's policy is.")
-
-
-def define_masks(flag_values: flags.FlagValues) -> None:
-    text = "Obey the environment's action masks; by default as the run did."
-    flags.DEFINE_boolean("use_action_masks", None, text, flag_values)
-
-
-def uses_masks(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -> bool:
-    given = flag_values.use_action_masks
-    return saved.settings.use_action_masks if given is None else given
 
 
 def define_own_classes(flag_values: flags.FlagValues, policy_help: str) -> None:
@@ -85,4 +77,11 @@ def episode_options(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -
         "seed": flag_values.seed,
         "max_steps": flag_values.max_steps or saved.settings.max_steps,
         "deterministic": flag_values.deterministic,
+        "actor": flag_values.actor,
+        "use_action_masks": uses_masks(flag_values, saved),
     }
+
+
+def uses_masks(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -> bool:
+    given = flag_values.use_action_masks
+    return saved.settings.use_action_masks if given is None else given

@@ -75,7 +75,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
 
 
 def train_one(out: pathlib.Path, seed: int, resume: bool, **given: Any) -> None:
-    """Its name stands in each study.json, so it must stay."""
+    """Makes one run of a study. Its name stands in each study.json, so it must stay."""
     train.make_run({**given, "seed": seed}, out, resume=resume, overwrite=False, progress=False)
 
 

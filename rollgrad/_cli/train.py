@@ -72,7 +72,7 @@ def make_run(
         prepared(given, out, resume=resume) as (settings, trainer),
         run_folder.claim(out, resume=resume, overwrite=overwrite) as claim,
     ):
-        trainer.resume_from(claim.folder)
+        trainer.resume_from(claim.folder, as_flags=True)
         settings_flags.write(settings, claim.folder)
         return trainer.run(claim, (), progress).metrics
 

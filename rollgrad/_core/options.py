@@ -46,8 +46,9 @@ def option(
         may_change: A run may be resumed with another value. A field that is named
             `learning_rate`, `lr` or `max_gradient_norm` always may.
     """
-    rules = {"above": above, "at_least": at_least, "at_most": at_most, "choices": tuple(choices)}
-    rules |= {"needs": needs or {}, "replaced_by": replaced_by, "may_change": may_change}
+    rules: dict[str, Any] = {"above": above, "at_least": at_least, "at_most": at_most}
+    rules |= {"choices": tuple(choices), "needs": needs or {}}
+    rules |= {"replaced_by": replaced_by, "may_change": may_change}
     return dataclasses.field(default=default, metadata={"help": help, "rules": rules})
 
 
@@ -171,7 +172,7 @@ def _read(kind: type, field: dataclasses.Field[Any]) -> Option:
         default = field.default_factory()
     # A subclass that only gives a field another default keeps its help and its checks.
     inherited = (vars(base).get("__dataclass_fields__", {}).get(field.name) for base in kind.mro())
-    metadata = next((x.metadata for x in inherited if x is not None and x.metadata), {})
+    metadata: Any = next((x.metadata for x in inherited if x is not None and x.metadata), {})
     found: dict[str, Any] = {"kind": None, **metadata.get("rules", {})}
     hint = _type_of(kind, field)
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)

@@ -31,22 +31,6 @@ def select(lengths: np.ndarray, indices: Any) -> tuple[np.ndarray, np.ndarray]:
     return chosen, first_rows(lengths)[chosen][episodes] + times
 
 
-def discounted_sums(terms: np.ndarray, factor: float, lengths: np.ndarray) -> np.ndarray:
-    """Solves `y[t] = terms[t] + factor * y[t + 1]` within each episode, in float32."""
-    weights = np.full(len(terms), factor, np.float32)
-    weights[np.cumsum(lengths) - 1] = 0
-    return sum_backwards(terms.astype(np.float32), weights[:-1])
-
-
-def sum_backwards(terms: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Overwrites `terms` with `y[t] = terms[t] + weights[t] * y[t + 1]`. The last has no weight."""
-    reach = 1
-    while weights.any():  # Each pass doubles the steps that are summed.
-        terms[:-reach] += weights * terms[reach:]
-        weights, reach = weights[:-reach] * weights[reach:], 2 * reach
-    return terms
-
-
 def stable_order(keys: np.ndarray) -> np.ndarray | None:
     """Returns the order that sorts whole numbers from 0 up; `None` if they are in it."""
     if not (keys[1:] < keys[:-1]).any():

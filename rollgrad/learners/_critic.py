@@ -1,6 +1,5 @@
 """A value network, traced and run in chunks as a policy is."""
 
-import weakref
 from typing import Any, NamedTuple
 
 import keras
@@ -13,9 +12,11 @@ from rollgrad._core.trees import Tree
 from rollgrad._scoring.lanes import Spans
 from rollgrad.env_spec import EnvSpec
 from rollgrad.learners import value_networks
+from rollgrad.learners._critic_memory import CriticMemory
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.policies import Capabilities, PolicyLike, variables
 from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad.rl_utils import recurrence
 from rollgrad.trajectory_collector import row_passes
 
 # One pass over a copy of the steps and the final observations is quicker than two.
@@ -76,22 +77,17 @@ class Critic:
         _check_shape(
             view.step(value_networks.example_features(spec), None, view.initial_state(2))[0]
         )
-        # For each slot, the state where the latest segment was cut.
-        self._memory = [
-            tf.Variable(leaf[:0], False, name="critic_memory", shape=(None, *leaf.shape[1:]))
-            for leaf in tf.nest.flatten(view.initial_state(1))
-        ]
-        self._spans: weakref.WeakKeyDictionary[EpisodeBatch, Spans] = weakref.WeakKeyDictionary()
+        self._memory = CriticMemory(tf.nest.flatten(view.initial_state(1)))
 
     @property
     def variables(self) -> list[Any]:
         """All that a checkpoint must hold of it."""
-        return [*self.network.variables, *self._memory]
+        return [*self.network.variables, *self._memory.variables]
 
     @property
     def trainable_variables(self) -> list[Any]:
         """Those of its network that it does not share with the policy."""
-        shared = set(map(id, variables.trainable(self._policy)))
+        shared = set(map(id, getattr(self._policy, "trainable_variables", ())))
         return [each for each in self.network.trainable_variables if id(each) not in shared]
 
     def estimate(
@@ -109,15 +105,16 @@ class Critic:
                 column that has not terminated.
         """
         batch = records.record_of(batch)
+        discount = checks.check_fraction("discount", discount)
+        gae_lambda = checks.check_fraction("gae_lambda", gae_lambda)
         ends = batch.terminated if bootstraps is None else np.logical_not(bootstraps)
         values, final_values = self.values_and_final_values(batch)
-        lasts, following = np.cumsum(batch.lengths) - 1, np.roll(values, -1)
-        following[lasts] = np.where(ends, 0, final_values)
-        errors = (
-            batch.packed.rewards + checks.check_fraction("discount", discount) * following - values
+        goes_on, following = recurrence.within_episodes(batch.lengths), np.roll(values, -1)
+        following[~goes_on] = np.where(ends, 0, final_values)
+        rewards = np.asarray(batch.packed.rewards, np.float32)
+        advantages = recurrence.advantages(
+            rewards, values, following, discount, gae_lambda, goes_on
         )
-        factor = discount * checks.check_fraction("gae_lambda", gae_lambda)
-        advantages = packing.discounted_sums(errors, factor, batch.lengths)
         return Estimates(values, advantages, advantages + values)
 
     def values_and_final_values(self, batch: EpisodeBatch) -> tuple[np.ndarray, np.ndarray]:
@@ -140,28 +137,13 @@ class Critic:
     def values(self, minibatch: Minibatch) -> tf.Tensor:
         """Returns one for each row, under any tape that is open."""
         batch = minibatch.batch
-        spans = minibatch.spans(self._spans_of(batch), self.capabilities.is_recurrent)
+        spans = minibatch.spans(self._memory.spans_of(batch), self.capabilities.is_recurrent)
         observations = trees.take(batch.packed.observations, minibatch.rows)
         return VALUES.over(snapshot_of(self, batch), spans, observations)[0]
 
-    def _spans_of(self, batch: EpisodeBatch) -> Spans:
-        if batch not in self._spans:
-            is_carried = batch.first_steps > 0
-            self._spans[batch] = Spans(batch.lengths)
-            if self._memory and is_carried.any():
-                if batch.slots[is_carried].max() >= len(self._memory[0].numpy()):
-                    raise ValueError(
-                        "This recurrent critic has not seen how these episodes began. Give it "
-                        "each segment in turn, from the collector's first."
-                    )
-                places = batch.slots * is_carried
-                states = tuple(each.numpy()[places] for each in self._memory)
-                self._spans[batch] = Spans(batch.lengths, is_carried, states)
-        return self._spans[batch]
-
     def _states_with_finals(self, network: Snapshot, batch: EpisodeBatch) -> list[Tree]:
         """Returns the states before the steps, and those before the final observations."""
-        spans, ends = self._spans_of(batch), np.cumsum(batch.lengths)
+        spans, ends = self._memory.spans_of(batch), np.cumsum(batch.lengths)
         seen = batch.packed.observations
         # A state does not depend on its own row, so any observation can stand in the added ones.
         rows = np.insert(np.arange(batch.n_steps), ends, 0)
@@ -171,15 +153,12 @@ class Critic:
         is_final[packing.first_rows(longer.lengths) + batch.lengths] = True
         states = tuple(leaf.numpy() for leaf in leaves)
         finals = trees.take(states, is_final)
-        for variable, leaf in zip(self._memory if batch.cut.any() else (), finals, strict=False):
-            by_slot = trees.zeros_like_rows(leaf, batch.slots.max() + 1)
-            by_slot[batch.slots[batch.cut]] = leaf[batch.cut]
-            variable.assign(by_slot)
+        self._memory.note(batch, finals)
         return [trees.take(states, ~is_final), finals]
 
 
 def snapshot_of(critic: Critic, batch: EpisodeBatch) -> Snapshot:
-    """Returns its network as it is now. It is no method, since a snapshot is not public."""
+    """Returns the critic's network as it is now, ready to be run on the record's rows."""
     view = PolicyView(critic._as_policy, "value network")  # noqa: SLF001
     return Snapshot(view, batch.spec, None, batch)
 

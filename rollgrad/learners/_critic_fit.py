@@ -18,14 +18,17 @@ class CriticFit:
 
     Attributes:
         optimizer: The Keras optimiser that `Descent` makes of the one given.
-        variables: The critic's and the optimiser's, for a checkpoint.
     """
 
     def __init__(self, critic: Critic, optimizer: Any = "adam") -> None:
         self._critic, self._descent = critic, Descent(None, critic, optimizer=optimizer)
         self._update = MinibatchUpdate(self._descent, _squared_error, is_pure=True)
         self.optimizer = self._descent.optimizer
-        self.variables = [*critic.variables, *self.optimizer.variables]
+
+    @property
+    def variables(self) -> list[Any]:
+        """The critic's and the optimiser's, for a checkpoint."""
+        return self._descent.variables
 
     def __call__(
         self,

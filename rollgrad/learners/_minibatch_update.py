@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import cachetools
 import numpy as np
 import tensorflow as tf
 
@@ -15,9 +16,10 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.features import Features
 from rollgrad._scoring.lanes import Spans
 from rollgrad._scoring.rows import columns_of
-from rollgrad.learners import _critic, _optimizers, _weight_rules, added_losses
+from rollgrad._tensorflow import optimizers
+from rollgrad.learners import _critic, _weight_rules, added_losses
 from rollgrad.learners._minibatches import Minibatch
-from rollgrad.learners._sample_loss import Call, Data, Sample, SampleLoss, named
+from rollgrad.learners._sample_loss import Data, Sample, SampleLoss, UpdateSetup, named
 from rollgrad.learners.descent import Descent
 from rollgrad.policies.view import PolicyView
 from rollgrad.trajectory_collector import scoring
@@ -32,6 +34,8 @@ _FEWEST_FOR_XLA = 16
 _RANDOM = re.compile(
     r"Random(Uniform|StandardNormal|Shuffle|Gamma$|Poisson)|Multinomial|(Parameterized)?TruncatedN"
 )
+# The latest updates that XLA has compiled, for the next learner that takes the same steps.
+_COMPILED = cachetools.LRUCache[Any, Any](8)
 
 
 class MinibatchUpdate:
@@ -56,14 +60,19 @@ class MinibatchUpdate:
         is_pure: bool = False,
     ) -> None:
         self._descent, self._loss = descent, SampleLoss(loss, is_pure)
-        # By kind: what it was made for, the graph, and the names of its metrics.
-        self._graphs: dict[str, tuple[Any, graphs.Graph, list[str]]] = {}
+        # Two, since a run may go back and forth between XLA's graph and the plain one.
+        self._graphs = cachetools.LRUCache[Any, tuple[graphs.Graph, list[str]]](2)
         self._can_use_xla, self._has_said_why = True, False
 
     @property
     def optimizer(self) -> Any:
         """That of its descent."""
         return self._descent.optimizer
+
+    @property
+    def variables(self) -> list[Any]:
+        """Those of its descent."""
+        return self._descent.variables
 
     def __call__(self, minibatches: Sequence[Minibatch], **given: Any) -> dict[str, float]:
         """Returns the means of `loss`, `gradient_norm` and the metrics, and `n_updates`.
@@ -75,14 +84,14 @@ class MinibatchUpdate:
                 text as it is.
         """
         batch = _record_of(minibatches)
-        call, data, numbers = self._arguments(batch, given)
+        setup, data, numbers = self._arguments(batch, given)
         first = Data(*trees.take(tuple(data), slice(1)))
-        traced = None if self._loss.is_pure else self._loss.traced(call, first, numbers)
-        if self._loss.why_eager is None and _fit_one_graph(call, first, minibatches):
-            totals, names = self._in_one_graph(call, data, numbers, minibatches, traced)
+        traced = None if self._loss.is_pure else self._loss.traced(setup, first, numbers)
+        if self._loss.why_eager is None and _fit_one_graph(setup, first, minibatches):
+            totals, names = self._in_one_graph(setup, data, numbers, minibatches, traced)
         else:
-            traced = traced or self._loss.traced(call, first, numbers)
-            totals = self._step_by_step(call, data, numbers, minibatches, traced)
+            traced = traced or self._loss.traced(setup, first, numbers)
+            totals = self._step_by_step(setup, data, numbers, minibatches, traced)
             names = self._loss.names
         *sums, n_updates, n_seen = np.array(totals, np.float64).tolist()
         pairs = zip(("loss", "gradient_norm", *names), sums, strict=True)
@@ -91,7 +100,7 @@ class MinibatchUpdate:
 
     def _arguments(
         self, batch: EpisodeBatch, given: Mapping[str, Any]
-    ) -> tuple[Call, Data, dict[str, Any]]:
+    ) -> tuple[UpdateSetup, Data, dict[str, Any]]:
         by_row, numbers, fixed = {"old_log_probs": batch.packed.log_probs}, {}, {}
         for name, value in given.items():
             if isinstance(value, bool | str | None):
@@ -111,7 +120,7 @@ class MinibatchUpdate:
         values = None if critic is None else _critic.snapshot_of(critic, batch)
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
         data = Data(batch.packed.observations, columns_of(batch.packed), by_row)
-        return Call(policy, values, features, fixed), data, numbers
+        return UpdateSetup(policy, values, features, fixed), data, numbers
 
     def _step(self, forward: Callable[[], Any], apply: Any) -> tuple[tf.Tensor, Any]:
         """Returns what the step adds to the totals, and whether it was the last."""
@@ -128,28 +137,28 @@ class MinibatchUpdate:
 
     def _step_by_step(
         self,
-        call: Call,
+        setup: UpdateSetup,
         data: Data,
         numbers: Any,
         minibatches: Sequence[Minibatch],
         traced: graphs.Graph | None,
     ) -> Any:
         """Takes any policy and record."""
-        adding = [each for each in call.networks if added_losses.are_added(each, data.inputs)]
+        adding = [each for each in setup.networks if added_losses.are_added(each, data.inputs)]
         spans, totals = Spans.of(minibatches[0].batch), []
-        of_scores = traced or functools.partial(self._loss, call)
+        of_scores = traced or functools.partial(self._loss, setup)
 
         def forward(minibatch: Minibatch) -> tuple[Any, ...]:
             taken, scores = Data(*trees.take(tuple(data), minibatch.rows)), {}
-            if call.policy is not None:
-                own = minibatch.spans(spans, call.policy.view.capabilities.is_recurrent)
-                scored = scoring.SCORING.over(call.policy, own, taken.inputs, taken.columns)
-                scores = named(scoring.guard_support(call.policy, scored))
+            if setup.policy is not None:
+                own = minibatch.spans(spans, setup.policy.view.capabilities.is_recurrent)
+                scored = scoring.SCORING.over(setup.policy, own, taken.inputs, taken.columns)
+                scores = named(scoring.guard_support(setup.policy, scored))
             if self._descent.critic is not None:
                 scores["values"] = self._descent.critic.values(minibatch)
             added = [added_losses.mean_over(each, taken.inputs) for each in adding]
             needed = slice(None if self._loss.reads_features or traced is None else 1)
-            taken = taken._replace(inputs=call.features.inputs(trees.take(taken.inputs, needed)))
+            taken = taken._replace(inputs=setup.features.inputs(trees.take(taken.inputs, needed)))
             tensors = trees.map_leaves(tf.constant, (tuple(taken), numbers))
             return *of_scores(scores, Data(*tensors[0]), tensors[1]), added_losses.total(added)
 
@@ -169,7 +178,7 @@ class MinibatchUpdate:
 
     def _in_one_graph(
         self,
-        call: Call,
+        setup: UpdateSetup,
         data: Data,
         numbers: Any,
         minibatches: Sequence[Minibatch],
@@ -178,22 +187,18 @@ class MinibatchUpdate:
         batch = minibatches[0].batch
         every_row = np.arange(batch.n_steps, dtype=np.int32)
         rows = [every_row[each.rows] for each in minibatches]
-        data = data._replace(inputs=call.features.inputs(data.inputs))
+        data = data._replace(inputs=setup.features.inputs(data.inputs))
         # The graph holds what the traces read, so their ids last.
-        networks = [(each.traced.digest, *map(id, each.traced.sources)) for each in call.networks]
-        forms = list(data.by_row), list(numbers), call.fixed, graphs.form_of(data)
-        rules = _weight_rules.marks_of(self._descent.trained, "regularizer", "constraint")
-        key = networks, traced, forms, _optimizers.settings_of(self.optimizer), rules
-        descend = functools.partial(self._descend, call)
-        needs_python = _optimizers.has_python_rate(self.optimizer)
-        if self._can_use_xla and not needs_python and _suits_xla(call, batch, rows):
+        networks = ((each.traced.digest, *map(id, each.traced.sources)) for each in setup.networks)
+        penalties = _weight_rules.key_of(self._descent.trained, "regularizer")
+        forms = setup.key(data, numbers), graphs.form_of(data)
+        key = *networks, traced, forms, self._descent.key, penalties
+        needs_python = optimizers.has_python_rate(self.optimizer)
+        if self._can_use_xla and not needs_python and _suits_xla(setup, batch, rows):
             arguments: tuple[Any, ...] = data, numbers, np.array(rows), None
             try:
-                graph, names = self._kept(
-                    "xla",
-                    (key, batch.n_steps, arguments[2].shape),
-                    lambda: graphs.Graph(descend, arguments, jit_compile=True),
-                )
+                shapes = batch.n_steps, arguments[2].shape
+                graph, names = self._graph((key, shapes), setup, arguments, jit_compile=True)
                 if not any(map(_RANDOM.match, graph.operations)):
                     return graph(*arguments), names
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
@@ -201,27 +206,29 @@ class MinibatchUpdate:
                 _warn(f"The update runs more slowly, since XLA cannot compile it: {cause}")
         places = np.concatenate(rows), np.cumsum([0, *map(len, rows)], dtype=np.int32)
         examples = graphs.any_rows(data), numbers, *graphs.any_rows(places)
-        graph, names = self._kept("plain", key, lambda: graphs.Graph(descend, examples))
+        graph, names = self._graph(key, setup, examples, jit_compile=False)
         return graph(data, numbers, *places), names
 
-    def _descend(self, call: Call, data: Data, numbers: Any, rows: Any, bounds: Any) -> tf.Tensor:
+    def _descend(
+        self, setup: UpdateSetup, data: Data, numbers: Any, rows: Any, bounds: Any
+    ) -> tf.Tensor:
         """Takes `[minibatches, size]` rows; or all of them in turn, with their bounds."""
         count = rows.shape[0] if bounds is None else tf.size(bounds) - 1
 
         def forward(index: tf.Tensor) -> tuple[Any, ...]:
             chosen = rows[index] if bounds is None else rows[bounds[index] : bounds[index + 1]]
             taken = Data(*trees.map_leaves(lambda each: tf.gather(each, chosen), tuple(data)))
-            features, scores = call.features.in_graph(taken.inputs), {}
-            with added_losses.collecting(*(each.view.policy for each in call.networks)) as added:
-                if call.policy is not None:
-                    scored = scoring.score_step(call.policy.view, (), features, *taken.columns)
-                    scores = named(scoring.guard_support(call.policy, scored[0]))
-                if call.critic is not None:
-                    scores["values"] = call.critic.view.step(features, None, ())[0]
-            return *self._loss(call, scores, taken, numbers), added_losses.total(added)
+            features, scores = setup.features.in_graph(taken.inputs), {}
+            with added_losses.collecting(*(each.view.policy for each in setup.networks)) as added:
+                if setup.policy is not None:
+                    scored = scoring.score_step(setup.policy.view, (), features, *taken.columns)
+                    scores = named(scoring.guard_support(setup.policy, scored[0]))
+                if setup.critic is not None:
+                    scores["values"] = setup.critic.view.step(features, None, ())[0]
+            return *self._loss(setup, scores, taken, numbers), added_losses.total(added)
 
         def apply(gradients: Sequence[Any]) -> tf.Tensor:
-            with _optimizers.asking_python(self.optimizer):
+            with optimizers.asking_python(self.optimizer):
                 return self._descent.apply(gradients)
 
         def step(index: tf.Tensor, log: tf.TensorArray, _: Any) -> tuple[Any, ...]:
@@ -236,12 +243,17 @@ class MinibatchUpdate:
         )[1]
         return tf.reduce_sum(log.stack(), axis=0)
 
-    def _kept(
-        self, name: str, key: Any, make: Callable[[], graphs.Graph]
+    def _graph(
+        self, key: Any, setup: UpdateSetup, examples: tuple[Any, ...], *, jit_compile: bool
     ) -> tuple[graphs.Graph, list[str]]:
-        if name not in self._graphs or self._graphs[name][0] != key:
-            self._graphs[name] = key, make(), self._loss.names
-        return self._graphs[name][1:]
+        """Returns the graph of all the steps, and the names of its metrics."""
+        if key not in self._graphs:
+            descend = functools.partial(self._descend, setup)
+            graph = graphs.Graph(descend, examples, jit_compile=jit_compile)
+            if jit_compile:
+                graph.share_compilation(_COMPILED)
+            self._graphs[key] = graph, self._loss.names
+        return self._graphs[key]
 
 
 def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
@@ -251,22 +263,22 @@ def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
     return minibatches[0].batch
 
 
-def _fit_one_graph(call: Call, first: Data, minibatches: Sequence[Minibatch]) -> bool:
+def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Minibatch]) -> bool:
     batch = minibatches[0].batch
-    if any(each.view.capabilities.is_recurrent or each.trace is None for each in call.networks):
+    if any(each.view.capabilities.is_recurrent or each.trace is None for each in setup.networks):
         return False
-    row_bytes = sum(each.nbytes for each in call.features.inputs(first.inputs))
+    row_bytes = sum(each.nbytes for each in setup.features.inputs(first.inputs))
     if row_bytes * batch.n_steps > _MOST_BYTES_COPIED:
         return False
     seen, most = batch.packed.observations, max(map(len, minibatches))
     most //= _CHUNKS_IN_A_MINIBATCH if most < batch.n_steps else 1
     return (
-        call.policy is None
-        or most <= scoring.SCORING.rows_that_fit(call.policy, seen, first.columns)
-    ) and (call.critic is None or most <= _critic.VALUES.rows_that_fit(call.critic, seen))
+        setup.policy is None
+        or most <= scoring.SCORING.rows_that_fit(setup.policy, seen, first.columns)
+    ) and (setup.critic is None or most <= _critic.VALUES.rows_that_fit(setup.critic, seen))
 
 
-def _suits_xla(call: Call, batch: EpisodeBatch, rows: list[np.ndarray]) -> bool:
+def _suits_xla(setup: UpdateSetup, batch: EpisodeBatch, rows: list[np.ndarray]) -> bool:
     """It depends on this batch alone, so that a resumed run rounds as an undisturbed one does."""
     steps_by_slot = np.bincount(batch.slots, batch.lengths)
     has_fixed_shape = batch.has_fragments and not np.ptp(steps_by_slot)
@@ -274,7 +286,7 @@ def _suits_xla(call: Call, batch: EpisodeBatch, rows: list[np.ndarray]) -> bool:
         has_fixed_shape
         and len(rows) >= _FEWEST_FOR_XLA
         and len(set(map(len, rows))) == 1
-        and all(each.traced.suits_xla for each in call.networks)
+        and all(each.traced.suits_xla for each in setup.networks)
     )
 
 

@@ -1,7 +1,7 @@
 """What the training loop asks of an algorithm, and what it tells it."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -31,22 +31,21 @@ class Context:
 
 @runtime_checkable
 class Learner(Protocol):
-    """An update and its state.
+    """What turns a collection into an update of the policy.
 
     The trainer also uses these, where a learner has them:
 
     - `build(spec, seed)` is called before the run, and `finish()` after a good end.
-    - `optimizer` and `value_network` are saved too, and the latter is returned.
+    - `get_state()` and `set_state(state)` say what a checkpoint holds of it. Without them, that
+      is the variables, optimisers, numbers and arrays among its attributes, and any others that
+      it lists as `variables`.
+    - `value_network` is returned with the result.
     - `steps_per_iteration` is the size of a collection, unless the caller names one.
     - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
     - `needs_whole_episodes` rules `segment_steps` out.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
     - `needs_observations` rules `scoring="workers"` out. Without it, only `needs_tape` allows that.
     """
-
-    @property
-    def variables(self) -> Sequence[Any]:
-        """All that a checkpoint must hold besides the policy: Keras or TensorFlow variables."""
 
     def update(self, batch: EpisodeBatch, context: Context) -> Mapping[str, Any]:
         """Changes the policy's weights, and returns finite numbers: columns of `metrics.csv`."""

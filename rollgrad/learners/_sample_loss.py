@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import cachetools
 import numpy as np
 import tensorflow as tf
 
@@ -54,10 +55,12 @@ class Sample:
 
 
 class Data(NamedTuple):
-    """Attributes:
-    inputs: The observations, or what `Features.inputs` makes of them.
-    columns: For scoring; the actions come first.
-    by_row: The sample's constants that have a row for each step.
+    """All that an update has for each step. A minibatch takes its rows of each part.
+
+    Attributes:
+        inputs: The observations, or what `Features.inputs` makes of them.
+        columns: For scoring; the actions come first.
+        by_row: The sample's constants that have a row for each step.
     """
 
     inputs: Any
@@ -65,8 +68,15 @@ class Data(NamedTuple):
     by_row: dict[str, Any]
 
 
-class Call(NamedTuple):
-    """What stays the same during an update."""
+class UpdateSetup(NamedTuple):
+    """What stays the same during an update.
+
+    Attributes:
+        policy: As it is at the start, if the descent has one.
+        critic: Likewise.
+        features: Turns observations into what the networks take.
+        fixed: The sample's flags, texts and `None`s, which a graph holds as constants.
+    """
 
     policy: Snapshot | None
     critic: Snapshot | None
@@ -77,32 +87,38 @@ class Call(NamedTuple):
     def networks(self) -> list[Snapshot]:
         return [each for each in (self.policy, self.critic) if each is not None]
 
+    def key(self, data: Data, numbers: Mapping[str, Any]) -> tuple[Any, ...]:
+        """It is equal for two calls whose samples have the same fields and constants."""
+        return tuple(data.by_row), tuple(numbers), tuple(self.fixed.items())
+
 
 class SampleLoss:
-    """Attributes:
-    is_pure: It reads no Python value that may change.
-    names: Of the metrics that it gave when it was last called or traced.
-    reads_features: Whether it has ever asked for them.
-    why_eager: Why it cannot be traced, once that is known.
+    """Calls the user's loss on a `Sample`, checks what it returns, and keeps its graph.
+
+    Attributes:
+        is_pure: It reads no Python value that may change.
+        names: Of the metrics that it gave when it was last called or traced.
+        reads_features: Whether it has ever asked for them.
+        why_eager: Why it cannot be traced, once that is known.
     """
 
     def __init__(self, loss: Callable[[Sample], Any], is_pure: bool) -> None:
         self._loss, self.is_pure, self.reads_features = loss, is_pure, False
         self.names: list[str] = []
         self.why_eager: str | None = None
-        self._latest: tuple[Any, graphs.Graph | None] = None, None
+        self._graphs = cachetools.LRUCache[Any, graphs.Graph](1)
         self._n_changes_in_a_row = 0
 
     def __call__(
-        self, call: Call, scores: dict[str, Any], data: Data, numbers: Any
+        self, setup: UpdateSetup, scores: dict[str, Any], data: Data, numbers: Any
     ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
         """Returns the loss, its metrics as a vector, and whether to stop, if it can ask to."""
 
         def featurize() -> tf.Tensor:
             self.reads_features = True
-            return call.features.in_graph(data.inputs)
+            return setup.features.in_graph(data.inputs)
 
-        constants = {"actions": data.columns[0], **data.by_row, **numbers, **call.fixed}
+        constants = {"actions": data.columns[0], **data.by_row, **numbers, **setup.fixed}
         result = self._loss(Sample(featurize, **scores, **constants))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("The loss of a MinibatchUpdate must return (loss, dict of metrics).")
@@ -113,7 +129,7 @@ class SampleLoss:
         stop = None if stop is None else _as_metric("stop", stop)[0] != 0
         return loss, tf.stop_gradient(tf.concat([tf.zeros(0), *values], 0)), stop
 
-    def traced(self, call: Call, first: Data, numbers: Any) -> graphs.Graph | None:
+    def traced(self, setup: UpdateSetup, first: Data, numbers: Any) -> graphs.Graph | None:
         """Returns it as a graph, the same one for as long as it does the same.
 
         `first` is one row of the data.
@@ -121,26 +137,24 @@ class SampleLoss:
         if self.why_eager is not None:
             return None
         scores: dict[str, Any] = {}
-        if call.policy is not None:
+        if setup.policy is not None:
             alone = Spans.loose(first.inputs)
-            scores = named(scoring.SCORING.over(call.policy, alone, first.inputs, first.columns))
-        scores |= {} if call.critic is None else {"values": np.zeros(1, np.float32)}
-        examples = scores, first._replace(inputs=call.features.inputs(first.inputs))
-        key: list[Any] = [list(first.by_row), list(numbers), call.fixed, graphs.form_of(examples)]
-        if self.is_pure and key == self._latest[0]:
-            return self._latest[1]
+            scores = named(scoring.SCORING.over(setup.policy, alone, first.inputs, first.columns))
+        scores |= {} if setup.critic is None else {"values": np.zeros(1, np.float32)}
+        examples = scores, first._replace(inputs=setup.features.inputs(first.inputs))
+        key: tuple[Any, ...] = setup.key(first, numbers), graphs.form_of(examples)
+        if self.is_pure and key in self._graphs:
+            return self._graphs[key]
         try:
             graph = graphs.Graph(
-                functools.partial(self, call), (*graphs.any_rows(examples), numbers)
+                functools.partial(self, setup), (*graphs.any_rows(examples), numbers)
             )
         except Exception as error:  # One that is not of the tracing comes again, eagerly.
             self.why_eager = one_line(str(error))
             return None
         if not self.is_pure:
-            key += [graph.digest, self.names, *map(id, graph.concrete.captured_inputs)]
-        self._n_changes_in_a_row = 0 if key == self._latest[0] else self._n_changes_in_a_row + 1
-        if self._n_changes_in_a_row:
-            self._latest = key, graph
+            key += (graph.key, *self.names)
+        self._n_changes_in_a_row = 0 if key in self._graphs else self._n_changes_in_a_row + 1
         if self._n_changes_in_a_row == _MANY_TRACES:
             warnings.warn(
                 "The loss reads a Python value that changes between updates, so it is compiled "
@@ -148,7 +162,7 @@ class SampleLoss:
                 RuntimeWarning,
                 stacklevel=2,
             )
-        return self._latest[1]
+        return self._graphs.setdefault(key, graph)
 
 
 def named(scores: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:

@@ -8,27 +8,25 @@ import tensorflow as tf
 from rollgrad._core import graphs
 
 
-def marks_of(trained: Sequence[Any], *names: str) -> list[Any]:
-    """Returns a list that changes whenever these attributes of a weight compute something else.
+def key_of(trained: Sequence[Any], name: str) -> tuple[Any, ...]:
+    """Returns a key that changes when a weight's `regularizer` or `constraint` does.
 
     The settings of Keras's own classes tell that. Other code may read anything, so it is traced.
     """
-    marks: list[Any] = []
+    key: list[Any] = []
     others = []
     for index, variable in enumerate(trained):
-        for name in names:
-            if (rule := getattr(variable, name, None)) is None:
-                continue
-            marks.append((index, name, type(rule)))
-            if type(rule).__module__.startswith("keras."):
-                marks += [id(x) if _is_variable(x) else repr(x) for x in vars(rule).values()]
-            else:
-                others.append((rule, variable))
+        if (rule := getattr(variable, name, None)) is None:
+            continue
+        key.append((index, type(rule)))
+        if type(rule).__module__.startswith("keras."):
+            key += [id(x) if _is_variable(x) else repr(x) for x in vars(rule).values()]
+        else:
+            others.append((rule, variable))
     if others:
-        graph = graphs.Graph(lambda: [tf.convert_to_tensor(f(x)) for f, x in others], ())
-        # The step's graph holds what this one captured, so the ids last.
-        marks += [graph.digest, *map(id, graph.concrete.captured_inputs)]
-    return marks
+        # The step's own graph holds what this one captures, so the key lasts.
+        key += graphs.Graph(lambda: [tf.convert_to_tensor(f(x)) for f, x in others], ()).key
+    return tuple(key)
 
 
 def _is_variable(value: Any) -> bool:

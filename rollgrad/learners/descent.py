@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import cachetools
 import keras
 import tensorflow as tf
 
 from rollgrad._core import checks, graphs, remote_records
 from rollgrad._core.records import EpisodeBatch
-from rollgrad.learners import _optimizers, _weight_rules, added_losses
+from rollgrad._tensorflow import optimizers
+from rollgrad.learners import _weight_rules, added_losses
 from rollgrad.learners._critic import Critic
 from rollgrad.policies import PolicyLike, variables
 from rollgrad.policies.view import PolicyView
@@ -22,7 +24,8 @@ class Descent:
     """An optimiser on a policy, a critic or both, whose gradients are clipped apart.
 
     It adds their regularisers and `add_loss` terms, and follows a Keras optimiser's loss scale.
-    It also trains the variables that a policy makes between now and the first step.
+    Each step trains the variables that are trainable then, so a layer may be frozen, thawed or
+    built at any time. One that is thawed starts without momentum.
 
     Args:
         policy: Or `None`, to train only the critic.
@@ -55,39 +58,53 @@ class Descent:
         self._max_norm = max_gradient_norm
         if max_gradient_norm != math.inf:
             self._max_norm = checks.check_positive("max_gradient_norm", max_gradient_norm)
-        self._may_gain_variables = False
+        trained = [variable for group in self._groups for variable in group]
         if not optimizer.built:
-            optimizer.build(self.trained)
-            self._may_gain_variables = True
+            optimizer.build(trained)
+        elif _ids(trained) - _ids(optimizers.built_for(optimizer)):
+            self._build_for(trained)
         self._is_scaled = (
             hasattr(optimizer, "dynamic_scale") or float(optimizer.scale_loss(1.0)) != 1
         )
         # Those that need no warning: the networks' own, and any that have had one.
         self._known = self._own_ids()
         self._layers_add_losses = policy is not None  # Until a pass shows otherwise.
-        self._compiled: tuple[Any, graphs.Graph] | None = None
+        self._compiled = cachetools.LRUCache[Any, graphs.Graph](1)
 
     @property
     def optimizer(self) -> Any:
-        """The Keras optimiser, built. A checkpoint needs its `variables`."""
-        self._take_up_new_variables()
+        """The Keras optimiser, built."""
+        self._follow_networks()
         return self._optimizer
+
+    @property
+    def variables(self) -> list[Any]:
+        """All that a checkpoint must hold of it: the critic's variables and the optimiser's."""
+        return [*getattr(self.critic, "variables", ()), *self.optimizer.variables]
 
     @property
     def trained(self) -> list[Any]:
         """The variables that it changes."""
-        self._take_up_new_variables()
+        self._follow_networks()
         return [variable for group in self._groups for variable in group]
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """It changes whenever a graph of `apply` would have to be traced again."""
+        trained = self.trained
+        held = tuple(map(id, (*trained, *self._optimizer.variables)))
+        rules = _weight_rules.key_of(trained, "constraint")
+        return held, optimizers.settings_of(self._optimizer), rules
 
     @property
     def learning_rate(self) -> float:
         """The optimiser's present one; of a `MultiOptimizer`, that of its default optimiser."""
-        return _optimizers.rate_of(self.optimizer)
+        return optimizers.rate_of(self._optimizer)
 
     def set_learning_rate(self, rate: float) -> None:
         """Sets that of an optimiser that was named. One that was given keeps its own."""
         if self._sets_rate:
-            self.optimizer.learning_rate.assign(rate)
+            self._optimizer.learning_rate.assign(rate)
 
     def step(self, tape: tf.GradientTape, loss: Any, batch: EpisodeBatch) -> dict[str, float]:
         """Takes one step down a loss of the batch. Returns its `loss` and `gradient_norm`."""
@@ -109,9 +126,8 @@ class Descent:
         That is dense; or `None` if the loss does not reach the variable, which then takes no step.
         """
         trained = self.trained
-        self._may_gain_variables = False
         others = [each for each in tape.watched_variables() if id(each) not in self._known]
-        scale = tf.cast(self.optimizer.scale_loss(1.0), loss.dtype) if self._is_scaled else None
+        scale = tf.cast(self._optimizer.scale_loss(1.0), loss.dtype) if self._is_scaled else None
         found, of_others = tape.gradient(loss, (trained, others), scale)
         if all(gradient is None for gradient in found):
             raise ValueError(
@@ -133,59 +149,65 @@ class Descent:
 
     def norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the length of the policy's gradient, or without a policy the critic's."""
-        return tf.linalg.global_norm(gradients[: len(self._groups[0])])
+        return _norm(gradients[: len(self._groups[0])])
 
     def apply(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """Takes one step, and returns the `norm` from before clipping."""
         trained, clipped, norms = self.trained, list[Any](), []
-        self._may_gain_variables = False
         for size in map(len, self._groups):
             group = list(gradients[len(clipped) : len(clipped) + size])
-            norms.append(tf.linalg.global_norm(group))
-            if self._max_norm < math.inf:
+            norms.append(_norm(group))
+            if group and self._max_norm < math.inf:
                 group, _ = tf.clip_by_global_norm(group, self._max_norm, norms[-1])
             clipped += group
         if self._is_scaled:  # The optimiser divides by the scale.
-            clipped = _each(self.optimizer.scale_loss, clipped)
-        _optimizers.apply(self.optimizer, clipped, trained)
+            clipped = _each(self._optimizer.scale_loss, clipped)
+        optimizers.apply(self._optimizer, clipped, trained)
         return norms[0]
 
     def apply_compiled(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
         """Is `apply` for eager code, where Keras's update takes as long as a small collection."""
 
         def apply(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-            with _optimizers.asking_python(self.optimizer):
+            with optimizers.asking_python(self._optimizer):
                 return self.apply(gradients)
 
-        rules = _weight_rules.marks_of(self.trained, "constraint")
-        key = [each is None for each in gradients], _optimizers.settings_of(self.optimizer), rules
-        if self._compiled is None or self._compiled[0] != key:
-            self._compiled = key, graphs.Graph(apply, (list(gradients),))
-        return self._compiled[1](list(gradients))
+        key = self.key, *(each is None for each in gradients)
+        if key not in self._compiled:
+            self._compiled[key] = graphs.Graph(apply, (list(gradients),))
+        return self._compiled[key](list(gradients))
 
     def finish(self) -> None:
         """Puts in any moving averages that the optimiser keeps, as Keras's fit does."""
-        self.optimizer.finalize_variable_values(self.trained)
+        self._optimizer.finalize_variable_values(self.trained)
 
     def _trainable_now(self) -> list[list[Any]]:
-        groups = [] if self.policy is None else [variables.trainable(self.policy)]
-        return groups + ([] if self.critic is None else [self.critic.trainable_variables])
+        networks = [each for each in (self.policy, self.critic) if each is not None]
+        groups = [list(getattr(each, "trainable_variables", ())) for each in networks]
+        if self.policy is not None and not any(groups):
+            variables.trainable(self.policy)  # It says what is wrong.
+        for variable in (each for group in groups for each in group):
+            optimizers.let_tapes_watch(variable)
+        return groups
 
     def _own_ids(self) -> set[int]:
         held = [getattr(each, "variables", ()) for each in (self.policy, self.critic)]
         return {id(variables.as_tf(each)) for group in (*self._groups, *held) for each in group}
 
-    def _take_up_new_variables(self) -> None:
-        """A layer makes its weights when it is first called, which may be after `__init__`."""
-        if not self._may_gain_variables:
-            return
-        groups, before = self._trainable_now(), {id(x) for group in self._groups for x in group}
-        now = [variable for group in groups for variable in group]
-        if not before.issuperset(map(id, now)):
+    def _follow_networks(self) -> None:
+        groups = self._trainable_now()
+        if list(map(_ids, groups)) != list(map(_ids, self._groups)):
+            self._build_for([variable for group in groups for variable in group])
             self._groups = groups
             self._known |= self._own_ids()
-            with tf.init_scope():
-                _optimizers.build_again(self._optimizer, now)
+
+    def _build_for(self, trained: list[Any]) -> None:
+        """The optimiser's state then depends only on what is trainable, as a checkpoint needs."""
+        held = [getattr(each, "variables", ()) for each in (self.policy, self.critic)]
+        own = set().union(*map(_ids, (*held, *self._groups, trained)))
+        of_others = [each for each in optimizers.built_for(self._optimizer) if id(each) not in own]
+        with tf.init_scope():
+            optimizers.build_again(self._optimizer, [*of_others, *trained])
 
     def _warn_of(self, untrained: list[Any]) -> None:
         self._known.update(map(id, untrained))
@@ -207,6 +229,16 @@ def check_scalar(loss: Any) -> None:
 def skips_overflows(optimizer: Any) -> bool:
     """Says whether an infinite gradient only means that the loss's scale is still too high."""
     return hasattr(optimizer, "dynamic_scale") and float(optimizer.scale_loss(1.0)) >= 1
+
+
+def _ids(held: Sequence[Any]) -> set[int]:
+    return set(map(id, held))
+
+
+def _norm(gradients: Sequence[Any]) -> tf.Tensor:
+    """A network that is frozen as a whole has none."""
+    is_reached = any(each is not None for each in gradients)
+    return tf.linalg.global_norm(gradients) if is_reached else tf.zeros(())
 
 
 def _each(function: Callable[[Any], tf.Tensor], gradients: Sequence[Any]) -> list[Any]:

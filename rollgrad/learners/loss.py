@@ -7,8 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import objectives, rl_utils
-from rollgrad._core import packing
 from rollgrad.learners import padding
+from rollgrad.rl_utils import recurrence
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
 LossFn = Callable[[Trajectories], Any]
@@ -52,7 +52,8 @@ class _ReinforceLoss:
 
     def _in_stretches(self, result: PackedTrajectories) -> tf.Tensor:
         batch = result.batch
-        returns = packing.discounted_sums(batch.packed.rewards, self._discount, batch.lengths)
+        goes_on = recurrence.within_episodes(batch.lengths)
+        returns = recurrence.discounted_sums(batch.packed.rewards, self._discount, goes_on)
 
         def share(rows: np.ndarray, live: np.ndarray, episodes: np.ndarray) -> tf.Tensor:
             log_probs, entropies = (

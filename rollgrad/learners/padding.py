@@ -11,10 +11,12 @@ _FEW_PLACES = 2**18
 
 
 class Block(NamedTuple):
-    """Attributes:
-    rows: `[T, N]`, the packed row at each place; any row in the padding.
-    live: `[T, N]`, the masks.
-    episodes: `[N]`, the episode of each column.
+    """A stretch of time, with the episodes that reach it side by side.
+
+    Attributes:
+        rows: `[T, N]`, the packed row at each place; any row in the padding.
+        live: `[T, N]`, the masks.
+        episodes: `[N]`, the episode of each column.
     """
 
     rows: np.ndarray

@@ -38,7 +38,7 @@ class SmallCNN(keras.Model):
     def __init__(self, output_size: int = 256, pixel_scale: float = 1 / 255, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.output_size = output_size
-        self.pixel_scale = self._pixel_scale_in_version_1 = pixel_scale
+        self.pixel_scale = self._unadapted_scale = pixel_scale
         self._finds_stacked_channels = finding_stacked_channels.get()
 
     @classmethod
@@ -56,9 +56,9 @@ class SmallCNN(keras.Model):
     def call(self, images: Any) -> tf.Tensor:
         return self.stack(self._channels_last(images) * self.pixel_scale)
 
-    def act_as_in_version_1(self) -> None:
-        """Becomes the network that the same call made when a run of version 1 was stored."""
-        self.pixel_scale = self._pixel_scale_in_version_1
+    def stop_adapting(self) -> None:
+        """Scales pixels by their dtype alone, and takes the channels of stacked frames as last."""
+        self.pixel_scale = self._unadapted_scale
         self._finds_stacked_channels = False
         if self.built and self._stack_input() != self.stack.input_shape[1:]:
             while self.stack.layers:

@@ -7,10 +7,11 @@ float64 tensor.
 
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from rollgrad._core.worlds import carried_by
-from rollgrad.rl_utils import _recurrence, time_major
+from rollgrad.rl_utils import recurrence, time_major
 from rollgrad.rl_utils._off_policy import VTrace, compute_vtrace, importance_weights
 
 __all__ = [
@@ -51,10 +52,10 @@ def compute_discounted_return(
         is_last = live & ~time_major.next_step(live)
         rewards += discount * time_major.zero_padding(final_values, is_last)
     if is_constant:
-        return tf.constant(
-            _recurrence.solve_constant(rewards.numpy(), discount.numpy(), live.numpy())
-        )
-    return _recurrence.solve(rewards, discount, live)
+        taken = live.numpy()
+        goes_on = taken & np.roll(taken, -1, axis=0)
+        return tf.constant(recurrence.discounted_sums(rewards.numpy(), discount.numpy(), goes_on))
+    return recurrence.discounted_sums(rewards, discount, time_major.goes_on(live))
 
 
 def compute_generalized_advantages(
@@ -85,9 +86,9 @@ def compute_generalized_advantages(
     discount = time_major.read_fraction("discount", discount, rewards.dtype)
     gae_lambda = time_major.read_fraction("gae_lambda", gae_lambda, rewards.dtype)
     final_values = time_major.read_final_values(bootstrap_values, terminated, rewards)
-    next_values = time_major.following(values, live, final_values)
-    deltas = time_major.zero_padding(rewards + discount * next_values - values, live)
-    return _recurrence.solve(deltas, discount * gae_lambda, live)
+    next_values = time_major.zero_padding(time_major.following(values, live, final_values), live)
+    goes_on = time_major.goes_on(live)
+    return recurrence.advantages(rewards, values, next_values, discount, gae_lambda, goes_on)
 
 
 def masked_mean(values: Any, masks: Any = None) -> tf.Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from rollgrad._core import checks
-from rollgrad.rl_utils import _recurrence, time_major
+from rollgrad.rl_utils import recurrence, time_major
 
 
 class VTrace(NamedTuple):
@@ -101,7 +101,8 @@ def compute_vtrace(
         later = time_major.following(estimates, live, finals)
         return time_major.zero_padding(ratios * (rewards + discount * later - values), live)
 
-    targets = values + _recurrence.solve(errors(values), discount * traces, live)
+    goes_on = time_major.goes_on(live)
+    targets = values + recurrence.discounted_sums(errors(values), discount * traces, goes_on)
     return VTrace(tf.stop_gradient(targets), tf.stop_gradient(errors(targets)))
 
 

@@ -74,6 +74,11 @@ def following(values: tf.Tensor, live: tf.Tensor, finals: tf.Tensor | None) -> t
     return later if finals is None else tf.where(next_step(live), later, finals)
 
 
+def goes_on(live: tf.Tensor) -> tf.Tensor:
+    """Says of each step whether it was taken, and its episode took another."""
+    return live & next_step(live)
+
+
 def next_step(values: tf.Tensor) -> tf.Tensor:
     """Returns `values[t + 1]` at each `t`, and zeros at the last."""
     return tf.concat([values[1:], tf.zeros_like(values[:1])], axis=0)

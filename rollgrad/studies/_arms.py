@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from rollgrad.training import study_folder
-from rollgrad.training.study_folder import Plan
+from rollgrad.training.study_folder import StudyPlan
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 120
@@ -22,10 +22,12 @@ _LONGEST_NAME = 120
 
 @dataclasses.dataclass(frozen=True)
 class Arm:
-    """Attributes:
-    name: Of its folder.
-    labels: How each varied setting's value is written.
-    values: The values themselves.
+    """One combination of the varied settings' values.
+
+    Attributes:
+        name: Of its folder.
+        labels: How each varied setting's value is written.
+        values: The values themselves.
     """
 
     name: str
@@ -57,10 +59,10 @@ def plan_for(
     settings: Mapping[str, Any],
     arms: Sequence[Arm],
     seeds: Sequence[int],
-) -> tuple[Plan, list[Arm]]:
+) -> tuple[StudyPlan, list[Arm]]:
     """Returns the folder's plan with these runs added, and the arms by their names there."""
     name, shared = _described(function), json.loads(json.dumps(settings, default=_described))
-    plan = Plan.read(folder) or Plan(name, shared, {}, {})
+    plan = StudyPlan.read(folder) or StudyPlan(name, shared, {}, {})
     if not plan.arms and folder.exists():
         _check_unused(folder)
     first = next(iter(plan.arms.values()), arms[0].labels)

@@ -17,18 +17,20 @@ from typing import Any
 
 from rollgrad._core.errors import summary_of
 from rollgrad.training import study_folder
-from rollgrad.training.study_folder import Outcome
+from rollgrad.training.study_folder import RunOutcome
 
 ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
 _FOREIGN = re.compile(r"[\\/](tensorflow|tensorflow_probability|tf_keras)[\\/]")
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
-    """Attributes:
-    pickled: The function and its settings. To unpickle them may start TensorFlow's threads.
-    seed: Of the run.
-    folder: Of the run; `None` for a check of the settings.
+class JobCall:
+    """One call of a study's function, as it is sent to a job.
+
+    Attributes:
+        pickled: The function and its settings. To unpickle them may start TensorFlow's threads.
+        seed: Of the run.
+        folder: Of the run; `None` for a check of the settings.
     """
 
     pickled: bytes
@@ -38,22 +40,24 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Answer:
-    """Attributes:
-    outcome: Of the call.
-    warnings: The texts of those that it gave.
-    files: By their paths in the run's folder, if it was made on another machine.
+    """What a job sends back for one call.
+
+    Attributes:
+        outcome: Of the call.
+        warnings: The texts of those that it gave.
+        files: By their paths in the run's folder, if it was made on another machine.
     """
 
-    outcome: Outcome
+    outcome: RunOutcome
     warnings: tuple[str, ...] = ()
     files: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
 
 def failure(cause: str) -> Answer:
-    return Answer(Outcome(study_folder.FAILED, error=cause))
+    return Answer(RunOutcome(study_folder.FAILED, error=cause))
 
 
-def answer(call: Call) -> Answer:
+def answer(call: JobCall) -> Answer:
     log = os.devnull if call.folder is None else call.folder / study_folder.LOG
     with _output_into(log), contextlib.chdir(os.getcwd()):
         _start_afresh(call.seed)
@@ -66,7 +70,7 @@ def answer(call: Call) -> Answer:
     return Answer(outcome, texts)
 
 
-def answer_with_files(call: Call, files: dict[str, bytes], paths: list[str]) -> Answer:
+def answer_with_files(call: JobCall, files: dict[str, bytes], paths: list[str]) -> Answer:
     """Makes the run in a folder of this machine, which starts with `files`."""
     sys.path += [path for path in paths if path not in sys.path]
     if call.folder is None:
@@ -94,13 +98,13 @@ def _start_afresh(seed: int) -> None:
     keras.utils.set_random_seed(seed % 2**32)
 
 
-def _outcome(call: Call) -> Outcome:
+def _outcome(call: JobCall) -> RunOutcome:
     try:
         function, settings = pickle.loads(call.pickled)
         if call.folder is None:
             function(**settings)
-            return Outcome(study_folder.FINISHED)
-        return Outcome(
+            return RunOutcome(study_folder.FINISHED)
+        return RunOutcome(
             study_folder.FINISHED, _as_score(function(out=call.folder, seed=call.seed, **settings))
         )
     except (Exception, SystemExit) as error:

@@ -12,7 +12,7 @@ from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel
 from rollgrad.batch_env.backends.workers.ray_connection import RayConnection
 from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, WorkerLost
 from rollgrad.studies import _job
-from rollgrad.studies._job import Answer, Call
+from rollgrad.studies._job import Answer, JobCall
 from rollgrad.training import run_folder, study_folder
 
 _POLL_SECONDS = 0.2
@@ -22,11 +22,13 @@ _WRITTEN_FIRST = (run_folder.HISTORY, run_folder.CHECKPOINT)
 
 
 class Pool(Protocol):
+    """Takes calls, and gives their answers in the order in which they end."""
+
     def default_jobs(self) -> int: ...
 
-    def start(self, call: Call) -> None: ...
+    def start(self, call: JobCall) -> None: ...
 
-    def next_answer(self) -> tuple[Call, Answer]:
+    def next_answer(self) -> tuple[JobCall, Answer]:
         """Waits for any of the calls that were started."""
 
     def close(self) -> None:
@@ -39,17 +41,17 @@ class LocalPool:
     def __init__(self) -> None:
         self._transport = ProcessTransport()
         self._idle: list[ProcessChannel] = []
-        self._busy: dict[ProcessChannel, Call] = {}
+        self._busy: dict[ProcessChannel, JobCall] = {}
 
     def default_jobs(self) -> int:
         return self._transport.default_n_workers()
 
-    def start(self, call: Call) -> None:
+    def start(self, call: JobCall) -> None:
         channel = self._idle.pop() if self._idle else self._transport.start()
         self._busy[channel] = call
         channel.send(pickle.dumps((_answer_in_worker, call)), None)
 
-    def next_answer(self) -> tuple[Call, Answer]:
+    def next_answer(self) -> tuple[JobCall, Answer]:
         while not (ready := self._transport.wait(list(self._busy), _POLL_SECONDS)):
             pass
         channel = ready[0]
@@ -85,17 +87,17 @@ class RayPool:
             max_retries=_RETRIES_ON_RAY,
             runtime_env={"env_vars": SINGLE_THREADED | {"KERAS_BACKEND": "tensorflow"}},
         )
-        self._busy: dict[Any, tuple[Call, list[str]]] = {}
+        self._busy: dict[Any, tuple[JobCall, list[str]]] = {}
 
     def default_jobs(self) -> int:
         return self._connection.n_cpus()
 
-    def start(self, call: Call) -> None:
+    def start(self, call: JobCall) -> None:
         sent = {} if call.folder is None else _job.files_in(call.folder)
         paths = [os.path.abspath(path) for path in sys.path]
         self._busy[self._task.remote(call, sent, paths)] = call, list(sent)
 
-    def next_answer(self) -> tuple[Call, Answer]:
+    def next_answer(self) -> tuple[JobCall, Answer]:
         while not (ready := self._ray.wait(list(self._busy), timeout=_POLL_SECONDS)[0]):
             pass
         call, sent = self._busy.pop(ready[0])
@@ -118,6 +120,6 @@ class RayPool:
         self._connection.close()
 
 
-def _answer_in_worker(_: Any, call: Call) -> Answer:
+def _answer_in_worker(_: Any, call: JobCall) -> Answer:
     """A worker passes its group of environments first. A job has none."""
     return _job.answer(call)

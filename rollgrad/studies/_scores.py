@@ -21,7 +21,7 @@ _MOST_NAMED = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Scores:
+class ScoreTable:
     """Attributes:
     by_label: The scores of each task's runs, with NaN for a run that has none.
     notes: What a reader of the table must know of them.
@@ -32,14 +32,14 @@ class Scores:
 
 
 @dataclasses.dataclass(eq=False)
-class _Run:
+class _ScoredRun:
     task: Any
     path: pathlib.Path | None = None
     score: float = math.nan
     lack: str = "a score of NaN"
 
 
-def gather(runs: Any, metric: str | None, last: float) -> Scores:
+def gather(runs: Any, metric: str | None, last: float) -> ScoreTable:
     if not isinstance(runs, Mapping):
         runs = _labels_of_study(runs)
     if not runs or len(set(map(str, runs))) < len(runs):
@@ -58,7 +58,7 @@ def gather(runs: Any, metric: str | None, last: float) -> Scores:
             causes = [f"{lack} ({n})" for lack, n in lacks.most_common(_MOST_NAMED)]
             causes += ["other causes"] * (len(lacks) > _MOST_NAMED)
             notes.append(f"{label} lacks {lacks.total()} of its runs: {'; '.join(causes)}.")
-    return Scores(by_label, notes)
+    return ScoreTable(by_label, notes)
 
 
 def _labels_of_study(folder: Any) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def _labels_of_study(folder: Any) -> dict[str, Any]:
             f'runs must be a dict such as {{"ppo": "runs/ppo-*"}}, or the folder of a study; got '
             f"{folder!r:.200}."
         )
-    plan = study_folder.Plan.read(pathlib.Path(folder).expanduser())
+    plan = study_folder.StudyPlan.read(pathlib.Path(folder).expanduser())
     assert plan is not None
     labels: dict[str, Any] = collections.defaultdict(dict)
     for arm, values in plan.arms.items():
@@ -77,16 +77,18 @@ def _labels_of_study(folder: Any) -> dict[str, Any]:
     return labels
 
 
-def _runs_of(label: str, given: Any, task: Any = None) -> list[_Run]:
+def _runs_of(label: str, given: Any, task: Any = None) -> list[_ScoredRun]:
     if isinstance(given, Mapping):
         runs = [run for name, each in given.items() for run in _runs_of(label, each, name)]
     elif _are_paths(given := list(given) if hasattr(given, "__next__") else given):
         paths = run_search.find(label, given)
-        runs = [_Run(run_logs.task_of(path) if task is None else task, path) for path in paths]
+        runs = [
+            _ScoredRun(run_logs.task_of(path) if task is None else task, path) for path in paths
+        ]
     else:
         scores = _as_array(label, given, max_axes=2 if task is None else 1)
         tasks = [task] if scores.shape[1] == 1 else range(scores.shape[1])
-        runs = [_Run(t, score=x) for row in scores for t, x in zip(tasks, row, strict=True)]
+        runs = [_ScoredRun(t, score=x) for row in scores for t, x in zip(tasks, row, strict=True)]
     if not 0 < len(runs) <= MAX_SCORES:
         raise ValueError(f"{label!r} has {len(runs):,} runs, but needs 1 to {MAX_SCORES:,}.")
     return runs
@@ -112,9 +114,9 @@ def _as_array(label: str, given: Any, max_axes: int) -> np.ndarray:
     return scores.reshape(len(scores), -1)
 
 
-def _score(runs: list[_Run], metric: str | None, last: float) -> list[str]:
+def _score(runs: list[_ScoredRun], metric: str | None, last: float) -> list[str]:
     """Fills in each run's score or its lack, and returns notes on what the scores are."""
-    finished: dict[_Run, pathlib.Path] = {}
+    finished: dict[_ScoredRun, pathlib.Path] = {}
     for run in runs:
         assert run.path is not None
         outcome = run_search.outcome_of(run.path)
@@ -131,7 +133,9 @@ def _score(runs: list[_Run], metric: str | None, last: float) -> list[str]:
     return _notes_on(curves, last)
 
 
-def _curves(paths: Mapping[_Run, pathlib.Path], metric: str | None) -> dict[_Run, Curve]:
+def _curves(
+    paths: Mapping[_ScoredRun, pathlib.Path], metric: str | None
+) -> dict[_ScoredRun, Curve]:
     try:
         name = metric or "eval_return"
         return {run: run_logs.read(path, "env_steps", name) for run, path in paths.items()}
@@ -141,7 +145,7 @@ def _curves(paths: Mapping[_Run, pathlib.Path], metric: str | None) -> dict[_Run
     return _curves(paths, "mean_return")
 
 
-def _notes_on(curves: Mapping[_Run, Curve], last: float) -> list[str]:
+def _notes_on(curves: Mapping[_ScoredRun, Curve], last: float) -> list[str]:
     if not curves:
         return []
     meanings = sorted({_MEANINGS.get(each.metric, each.metric) for each in curves.values()})

@@ -18,10 +18,10 @@ from rollgrad._core import checks
 from rollgrad._core.files import PathLike
 from rollgrad.studies import _arms
 from rollgrad.studies._comparison import Comparison, compare
-from rollgrad.studies._job import Answer, Call
+from rollgrad.studies._job import Answer, JobCall
 from rollgrad.studies._pools import LocalPool, Pool, RayPool
 from rollgrad.training import run_folder, run_search, study_folder
-from rollgrad.training.study_folder import Outcome
+from rollgrad.training.study_folder import RunOutcome
 
 _OUR_ARGUMENTS = {"out", "seed", "resume"}
 
@@ -87,7 +87,7 @@ def run(
     pickled = {name: _pickled(function, each | more) for name, each in of_arms.items()}
     # Seed by seed, so that a study that is cut short has as many runs in each arm.
     calls = [
-        Call(pickled[name], seed, study_folder.folder_of_run(folder, name, seed))
+        JobCall(pickled[name], seed, study_folder.folder_of_run(folder, name, seed))
         for seed in seeds
         for name in of_arms
     ]
@@ -121,7 +121,7 @@ def _listed(seeds: Any) -> list[int]:
 
 
 def _check_arguments(function: Any, shared: Mapping[str, Any], varied: Mapping[str, Any]) -> bool:
-    """Returns whether the function can resume a run."""
+    """Raises unless the function takes these settings. Returns whether it takes `resume` too."""
     for name in (*shared, *varied):
         if name in _OUR_ARGUMENTS or (name in shared and name in varied):
             raise ValueError(f"{name} is set twice: the study itself, or settings, gives it too.")
@@ -147,9 +147,9 @@ def _pickled(function: Callable[..., Any], settings: Mapping[str, Any]) -> bytes
         ) from error
 
 
-def _is_missing(call: Call) -> bool:
+def _is_missing(call: JobCall) -> bool:
     assert call.folder is not None
-    outcome = Outcome.read(call.folder)
+    outcome = RunOutcome.read(call.folder)
     if outcome is None and any(call.folder.glob("[!.]*")):
         raise FileExistsError(
             f"{call.folder} holds files, but no {study_folder.OUTCOME} of this study. Move it away."
@@ -157,7 +157,7 @@ def _is_missing(call: Call) -> bool:
     return outcome is None or outcome.status != study_folder.FINISHED
 
 
-def _answers(pool: Pool, n_jobs: int, calls: Iterable[Call]) -> Iterator[tuple[Call, Answer]]:
+def _answers(pool: Pool, n_jobs: int, calls: Iterable[JobCall]) -> Iterator[tuple[JobCall, Answer]]:
     """Takes the next call only when a job is free for it."""
     n_busy = 0
     for call in calls:
@@ -170,7 +170,7 @@ def _answers(pool: Pool, n_jobs: int, calls: Iterable[Call]) -> Iterator[tuple[C
 
 
 def _check_arms(pool: Pool, n_jobs: int, pickled: Mapping[str, bytes]) -> None:
-    names = {Call(each, 0): name for name, each in pickled.items()}
+    names = {JobCall(each, 0): name for name, each in pickled.items()}
     for call, answer in _answers(pool, n_jobs, names):
         if answer.outcome.error:
             raise ValueError(
@@ -178,10 +178,10 @@ def _check_arms(pool: Pool, n_jobs: int, pickled: Mapping[str, bytes]) -> None:
             )
 
 
-def _make_runs(pool: Pool, n_jobs: int, calls: Sequence[Call], resumes: bool, bar: Any) -> None:
-    def prepared(call: Call) -> Call:
+def _make_runs(pool: Pool, n_jobs: int, calls: Sequence[JobCall], resumes: bool, bar: Any) -> None:
+    def prepared(call: JobCall) -> JobCall:
         assert call.folder is not None
-        Outcome().write(call.folder)
+        RunOutcome().write(call.folder)
         for path in () if resumes else set(call.folder.iterdir()):
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)

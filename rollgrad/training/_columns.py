@@ -14,7 +14,7 @@ from rollgrad.training._history import Row
 
 
 def of_episodes(batch: EpisodeBatch, evaluation: Evaluation | None) -> Row:
-    """Counts only those that ended, each whole. Without any, their means are empty."""
+    """Returns the columns on the episodes that ended. Without any, their means are empty."""
     ended = ~batch.cut
     returns, lengths = batch.episode_returns[ended], (batch.first_steps + batch.lengths)[ended]
     return {
@@ -56,7 +56,7 @@ def of_learner(metrics: Any, batch: EpisodeBatch) -> dict[str, float]:
 
 
 def of_callbacks(metrics: Mapping[Any, Any], row: Row, unfit_names: set[Any]) -> Row:
-    """Returns what they added to the row. It warns once of each name that gets no column."""
+    """Returns what callbacks added to the row. It warns once of each name that gets no column."""
     added: Row = {}
     for name in [name for name in metrics if str(name) not in row]:
         number = _as_number(metrics[name])

@@ -27,7 +27,7 @@ Row = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class _Seal:
-    """How much is in the file."""
+    """How much of the history `history.jsonl` holds, with the size and checksum of that part."""
 
     n_metrics: int = 0
     n_evaluations: int = 0

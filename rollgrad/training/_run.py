@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
-import json
 import math
 import pathlib
+import signal
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NoReturn
@@ -13,15 +14,16 @@ import numpy as np
 import tqdm
 
 from rollgrad._core import worlds
-from rollgrad._core.array_files import Arrays
 from rollgrad._core.errors import NonFiniteError
-from rollgrad._core.options import sizes_steps
+from rollgrad._core.state import State
 from rollgrad.evaluation.evaluate import Evaluation
-from rollgrad.training import _columns, _task, run_folder
-from rollgrad.training import options as options_module
-from rollgrad.training._checkpoints import FORMAT_VERSION, Checkpoint, LiveState
+from rollgrad.training import _columns, _dials, _migrations, _state, _task, run_folder
+from rollgrad.training._checkpoints import Checkpoint
+from rollgrad.training._description import ResumeCheck, RunDescription
 from rollgrad.training._history import History, Row
 from rollgrad.training._run_writer import RunWriter
+from rollgrad.training._state import LiveRun
+from rollgrad.training.options import Options
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories
 
 # The fewest that leave-one-out and a standard error can work with. With steps_per_iteration the
@@ -31,9 +33,9 @@ _FEWEST_WORLDS = 2
 
 @dataclasses.dataclass(frozen=True)
 class _Mark:
-    """The state after a whole iteration. Of the history, it owns only the first rows."""
+    """A run after a whole iteration: its state, and how much of the history it had by then."""
 
-    arrays: Arrays
+    state: State
     n_iterations: int = 0
     n_evaluations: int = 0
     best_return: float | None = None
@@ -41,15 +43,11 @@ class _Mark:
 
 
 class Run:
-    """Holds the state after the latest whole iteration, and the one before."""
+    """Counts iterations, and keeps the last two states to go back to."""
 
-    def __init__(self, live: LiveState, options: dict[str, Any], task: _task.Task) -> None:
-        self._live, self._options, self._task = (
-            live,
-            json.loads(json.dumps(options, default=lambda _: "a function")),
-            task,
-        )
-        self._history, self._started_in = History(), FORMAT_VERSION
+    def __init__(self, live: LiveRun, options: Options, description: RunDescription) -> None:
+        self._live, self._options, self._description = live, options, description
+        self._history = History()
         # Replaced in one assignment, so that Ctrl-C never finds half of it.
         self._marks: tuple[_Mark, ...] = (_Mark({}),)
         self._writer: RunWriter | None = None
@@ -59,38 +57,41 @@ class Run:
     def metrics(self) -> list[Row]:
         return self._history.metrics[: self._mark.n_iterations]
 
-    def resume_from(
-        self, folder: pathlib.Path, rehearse: Callable[[], None]
-    ) -> dict[str, Any] | None:
-        """Returns the options that the run was saved with, if there is one.
+    def resume_from(self, folder: pathlib.Path, rehearse: Callable[[], None], prefix: str) -> None:
+        """Goes on from the checkpoint in the folder, if there is one.
 
-        `rehearse` lets the learner make the variables that it makes only in its first update.
+        Args:
+            folder: The run's.
+            rehearse: Lets the learner make the variables that it makes only in its first update.
+            prefix: What errors put before the name of an option.
         """
-        path = folder / run_folder.CHECKPOINT
+        path, live = folder / run_folder.CHECKPOINT, self._live
         if not path.exists():
-            return None
+            return
         saved = Checkpoint.read(path)
-        before = self._options | {k: v for k, v in saved.options.items() if v is not None}
-        for name, value in self._options.items():
-            own = options_module.TABLE.get(name)
-            may_change = own.may_change if own else sizes_steps(name)
-            if not may_change and before.get(name) != value:
-                raise ValueError(
-                    f"The run in {folder} has {name}={before.get(name)}, so it cannot be "
-                    f"resumed with {name}={value}. Start a new run for other settings."
-                )
-        _task.check_same(folder, saved.task or _task.of_policy_file(folder), self._task)
-        if self._live.lacks_variables_of(saved.arrays):
+        check, as_saved = (
+            ResumeCheck(folder, saved.description, prefix),
+            _state.dials_in(saved.state),
+        )
+        check.check_options(self._description)
+        check.check_settings(live.dials["learner"], as_saved["learner"])
+        _task.check_same(folder, saved.description.task, self._description.task)
+        given = dict(self._description.dials)
+
+        def rehearse_and_look() -> None:
             rehearse()
-        self._live.resume(saved.arrays, path)
+            given["learner"] = live.dials["learner"].read() | given["learner"]
+
+        with _blaming(path):
+            saved = _migrations.with_named_variables(saved, live, rehearse_and_look)
+            live.resume(saved.state, rehearse_and_look)
+        for owner, at_start in saved.description.dials.items():
+            turned = _dials.turned(given[owner], at_start, as_saved[owner])
+            live.dials[owner].write(turned)
+            self._description.dials[owner] = at_start | turned
         scores = [row["eval_return"] for row in saved.metrics if row["eval_return"] is not None]
-        best, best_path = saved.best_policy, folder / run_folder.BEST_POLICY
-        if best is None and scores and best_path.exists():
-            best = best_path.read_bytes()  # Version 1 kept it there alone.
-        self._history, self._started_in = saved.history, saved.started_in
-        counts = len(saved.metrics), len(saved.evaluations)
-        self._marks = (_Mark(saved.arrays, *counts, max(scores, default=None), best),)
-        return saved.options
+        self._history, counts = saved.history, (len(saved.metrics), len(saved.evaluations))
+        self._marks = (_Mark(saved.state, *counts, max(scores, default=None), saved.best_policy),)
 
     @contextlib.contextmanager
     def running(
@@ -104,21 +105,22 @@ class Run:
             finish: Gives the policy its last touch after a good end. The checkpoint is from before.
         """
         self._writer = writer
-        self._marks = (dataclasses.replace(self._mark, arrays=self._live.capture()),)
+        self._marks = (dataclasses.replace(self._mark, state=self._live.get_state()),)
         self._start = time.perf_counter() - self._last("wall_time", 0.0)
-        try:
-            if writer is not None:
-                writer.agree(self._checkpoint(), draw=False)
-                self._keep_snapshot()
-            with self._make_bar(show_progress) as self._bar:
-                yield
-            finish()
-            if writer is not None:
-                writer.check_in_place()
-                writer.agree(self._checkpoint())
-        except BaseException as error:
-            self._rescue(error)
-            raise
+        with _termination_as_exit():
+            try:
+                if writer is not None:
+                    writer.agree(self._checkpoint(), draw=False)
+                    self._keep_snapshot()
+                with self._make_bar(show_progress) as self._bar:
+                    yield
+                finish()
+                if writer is not None:
+                    writer.check_in_place()
+                    writer.agree(self._checkpoint())
+            except BaseException as error:
+                self._rescue(error)
+                raise
 
     @property
     def iteration(self) -> int:
@@ -127,28 +129,28 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        goal = self._options["stop_at_return"]
-        score = self._last("eval_return" if self._options["eval_every"] else "mean_return", None)
+        goal = self._options.stop_at_return
+        score = self._last("eval_return" if self._options.eval_every else "mean_return", None)
         return self.share_done() >= 1 or (None not in (goal, score) and score >= goal)
 
     def share_done(self, more_iterations: int = 0, more_steps: int = 0) -> float:
         iterations = self._mark.n_iterations + more_iterations
         steps = self._last("env_steps", 0) + more_steps
         return max(
-            iterations / (self._options["iterations"] or math.inf),
-            steps / (self._options["total_steps"] or math.inf),
+            iterations / (self._options.iterations or math.inf),
+            steps / (self._options.total_steps or math.inf),
         )
 
     def n_trajectories(self) -> int:
         """Counts whole worlds, so that every agent is learned from."""
         size = self._live.env.batch_layout.world_size
-        if self._options["n_trajectories"]:
-            return worlds.whole(self._options["n_trajectories"], size, fewest_worlds=_FEWEST_WORLDS)
-        fitting = self._options["steps_per_iteration"] / self._last("mean_length", math.inf)
+        if self._options.n_trajectories:
+            return worlds.whole(self._options.n_trajectories, size, fewest_worlds=_FEWEST_WORLDS)
+        fitting = self._options.steps_per_iteration / self._last("mean_length", math.inf)
         return max(_FEWEST_WORLDS, round(fitting / size)) * size
 
     def is_evaluation_due(self, n_steps: int) -> bool:
-        every = self._options["eval_every"]
+        every = self._options.eval_every
         return bool(every) and (self.iteration % every == 0 or self.share_done(1, n_steps) >= 1)
 
     def diverged(self, cause: str) -> NoReturn:
@@ -194,28 +196,28 @@ class Run:
         self._pending_best = best
         if row["n_episodes"]:
             self._bar.set_postfix_str(f"return {row['mean_return']:.5g}", refresh=False)
-        self._bar.update(1 if self._options["iterations"] else batch.n_steps)
+        self._bar.update(1 if self._options.iterations else batch.n_steps)
         return dict(row)
 
     def commit(self, metrics: Mapping[Any, Any]) -> None:
         """Makes the recorded iteration, with whatever callbacks changed, the one to go back to."""
-        history, arrays = self._history, self._live.capture()
-        if name := self._live.spoilt_variable(arrays, self._mark.arrays):
+        history, state = self._history, self._live.get_state()
+        if name := self._live.spoilt_variable(state, self._mark.state):
             self.diverged(f"{name} became NaN or infinite")
         added = _columns.of_callbacks(metrics, history.metrics[-1], self._unfit_names)
         history.metrics[-1] |= added
         if self._writer is not None:
             self._writer.end_row(history.metrics, has_grown=bool(added))
         counts = len(history.metrics), len(history.evaluations)
-        self._marks = self._mark, _Mark(arrays, *counts, *self._pending_best)
+        self._marks = self._mark, _Mark(state, *counts, *self._pending_best)
+        for owner, values in _state.dials_in(state).items() if counts[0] == 1 else ():
+            # A learner may make an optimiser only in its first update.
+            self._description.dials[owner] = values | self._description.dials[owner]
         if self._writer is not None and self._writer.is_waiting:
             self._writer.replace_old_run()
             self._writer.agree(self._checkpoint(), draw=False)
         self._keep_snapshot()
-        if (
-            self._writer is not None
-            and len(history.metrics) % self._options["checkpoint_every"] == 0
-        ):
+        if self._writer is not None and len(history.metrics) % self._options.checkpoint_every == 0:
             self._writer.save(self._checkpoint())
 
     @property
@@ -223,25 +225,23 @@ class Run:
         return self._marks[-1]
 
     def _keep_snapshot(self) -> None:
-        every, done = self._options["snapshot_every"], self._mark.n_iterations
+        every, done = self._options.snapshot_every, self._mark.n_iterations
         if self._writer is not None and every and done % every == 0:
             self._writer.save_snapshot(done)
 
     def _checkpoint(self) -> Checkpoint:
         mark, history = self._mark, self._history
         del history.metrics[mark.n_iterations :], history.evaluations[mark.n_evaluations :]
-        return Checkpoint(
-            mark.arrays, self._options, history, mark.best_policy, self._started_in, self._task
-        )
+        return Checkpoint(mark.state, self._description, history, mark.best_policy)
 
     def _last(self, name: str, default: Any) -> Any:
         count = self._mark.n_iterations
         return self._history.metrics[count - 1][name] if count else default
 
     def _make_bar(self, show: bool) -> Any:
-        by_iteration = bool(self._options["iterations"])
+        by_iteration = bool(self._options.iterations)
         return tqdm.tqdm(
-            total=self._options["iterations" if by_iteration else "total_steps"],
+            total=self._options.iterations or self._options.total_steps,
             initial=self._last("iteration" if by_iteration else "env_steps", 0),
             unit="iteration" if by_iteration else "step",
             unit_scale=not by_iteration,
@@ -256,7 +256,7 @@ class Run:
         try:
             if writer is not None and self._mark.n_iterations and writer.is_in_place:
                 writer.replace_old_run()  # It may have been interrupted.
-            self._live.restore(self._mark.arrays)
+            self._live.go_back_to(self._mark.state)
             if writer is None:
                 return
             if writer.is_waiting:
@@ -269,3 +269,34 @@ class Run:
         except Exception as second:
             note = f"Saving failed ({second}). The last checkpoint is whole: resume from it."
         error.add_note(note)
+
+
+@contextlib.contextmanager
+def _blaming(path: pathlib.Path) -> Iterator[None]:
+    try:
+        yield
+    except _state.MALFORMED as error:
+        cause = f"It lacks {error}." if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"{path} is from another set-up, or damaged. {cause} Resume with the same policy, "
+            "learner, optimiser and wrappers."
+        ) from error
+
+
+@contextlib.contextmanager
+def _termination_as_exit() -> Iterator[None]:
+    """Lets a run save itself at a job scheduler's SIGTERM, unless the program handles that."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+
+    def leave(number: int, _: Any) -> NoReturn:
+        signal.signal(number, signal.SIG_IGN)  # A second one would cut the saving short.
+        raise SystemExit(128 + number)
+
+    signal.signal(signal.SIGTERM, leave)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -23,7 +23,7 @@ _LAG_OF_EVALUATIONS = 1 / 256
 
 
 class RunWriter:
-    """The checkpoint is the truth: `agree` writes every other file again from it."""
+    """Keeps a run's files. The checkpoint is the truth: `agree` writes the others from it."""
 
     def __init__(
         self,
@@ -67,7 +67,7 @@ class RunWriter:
         return self._claim.is_waiting
 
     def replace_old_run(self) -> None:
-        """Takes its place. `agree` must follow."""
+        """Moves this run into the place of the one that it overwrites. `agree` must follow."""
         self._n_summarized = None
         if self._summaries is not None:
             self._summaries.close()
@@ -96,10 +96,11 @@ class RunWriter:
                 path.unlink()
         if self._settings is not None:
             self._write_bytes(run_folder.SETTINGS, self._settings)
-        if state.options["tensorboard"] and self._n_summarized != len(state.metrics):
+        if state.description.options["tensorboard"] and self._n_summarized != len(state.metrics):
             self._restart_summaries(state.metrics)
         if draw and any(row["mean_return"] is not None for row in state.metrics):
-            label = state.options["algorithm"] or state.options["learner"] or "own loss"
+            has_own_loss = state.description.dials["learner"].get("loss_fn")
+            label = "own loss" if has_own_loss else state.description.learner
             runs = {label: self._folder / run_folder.METRICS}
             _curves.plot_runs(runs, self._folder / run_folder.CURVE)
         else:
@@ -221,7 +222,7 @@ class RunWriter:
 
 
 def _table(rows: Sequence[Any]) -> np.ndarray:
-    """A run that once evaluated parts of worlds has shorter rows. NaN fills them up."""
+    """Stacks the evaluations' rows, and fills any shorter ones up with NaN."""
     width = max(map(np.size, rows))
     return np.array(
         [x if np.size(x) == width else [*x, *[np.nan] * (width - len(x))] for x in rows]

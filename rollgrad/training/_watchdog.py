@@ -37,7 +37,7 @@ _RANDOM_LAYERS = (
 
 
 def warn_of_idle_layers(models: Iterable[Any]) -> None:
-    """Networks are always called with `training=False`."""
+    """Warns of layers that act only in training mode, in which no network is ever called."""
     layers = [layer for model in models for layer in variables.layers_in(model) if layer.trainable]
     why = "rollgrad calls networks with training=False, so that an action is scored as it was taken"
     if norms := [x.name for x in layers if isinstance(x, keras.layers.BatchNormalization)]:
@@ -56,6 +56,8 @@ def warn_of_idle_layers(models: Iterable[Any]) -> None:
 
 
 class Watchdog:
+    """Warns of collections that teach little, and tells an update that has diverged."""
+
     def __init__(self, env: BatchEnv, policy: PolicyLike, spec: EnvSpec, options: Options) -> None:
         self._normalizers = [each for each in env.batch_wrappers if isinstance(each, Normalize)]
         self._view, self._spec, self._options = PolicyView(policy), spec, options

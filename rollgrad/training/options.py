@@ -132,7 +132,8 @@ def resolve(given: Mapping[str, Any], learner: Any) -> Options:
     if "total_steps" not in own:
         own.setdefault("iterations", DEFAULT_ITERATIONS)
     own = options.check_all(TABLE, own)
-    return Options(**own | {"info_keywords": split_keywords(own.get("info_keywords", ()))})
+    own["info_keywords"] = split_keywords(own.get("info_keywords", ()))
+    return Options(**own)
 
 
 def split_keywords(given: tuple[str, ...]) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from rollgrad._core.files import PathLike
 from rollgrad.training import study_folder
-from rollgrad.training.study_folder import Outcome, Plan
+from rollgrad.training.study_folder import RunOutcome, StudyPlan
 
 Runs = PathLike | Iterable[PathLike]
 
@@ -43,15 +43,15 @@ def arms_of(folder: object) -> dict[str, list[pathlib.Path]]:
     if not isinstance(folder, str | os.PathLike):
         return {}
     path = pathlib.Path(folder).expanduser()
-    plan = Plan.read(path)
+    plan = StudyPlan.read(path)
     return {} if plan is None else plan.runs(path)
 
 
-def outcome_of(run: pathlib.Path) -> Outcome:
+def outcome_of(run: pathlib.Path) -> RunOutcome:
     """A run that no study knows of is taken to be finished."""
     if not run.exists():
-        return Outcome()
-    return Outcome.read(run if run.is_dir() else run.parent) or Outcome(study_folder.FINISHED)
+        return RunOutcome()
+    return RunOutcome.read(run if run.is_dir() else run.parent) or RunOutcome(study_folder.FINISHED)
 
 
 def _runs_in(path: pathlib.Path) -> list[pathlib.Path]:

@@ -33,20 +33,24 @@ def define_for_learners(flag_values: flags.FlagValues, own: Sequence[LearnerClas
     for learner in own:
         learner.check_names({*flag_values, *settings.TABLE, "flagfile", "help"})
     by_name: dict[str, dict[str, Option]] = {}
-    for learner in (*own, *learner_choice.built_in().values()):
+    learners = (*own, *learner_choice.built_in().values())
+    for learner in learners:
         for name, each in learner.table.items():
             if each.kind is not None:
                 by_name.setdefault(name, {})[learner.label] = each
     for by_learner in by_name.values():
-        first = next(iter(by_learner.values()))
-        defaults = ", ".join(
-            f"{label} {each.default}"
+        first, default = next(iter(by_learner.values())), None
+        defaults = {
+            label: each.default
             for label, each in by_learner.items()
             if each.default not in (None, dataclasses.MISSING)
-        )
-        users = f"Defaults: {defaults}." if defaults else f"For {', '.join(by_learner)}."
-        text = f"{first.help} {users}".lstrip()
-        _define(dataclasses.replace(first, default=None, help=text), flag_values)
+        }
+        listed = ", ".join(f"{label} {value}" for label, value in defaults.items())
+        remark = f"Defaults: {listed}." if listed else f"For {', '.join(by_learner)}."
+        if first.kind is bool and [*defaults.values()] == [first.default] * len(learners):
+            default, remark = first.default, ""  # A switch that they all have.
+        text = f"{first.help} {remark}".strip()
+        _define(dataclasses.replace(first, default=default, help=text), flag_values)
 
 
 def names(flag_values: flags.FlagValues) -> set[str]:

@@ -18,7 +18,7 @@ FINISHED, FAILED, UNFINISHED = "finished", "failed", "unfinished"
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class StudyPlan:
     """What a folder's study is.
 
     Attributes:
@@ -59,7 +59,7 @@ class Plan:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outcome:
+class RunOutcome:
     """How far a study has come with one run.
 
     Attributes:

@@ -1,7 +1,6 @@
 """The training loop."""
 
 import contextlib
-import functools
 import inspect
 import numbers
 import pathlib
@@ -19,23 +18,24 @@ from rollgrad._core.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.evaluation import Evaluation, evaluate_policy, final_infos
-from rollgrad.learners import Context, Learner, Sample, added_losses, descent, value_networks
-from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, policy_files, protocols
+from rollgrad.learners import Context, Learner, Sample, added_losses, descent
+from rollgrad.policies import PolicyLike, policy_files, protocols
 from rollgrad.policies import variables as variable_utils
 from rollgrad.policies.view import PolicyView
 from rollgrad.training import (
     _columns,
     _evaluation_env,
-    _learner_state,
     _task,
     _watchdog,
     learner_choice,
     run_folder,
 )
 from rollgrad.training import options as options_module
-from rollgrad.training._checkpoints import Checkpoint, LiveState
+from rollgrad.training._checkpoints import Checkpoint
+from rollgrad.training._description import Networks, RunDescription
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
+from rollgrad.training._state import LiveRun
 from rollgrad.training.results import Progress, TrainingResult
 from rollgrad.trajectory_collector import Collector, Trajectories
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories
@@ -66,7 +66,7 @@ def train(
 ) -> TrainingResult:
     """Trains a policy in place: collect, update, evaluate, record.
 
-    After an error or Ctrl-C, the policy and the folder hold the latest whole iteration.
+    After an error, Ctrl-C or SIGTERM, the policy and the folder hold the latest whole iteration.
 
     Args:
         env: The batch.
@@ -139,7 +139,7 @@ class Trainer:
         resumes: PathLike | None = None,
     ) -> None:
         """`given` has the options of the trainer and of its learner. `None` is the default."""
-        chosen, is_own = None, learner is not None
+        chosen = None
         if isinstance(learner, type | str | None):
             chosen = learner_choice.find(given.get("algorithm"), learner)
             chosen.check_names(_OWN_NAMES)
@@ -167,36 +167,29 @@ class Trainer:
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
         self._learner = learner if chosen is None else chosen.make(policy, given)
         _check_can_learn_from(self._learner, options, policy, self._spec)
-        if not is_own and (began_in := _began_in(resumes)) in (1, 2):
-            _match_old(self._learner, began_in, self._spec, network_seed)
+        stored = None if resumes is None else pathlib.Path(resumes, run_folder.CHECKPOINT)
+        is_new = stored is None or not stored.exists()
+        networks = (
+            Checkpoint.read(stored).description.networks if stored and not is_new else Networks()
+        )
+        if hasattr(self._learner, "value_network"):
+            networks.give_to(self._learner, self._spec, network_seed)
         if hasattr(self._learner, "build"):
             self._learner.build(self._spec, network_seed)
-        self._trained = variable_utils.trainable(policy)
-        self._of_policy = list(getattr(policy, "variables", self._trained))
-        variables = functools.partial(
-            _learner_state.variables_by_owner, self._learner, self._of_policy
-        )
-        variables()  # It checks them.
-        rate = _learner_state.rate_of(self._learner)
-        stored = vars(options) | {"learning_rate": None}
-        if chosen is not None:
-            stored |= {n: x.default for n, x in chosen.table.items() if x.kind is not None}
-            stored |= {n: x for n, x in chosen.check(given).items() if chosen.table[n].kind}
-            stored["algorithm"] = None if is_own or given.get("loss_fn") else chosen.label
-        if not isinstance(stored.get("optimizer", ""), str):
-            del stored["optimizer"]
-        if rate is not None and "optimizer" not in stored:
-            stored["learning_rate"] = float(rate.numpy())
-        self._rate = stored["learning_rate"]
+        live = LiveRun(self._collector, self._learner)
+        self._of_policy = list(live.policy_variables.values())
         _watchdog.warn_of_idle_layers((policy, self._value_network))
         self._watchdog = _watchdog.Watchdog(env, policy, self._spec, options)
-        names = {"seed": self._seed, "learner": type(self._learner).__name__ if is_own else None}
-        # A stored run goes on as it began, with two discounts too.
-        is_new = resumes is None or not pathlib.Path(resumes, run_folder.CHECKPOINT).exists()
         is_named = given.get("discount") is not None
         _hand_on_discount(self._learner, env, is_named=is_named, is_new=is_new)
-        live = LiveState(variables, env, self._collector)
-        self._run = Run(live, stored | names, _task.describe(env, policy, self._spec))
+        description = RunDescription(
+            options=vars(options) | {"seed": self._seed},
+            learner=type(self._learner).__name__,
+            dials={owner: each.read() for owner, each in live.dials.items()},
+            task=_task.describe(env, policy, self._spec),
+            networks=networks,
+        )
+        self._run = Run(live, options, description)
 
     def check_can_be_saved(self) -> None:
         if isinstance(self._policy, keras.Model):
@@ -207,12 +200,9 @@ class Trainer:
                 "policies.Policy, or keep param_utils.get_flat_params(policy) in a callback."
             )
 
-    def resume_from(self, folder: pathlib.Path) -> None:
-        saved, rate = self._run.resume_from(folder, self._rehearse), self._rate
-        variable = _learner_state.rate_of(self._learner)
-        # Otherwise the checkpoint's rate stays, which a callback may have changed.
-        if saved and variable is not None and rate not in (None, saved.get("learning_rate")):
-            variable.assign(rate)
+    def resume_from(self, folder: pathlib.Path, *, as_flags: bool = False) -> None:
+        """With `as_flags`, errors name options as a command takes them."""
+        self._run.resume_from(folder, self._rehearse, "--" if as_flags else "")
 
     def run(
         self,
@@ -257,7 +247,7 @@ class Trainer:
 
     def _collect_and_learn(self) -> tuple[PackedTrajectories, dict[str, float]]:
         run = self._run
-        _check_none_added(self._policy, self._trained)
+        _check_none_added(self._policy, self._of_policy)
         try:
             context = self._collect(self._collector)
             collected: Any = context.collected
@@ -327,6 +317,7 @@ class Trainer:
                     seed=(*self._seed, self._run.iteration, _EVALUATION),
                     max_steps=self._options.max_steps,
                     env_spec=self._spec,
+                    actor=self._options.actor,
                     use_action_masks=self._options.use_action_masks,
                     info_keywords=self._options.info_keywords,
                 )
@@ -378,7 +369,7 @@ def _hand_on_discount(learner: Any, env: BatchEnv, *, is_named: bool, is_new: bo
         learner: Its attribute `discount` counts, if it has one.
         env: The batch.
         is_named: Whether the caller of `train` gave a discount.
-        is_new: Whether the run is about to begin.
+        is_new: Whether the run is about to begin. A stored one goes on with any two discounts.
     """
     discount = getattr(learner, "discount", None)
     if not isinstance(discount, numbers.Real) or getattr(learner, "loss_fn", None) is not None:
@@ -387,27 +378,6 @@ def _hand_on_discount(learner: Any, env: BatchEnv, *, is_named: bool, is_new: bo
     for wrapper in env.batch_wrappers:
         if isinstance(wrapper, Normalize):
             wrapper.follow_discount(float(discount), must_agree=is_chosen and is_new)
-
-
-def _began_in(folder: PathLike | None) -> int:
-    """Returns the format version in which a stored run began, or 0 if there is none."""
-    path = None if folder is None else pathlib.Path(folder, run_folder.CHECKPOINT)
-    return Checkpoint.read(path).started_in if path and path.exists() else 0
-
-
-def _match_old(learner: Any, began_in: int, spec: EnvSpec, seed: int) -> None:
-    """Gives a run of format version 1 or 2 the networks that it began with."""
-    if learner.value_network is None and getattr(learner, "baseline", "value") == "value":
-        learner.value_network = value_networks.make(
-            spec, learner.policy, seed, joins_images=began_in > 1, may_remember=False
-        )
-    for model in (learner.policy, learner.value_network) if began_in == 1 else ():
-        for layer in variable_utils.layers_in(model):
-            if isinstance(getattr(layer, "network", None), JoinedCNN):
-                layer.drop_network()
-        for layer in variable_utils.layers_in(model):
-            if isinstance(layer, SmallCNN):
-                layer.act_as_in_version_1()
 
 
 def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:

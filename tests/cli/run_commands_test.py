@@ -112,7 +112,7 @@ class CommandsTest(parameterized.TestCase):
         shutil.copytree(OLD_RUN, self.out)
         status, printed = command("train", f"--out={self.out}", "--resume", "--discount=0.5")
         self.assertEqual(status, 2)
-        self.assertIn("discount=0.99, so it cannot be resumed", printed)
+        self.assertIn("has --discount=0.99, so it cannot be resumed", printed)
         self.succeed("train", f"--out={self.out}", "--resume", "--iterations=3")
         later = dict.fromkeys(
             ("clip_fraction", "n_updates", "explained_variance", "learning_rate"), ""

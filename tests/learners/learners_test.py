@@ -173,10 +173,11 @@ class PPOTest(parameterized.TestCase):
             learner = self.make(policy, learning_rate=1e-3, minibatch_size=4, epochs=4)
             with mock.patch.object(_minibatch_update, "_FEWEST_FOR_XLA", fewest_for_xla):
                 metrics = learner.update(batch, context())
-            return list(learner._update._graphs), weights_of(policy), metrics["policy_std"]
+            ((graph, _),) = learner._update._graphs.values()
+            return graph._jit_compile, weights_of(policy), metrics["policy_std"]
 
-        (kinds, *compiled), (other_kinds, *plain) = weights(16), weights(17)
-        self.assertEqual((kinds, other_kinds), (["xla"], ["plain"]))
+        (is_xla, *compiled), (other_is_xla, *plain) = weights(16), weights(17)
+        self.assertEqual((is_xla, other_is_xla), (True, False))
         for ours, theirs in zip(compiled, plain, strict=True):
             np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
 

@@ -43,7 +43,7 @@ class CurvesTest(parameterized.TestCase):
 
     def test_a_studys_failed_run_is_not_dropped_in_silence(self):
         good, bad = self.run_of(CLEAN), self.run_of("env_steps,mean_return\n10,99\n")
-        study_folder.Outcome(study_folder.FAILED, error="lava").write(bad)
+        study_folder.RunOutcome(study_folder.FAILED, error="lava").write(bad)
         with self.assertWarnsRegex(UserWarning, "1 of the 2 runs"):
             (axes,) = curves.plot_runs({"a": [good, bad]}).axes
         np.testing.assert_array_equal(axes.lines[0].get_ydata(), [1.5, -2])

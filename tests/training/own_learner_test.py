@@ -119,8 +119,8 @@ class OwnLearnerTest(FolderTestCase):
         ({"learner": lambda _: Mine(policies.CategoricalPolicy(2))}, "another policy"),
         ({"learner": lambda _: print}, "must be an object with update"),
         (
-            {"learner": lambda _: type("Bare", (), {"update": print})()},
-            r"or \[\] if there are none",
+            {"learner": lambda _: type("Bare", (), {"update": print, "variables": [1.0]})()},
+            "variables must be a list of the variables",
         ),
         ({"algorithm": "trpo", "max_gradient_norm": 1.0}, "does not apply to trpo"),
         (

@@ -18,7 +18,7 @@ def metrics_of(folder):
 
 def arrays_of(path):
     with np.load(path) as archive:
-        skipped = ("history", "random", "file_sizes", "best_policy")
+        skipped = ("history", "random", "file_sizes", "best_policy", "env/settings")
         return {name: archive[name] for name in archive.files if not name.endswith(skipped)}
 
 

@@ -1,13 +1,18 @@
-"""What a compiled step must know of a Keras optimiser. Its private attributes are read here."""
+"""Keras optimisers: rebuilding one for other variables, and taking its step inside a graph."""
 
 import contextlib
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-_RATE = "_learning_rate"
+_RATE, _AVERAGES = "_learning_rate", "_model_variables_moving_average"
+# What its constructor made, and the lists in which Keras and TensorFlow track all that it holds.
+_NOT_BUILT = ("_iterations", _RATE, "_variables", "_trainable_variables", "_self_")
+_retired = weakref.WeakValueDictionary[int, Any]()
 
 
 def parts_of(optimizer: Any) -> list[Any]:
@@ -22,11 +27,54 @@ def rate_of(optimizer: Any) -> float:
     return float(rate.numpy() if hasattr(rate, "numpy") else rate)
 
 
+def built_for(optimizer: Any) -> list[Any]:
+    """Returns the variables that it has a state for."""
+    return list(optimizer._trainable_variables)
+
+
 def build_again(optimizer: Any, variables: Sequence[Any]) -> None:
-    """Gives an optimiser that has taken no step a state for other variables."""
-    for part in parts_of(optimizer):
+    """Gives it a state for just these variables. Those that it knew keep their momenta."""
+    parts = parts_of(optimizer)
+    before = list(map(_state_of, parts))
+    for part, state in zip(parts, before, strict=True):
         part.built = False
-    optimizer.build(variables)
+        part._trainable_variables_indices.clear()
+        for each in state.values():
+            part._tracker.untrack(each)
+            _retired[id(each)] = each
+    optimizer.build(list(variables))
+    for part, state in zip(parts, before, strict=True):
+        # An average that began at 0 would pull a variable that joins late towards 0.
+        for average, variable in zip(vars(part).get(_AVERAGES, ()), built_for(part), strict=False):
+            if average is not None:
+                average.assign(variable)
+        for key, each in _state_of(part).items():
+            if key in state:
+                each.assign(state[key])
+
+
+def retired() -> list[Any]:
+    """Returns what `build_again` has replaced. An old list of variables may still have them."""
+    return list(_retired.values())
+
+
+def let_tapes_watch(variable: Any) -> None:
+    """A weight that was made in a frozen layer stays off every tape when Keras thaws it."""
+    if isinstance(variable, keras.Variable) and variable.trainable:
+        variable.value._trainable = True
+
+
+def _state_of(part: Any) -> dict[tuple[str, Any], Any]:
+    """Returns the variables that its `build` made, by their attribute and their weight."""
+    found: dict[tuple[str, Any], Any] = {}
+    for name, value in vars(part).items():
+        if name.startswith(_NOT_BUILT):
+            continue
+        if isinstance(value, list):
+            value = dict(zip(map(id, built_for(part)), value, strict=False))
+        held = value if isinstance(value, dict) else {None: value}
+        found |= {(name, key): x for key, x in held.items() if isinstance(x, keras.Variable)}
+    return found
 
 
 def apply(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) -> None:
@@ -42,7 +90,7 @@ def apply(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) ->
         variable.assign(value)
 
 
-def settings_of(optimizer: Any) -> list[Any]:
+def settings_of(optimizer: Any) -> tuple[Any, ...]:
     """Returns the Python values that a graph of its step holds as constants."""
     found: list[Any] = []
     for part in parts_of(optimizer):
@@ -50,7 +98,7 @@ def settings_of(optimizer: Any) -> list[Any]:
         rate: Any = getattr(part, _RATE, None)
         is_built_in = callable(rate) and not _asks_python(part)
         found.append(repr(rate.get_config()) if is_built_in else callable(rate))
-    return found
+    return tuple(found)
 
 
 def has_python_rate(optimizer: Any) -> bool:

@@ -1,0 +1,1 @@
+"""Every call into a private part of TensorFlow, Keras or TensorFlow Probability."""
