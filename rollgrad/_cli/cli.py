@@ -82,8 +82,11 @@ def _run(command: types.ModuleType, argv: list[str]) -> int:
     typed = [each for each in expanded if of_runs.isdisjoint(each.sources)]
     flag_files.parse(typed, users_flags, known_only=True)
     with own_modules.importable(known, users_flags, others, of_runs):
-        if hasattr(command, "own_learners") and (others or wants_help):
-            settings_flags.define_for_learners(flag_values, command.own_learners(known))
+        # Their fields take TensorFlow to read, which a command that names none need not wait for.
+        if hasattr(command, "own_learners") and (
+            (own := command.own_learners(known)) or others or wants_help
+        ):
+            settings_flags.define_for_learners(flag_values, own)
         if wants_help:
             print(f"{command.__doc__}\n{_flags_help(flag_values)}")
             return 0

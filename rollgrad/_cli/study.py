@@ -49,8 +49,6 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
         raise ValueError("Name a folder for the study, as in --out=runs/study.")
     if not flag_values.resume:
         raise ValueError("A study replaces nothing. To start again, delete its folder.")
-    for learner in own_learners(flag_values):
-        learner.check_names(set(flag_values) - settings_flags.names(flag_values))
     shared = settings_flags.given(flag_values)
     first = shared.pop("seed", 0)
     vary = varied_flags.parse(flag_values.vary or (), shared)

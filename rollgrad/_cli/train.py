@@ -90,8 +90,6 @@ def prepared(
     with settings_module.make_raw_env(settings, monitor_dir=monitor_dir) as raw_env:
         from rollgrad.training.trainer import Trainer
 
-        for learner in learners_named(given):
-            learner.check_names(settings_module.TABLE)
         settings = settings_module.resolve(given)
         env = settings_module.add_normalizer(raw_env, settings)
         trainer = Trainer(

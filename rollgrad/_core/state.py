@@ -16,31 +16,35 @@ from rollgrad._core.array_files import Arrays
 
 # Dicts with text keys, lists and tuples, with arrays as leaves.
 State = Any
-Reader = Callable[[Sequence[Any]], Iterable[Any]]
 
 _MARKS: dict[type, str] = {list: "#", tuple: "@"}
+_HOLD_NO_VARIABLES = (int, float, str, np.generic, np.ndarray)
 _MOMENTS = ("mean", "var", "count")
 
 
-def of(thing: Any, *, without: Iterable[Any] = (), read: Reader | None = None) -> State:
+def of(thing: Any, *, without: Iterable[Any] = ()) -> State:
     """Returns a copy of the thing's state.
 
     Args:
         thing: Any object.
         without: Variables to leave out of the default state, since they are kept elsewhere.
-        read: Gives the values of many variables at once, where that is quicker than one by one.
     """
     if has_own(thing):
         return _copied(thing.get_state())
-    return default_of(thing, without=without, read=read)
+    return default_of(thing, without=without)
 
 
-def default_of(thing: Any, *, without: Iterable[Any] = (), read: Reader | None = None) -> State:
+def default_of(thing: Any, *, without: Iterable[Any] = ()) -> State:
     """Returns the default state, even of a thing that has its own."""
     variables = variables_of(thing, without=without)
-    held = list(variables.values())
-    values = read(held) if read and held else [each.numpy() for each in held]
-    found = {"variables": dict(zip(variables, map(np.array, values), strict=True))}
+    return with_plain_attributes(
+        thing, {path: np.array(x.numpy()) for path, x in variables.items()}
+    )
+
+
+def with_plain_attributes(thing: Any, variables: Arrays) -> State:
+    """Returns the default state, for a caller that has read `variables_of(thing)` by itself."""
+    found = {"variables": variables}
     for name, value in _plain_attributes(thing):
         found.setdefault(str(_kind_of(value)), {})[name] = np.array(value)
     return {kind: arrays for kind, arrays in found.items() if arrays}
@@ -87,12 +91,22 @@ def variables_of(thing: Any, *, without: Iterable[Any] = ()) -> dict[str, Any]:
     seen = set(map(id, without))
     # Attributes come first: a list of an optimiser's variables may be older than most of them.
     attributes = {name: x for name, x in _attributes(thing).items() if name != "variables"}
-    found = {}
-    for name, value in [*sorted(attributes.items()), ("variables", _declared(thing))]:
-        for path, variable in _variables_in(value, name):
-            if id(variable) not in seen:
-                seen.add(id(variable))
-                found[path] = variable
+    found: dict[str, Any] = {}
+
+    def look_among(children: Iterable[tuple[Any, Any]], prefix: str) -> None:
+        for key, child in children:
+            if id(child) in seen or isinstance(child, _HOLD_NO_VARIABLES):
+                continue
+            if is_variable(child):
+                seen.add(id(child))
+                found[f"{prefix}{key}"] = child
+            elif isinstance(child, dict):
+                look_among(child.items(), f"{prefix}{key}.")
+            else:
+                held = child if isinstance(child, list | tuple) else _declared(child)
+                look_among(enumerate(held), f"{prefix}{key}.")
+
+    look_among([*sorted(attributes.items()), ("variables", _declared(thing))], "")
     return found
 
 
@@ -160,19 +174,6 @@ def _declared(thing: Any) -> Sequence[Any]:
     declares = hasattr(type(thing), "variables") or "variables" in _attributes(thing)
     found = thing.variables if declares and not isinstance(thing, type) else ()
     return found if isinstance(found, Sequence) else ()
-
-
-def _variables_in(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    if is_variable(value):
-        yield path, value
-        return
-    if isinstance(value, dict):
-        children: Iterable[tuple[Any, Any]] = value.items()
-    else:
-        children = enumerate(value if isinstance(value, list | tuple) else _declared(value))
-    for key, child in children:
-        if not isinstance(child, int | float | str | np.generic | np.ndarray):
-            yield from _variables_in(child, f"{path}.{key}")
 
 
 def _kind_of(value: Any) -> str | None:

@@ -60,7 +60,7 @@ def retired() -> list[Any]:
 
 def let_tapes_watch(variable: Any) -> None:
     """A weight that was made in a frozen layer stays off every tape when Keras thaws it."""
-    if isinstance(variable, keras.Variable) and variable.trainable:
+    if isinstance(variable, keras.Variable) and variable.trainable and not variable.value.trainable:
         variable.value._trainable = True
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from rollgrad._core import options
 from rollgrad.learners import Critic
 from rollgrad.policies.variables import layers_in
-from rollgrad.training.learner_choice import StraightLine
+from rollgrad.training.learner_choice import StraightLine, is_learner_class
 
 # By name: a number, a flag, a text, `None` or a list of those, as JSON holds them.
 Values = dict[str, Any]
@@ -26,7 +26,7 @@ Values = dict[str, Any]
 _PLAIN = (*options.PLAIN, types.NoneType)
 # A constructor's parameters for what is no setting.
 _GIVEN_BY_THE_RUN = ("spec", "env_spec", "env")
-_MOST_LEVELS = 3
+_HOLDERS, _MOST_LEVELS = (dict, types.SimpleNamespace), 3
 _RATE = "learning rate"
 
 
@@ -83,11 +83,12 @@ class Dials:
         layers = layers_in([*held, *(x.network for x in critics if isinstance(x, Critic))])
         return cls(dict(_settings_of(learner, "", _MOST_LEVELS)), layers, variables)
 
-    def read(self) -> Values:
-        return {name: value for name, value, _ in self._all()}
+    def read(self, variables: Mapping[str, Any] | None = None) -> Values:
+        """The owner's `variables` take time to find, so a caller that has them passes them."""
+        return {name: value for name, value, _ in self._all(variables or self._variables())}
 
     def write(self, values: Values) -> None:
-        for name, present, set_to in self._all():
+        for name, present, set_to in self._all(self._variables()):
             if name in values and not _are_equal(values[name], present):
                 set_to(values[name])
 
@@ -105,7 +106,9 @@ class Dials:
         fixed = [name for name, each in self._settings.items() if not each.may_change]
         return [name for name in fixed if name in known and not is_a_rate(name)]
 
-    def _all(self) -> Iterator[tuple[str, Any, Callable[[Any], object]]]:
+    def _all(
+        self, variables: Mapping[str, Any]
+    ) -> Iterator[tuple[str, Any, Callable[[Any], object]]]:
         """Yields the name of each, its value, and what sets it."""
         for name, setting in self._settings.items():
             if (value := described(setting.get())) is not ...:
@@ -113,7 +116,7 @@ class Dials:
         # A layer hands its flag down, so the outer ones come first, and the weights last.
         for place, layer in enumerate(self._layers):
             yield _flag_of(layer, f"layer {place}")
-        for path, each in self._variables().items():
+        for path, each in variables.items():
             if id(each) in self._weights:
                 yield _flag_of(each, f"variable {path}")
             elif (
@@ -162,10 +165,10 @@ def _settings_of(owner: Any, prefix: str, levels: int) -> Iterator[tuple[str, _A
         may_change = table[name].may_change if name in table else options.sizes_steps(name)
         setting = _Attribute(owner, name, may_change)
         value = setting.get()
-        holds_more = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+        holds_more = dataclasses.is_dataclass(value) or isinstance(value, _HOLDERS)
         if described(value) is not ...:
             yield prefix + name, setting
-        elif levels and (holds_more or hasattr(value, "update")):
+        elif levels and (holds_more or is_learner_class(type(value))):
             yield from _settings_of(value, f"{prefix}{name}.", levels - 1)
 
 

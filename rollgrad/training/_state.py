@@ -47,7 +47,7 @@ class LiveRun:
         policy = collector.policy
         held = getattr(policy, "variables", variable_utils.trainable(policy))
         self.policy_variables = {str(place): each for place, each in enumerate(held)}
-        self._readers = {"policy": graphs.Reader(), "learner": graphs.Reader()}
+        self._reader = graphs.Reader()
         self.dials = {
             "policy": Dials.of_policy(policy, self.policy_variables),
             "learner": Dials.of_learner(learner, policy, self.learner_variables),
@@ -59,10 +59,15 @@ class LiveRun:
         return {path: each for path, each in found.items() if id(each) not in retired}
 
     def get_state(self) -> State:
-        dials = {owner: as_bytes(each.read()) for owner, each in self.dials.items()}
-        values = self._reader("policy")(list(self.policy_variables.values()))
-        weights = dict(zip(self.policy_variables, map(np.array, values), strict=True))
-        own = state.of(self.learner, without=self._not_learners(), read=self._reader("learner"))
+        held = {"policy": self.policy_variables, "learner": self.learner_variables()}
+        dials = {owner: as_bytes(each.read(held[owner])) for owner, each in self.dials.items()}
+        every = [variable_utils.as_tf(x) for group in held.values() for x in group.values()]
+        values = map(np.array, self._reader(every))
+        weights, variables = ({path: next(values) for path in group} for group in held.values())
+        if state.has_own(self.learner):
+            own = state.of(self.learner)
+        else:
+            own = state.with_plain_attributes(self.learner, variables)
         return {
             "policy": weights | {"dials": dials["policy"]},
             "learner": {"own": own, "dials": dials["learner"]},
@@ -141,9 +146,6 @@ class LiveRun:
     def _not_learners(self) -> list[Any]:
         self.learner_variables()  # Looking at an optimiser may rebuild it.
         return [*self.policy_variables.values(), *optimizers.retired()]
-
-    def _reader(self, owner: str) -> state.Reader:
-        return lambda held: self._readers[owner](list(map(variable_utils.as_tf, held)))
 
     def _set_dials(self, tree: State) -> None:
         for owner, values in dials_in(tree).items():

@@ -110,7 +110,7 @@ def find(algorithm: str | None, learner: type | str | None) -> LearnerClass:
     recipe = Recipe.parse(learner) if isinstance(learner, str) else None
     kind = learner if recipe is None else recipe.find(object)
     # Checked before anything calls it, since the name may come from a run's file.
-    if not isinstance(kind, type) or not _has_update(kind):
+    if not isinstance(kind, type) or not is_learner_class(kind):
         raise ValueError(f"{learner} is no learner: it needs a method update(batch, context).")
     found = LearnerClass(kind, kind.__name__, {} if recipe is None else recipe.kwargs)
     if recipe is not None and recipe.args:
@@ -146,7 +146,8 @@ def _users_of(name: str) -> list[str]:
     return [label for label, each in built_in().items() if name in each.table]
 
 
-def _has_update(kind: type) -> bool:
+def is_learner_class(kind: type) -> bool:
+    """Says whether it has an `update` that takes a batch and a context."""
     try:
         inspect.signature(kind.update).bind("self", "batch", "context")  # type: ignore[attr-defined]
     except (AttributeError, TypeError, ValueError):

@@ -53,15 +53,11 @@ def define_for_learners(flag_values: flags.FlagValues, own: Sequence[LearnerClas
         _define(dataclasses.replace(first, default=default, help=text), flag_values)
 
 
-def names(flag_values: flags.FlagValues) -> set[str]:
-    """Returns those of a command's flags that stand for settings."""
-    return {flag.name for flag in flag_values.get_flags_for_module(__name__)}
-
-
 def given(flag_values: flags.FlagValues) -> dict[str, Any]:
     """Returns the settings that were named, on the command line or in a flag file."""
     settings_by_flag = {flag: name for name, flag in _FLAG_NAMES.items()}
-    named = {x: flag_values[x].value for x in sorted(names(flag_values)) if flag_values[x].present}
+    defined = sorted(flag.name for flag in flag_values.get_flags_for_module(__name__))
+    named = {name: flag_values[name].value for name in defined if flag_values[name].present}
     return {
         settings_by_flag.get(flag, flag): tuple(value) if isinstance(value, list) else value
         for flag, value in named.items()
