@@ -69,10 +69,8 @@ class Run:
         if not path.exists():
             return
         saved = Checkpoint.read(path)
-        check, as_saved = (
-            ResumeCheck(folder, saved.description, prefix),
-            _state.dials_in(saved.state),
-        )
+        check = ResumeCheck(folder, saved.description, prefix)
+        as_saved = _state.dials_in(saved.state)
         check.check_options(self._description)
         check.check_settings(live.dials["learner"], as_saved["learner"])
         _task.check_same(folder, saved.description.task, self._description.task)

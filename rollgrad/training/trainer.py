@@ -167,11 +167,8 @@ class Trainer:
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
         self._learner = learner if chosen is None else chosen.make(policy, given)
         _check_can_learn_from(self._learner, options, policy, self._spec)
-        stored = None if resumes is None else pathlib.Path(resumes, run_folder.CHECKPOINT)
-        is_new = stored is None or not stored.exists()
-        networks = (
-            Checkpoint.read(stored).description.networks if stored and not is_new else Networks()
-        )
+        stored = _stored_description(resumes)
+        networks = Networks() if stored is None else stored.networks
         if hasattr(self._learner, "value_network"):
             networks.give_to(self._learner, self._spec, network_seed)
         if hasattr(self._learner, "build"):
@@ -181,7 +178,7 @@ class Trainer:
         _watchdog.warn_of_idle_layers((policy, self._value_network))
         self._watchdog = _watchdog.Watchdog(env, policy, self._spec, options)
         is_named = given.get("discount") is not None
-        _hand_on_discount(self._learner, env, is_named=is_named, is_new=is_new)
+        _hand_on_discount(self._learner, env, is_named=is_named, is_new=stored is None)
         description = RunDescription(
             options=vars(options) | {"seed": self._seed},
             learner=type(self._learner).__name__,
@@ -378,6 +375,11 @@ def _hand_on_discount(learner: Any, env: BatchEnv, *, is_named: bool, is_new: bo
     for wrapper in env.batch_wrappers:
         if isinstance(wrapper, Normalize):
             wrapper.follow_discount(float(discount), must_agree=is_chosen and is_new)
+
+
+def _stored_description(folder: PathLike | None) -> RunDescription | None:
+    path = None if folder is None else pathlib.Path(folder, run_folder.CHECKPOINT)
+    return Checkpoint.read(path).description if path and path.exists() else None
 
 
 def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:
