@@ -21,7 +21,7 @@ class Engine(Protocol):
         """The leaves of the state at an episode's start, of one row."""
 
     def begin(self, n_slots: int) -> None:
-        """Is called once, where the episodes run."""
+        """Gets ready, where the episodes run."""
 
     def __call__(self, features: np.ndarray, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         """Returns the step's outputs, and the next state."""
@@ -75,7 +75,7 @@ class Actor:
     n_visits: int = 0
 
     def begin(self, n_slots: int) -> None:
-        """Is called once, where the episodes run."""
+        """Gets ready, where the episodes run."""
         self.engine.begin(n_slots)
         self.sampler.begin(n_slots)
         self._states = SlotStates(self.engine.first_state, n_slots)

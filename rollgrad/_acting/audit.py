@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from rollgrad._core import trees, visits
-from rollgrad._core.visits import Rows
+from rollgrad._core.visits import Visited
 from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies.view import Snapshot
@@ -42,7 +42,7 @@ class Audit:
         self._can_repeat = env.batch_layout.takes_seeds
         self._n_traces_replaced = 0
         self.policy = snapshot()
-        self.check_engine: Callable[[Rows], bool] | None = None
+        self.check_engine: Callable[[Visited], bool] | None = None
 
     @property
     def n_visits(self) -> int:
@@ -71,7 +71,7 @@ class Audit:
                     raise
             self.policy = self._snapshot()
 
-    def check(self, samples: Sequence[Rows]) -> None:
+    def check(self, samples: Sequence[Visited]) -> None:
         """Takes the rows that each actor kept. It leaves `collect` if a fast form was wrong."""
         is_sound = self._dynamics is None or self._dynamics.hold_to_env()
         if samples := [each for each in samples if each]:

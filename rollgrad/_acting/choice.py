@@ -24,7 +24,6 @@ from rollgrad.native_envs.group import NativeGroup
 
 # After "auto", the fastest comes first.
 ACTORS = ("auto", "xla", "numpy", "graph", "taped")
-_NO_DIST = "the policy has no get_dist"
 
 
 class Chosen(NamedTuple):
@@ -87,18 +86,18 @@ class Choice:
             return self._compiled() if name == "xla" else self._in_python(name)
 
     def _fastest(self) -> str:
-        is_native = isinstance(self.env.batch_core.backend, NativeGroup)
-        cause = self._obstacle_to("xla")
-        if not cause and self.began_in_python:
-            cause = "its open episodes began on another actor, and would be lost"
-        if not cause:
-            return "xla"
-        # A policy that cannot be traced has had its warning.
-        if is_native and (self._policy.trace is not None or not self._able.has_dist):
-            self._policy.view.warn_once(
-                f"The collection is not compiled by XLA, and so is slower, since {cause}. To "
-                "silence this, name another actor with actor=."
-            )
+        if isinstance(self.env.batch_core.backend, NativeGroup):
+            cause = self._obstacle_to("xla")
+            if not cause and self.began_in_python:
+                cause = "its open episodes began on another actor, and would be lost"
+            if not cause:
+                return "xla"
+            # A policy that cannot be traced has had its warning.
+            if self._policy.trace is not None or not self._able.has_dist:
+                self._policy.view.warn_once(
+                    f"The collection is not compiled by XLA, and so is slower, since {cause}. To "
+                    "silence this, name another actor with actor=."
+                )
         return next(name for name in ACTORS[2:] if not self._obstacle_to(name))
 
     def _obstacle_to(self, name: str) -> str | None:
@@ -107,7 +106,7 @@ class Choice:
                 "it needs a built-in policy of dense layers, whose forward pass is not overridden"
             )
         if name in ("xla", "graph") and not self._able.has_dist:
-            return _NO_DIST
+            return "the policy has no get_dist"
         if name != "xla":
             return None
         if obstacle := world.obstacle(self.env, self.conversions, self.use_action_masks):

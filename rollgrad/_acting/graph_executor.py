@@ -24,7 +24,7 @@ from rollgrad._acting.world import LaneStates, World
 from rollgrad._core import conversions, graphs, packing, records, seeding, spaces, trees, visits
 from rollgrad._core.errors import one_line
 from rollgrad._core.trees import Tree
-from rollgrad._core.visits import Rows
+from rollgrad._core.visits import Visited
 from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs import calls as native
 from rollgrad.native_envs.group import NativeGroup
@@ -85,7 +85,7 @@ class CompiledActor:
         features = self.policy.view.features(self.policy.spec, rows["observations"])
         return rows | {"features": features.numpy()}
 
-    def holds(self, _: Rows) -> bool:
+    def holds(self, _: Visited) -> bool:
         """Says whether XLA gave what the trace gives on those rows. If not, it is left."""
         rows, policy, step = self.sample(), self.policy, self.step
         inputs = rows["features"], list(rows["memory"])
@@ -184,7 +184,7 @@ class GraphExecutor:
     def reports(self) -> list[Any]:
         return self._reports.result()
 
-    def visited(self) -> Rows:
+    def visited(self) -> Visited:
         rows = self._actor.sample() if self._actor.n_visits else None
         return (rows["features"], *rows["memory"]) if rows else ()
 

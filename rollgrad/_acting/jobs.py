@@ -10,7 +10,7 @@ from rollgrad._acting import blas, stages
 from rollgrad._acting.plan import InOrder, Plan
 from rollgrad._acting.unroll import Earlier, Executor, Standing, unroll
 from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.visits import Rows
+from rollgrad._core.visits import Visited
 from rollgrad.batch_env import BatchEnv, watching
 
 # Takes a shard, where that lives.
@@ -35,7 +35,7 @@ class Share(NamedTuple):
     batch: EpisodeBatch | None
     ended: list[watching.EndedEpisode]
     reports: list[Any]
-    visited: Rows
+    visited: Visited
     lost: dict[str, int]
     standing: Standing | None = None
 
@@ -45,7 +45,7 @@ class Share(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Attempt:
     """One try at a collection.
 
     Attributes:
@@ -63,7 +63,7 @@ class Call:
     plan: Plan
     runner: Runner | None
     learn: bool = True
-    check: Callable[[Sequence[Rows]], None] = lambda _: None
+    check: Callable[[Sequence[Visited]], None] = lambda _: None
 
     def episodes(self) -> EpisodeBatch:
         """Returns the plan's whole episodes, in order."""

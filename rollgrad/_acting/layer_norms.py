@@ -9,7 +9,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad.policies import substitution, variables
+from rollgrad._tensorflow import substitution
+from rollgrad.policies import variables
 
 Form = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, float], tf.Tensor]
 

@@ -62,7 +62,7 @@ class OpenEpisodes:
         self._generator.bit_generator.state = self._generator_state
         return self._generator
 
-    def run(self, call: jobs.Call, *, in_graph: bool) -> EpisodeBatch:
+    def run(self, call: jobs.Attempt, *, in_graph: bool) -> EpisodeBatch:
         """Returns the next segment."""
         if self.are_in_graph not in (None, in_graph):
             cause = "they began with the xla actor and go on without it, or the other way round"
@@ -164,7 +164,7 @@ class _Segment:
 
 
 def forget(shard: Any) -> None:
-    """Is called before anything else moves a shard. The next segment replays its episodes."""
+    """Drops what a segment left in a shard, so that the next one replays its episodes."""
     shard.kept.pop(_KEY, None)
 
 

@@ -16,7 +16,7 @@ from rollgrad._acting.unroll import Earlier, Slots, Stretch
 from rollgrad._core import action_masks, spaces, trees
 from rollgrad._core.action_masks import KEY
 from rollgrad._core.trees import Tree
-from rollgrad._core.visits import Rows
+from rollgrad._core.visits import Visited
 from rollgrad.batch_env.backends import vector_infos
 from rollgrad.batch_env.backends.protocol import Infos, Stepper
 
@@ -140,7 +140,7 @@ class PythonExecutor:
     def reports(self) -> list[Any]:
         return self._stages.report()
 
-    def visited(self) -> Rows:
+    def visited(self) -> Visited:
         share = len(self._plan.episodes_of(self.layout)) / self._plan.n_episodes
         return self._actor.visits.sample(share)
 

@@ -13,7 +13,7 @@ from rollgrad._acting import onnx_engine
 from rollgrad._acting.steps import Step
 from rollgrad._core import agreement, graphs
 from rollgrad._core.errors import one_line
-from rollgrad._core.visits import Rows
+from rollgrad._core.visits import Visited
 from rollgrad.policies.base import draw_seed
 from rollgrad.policies.view import Snapshot
 
@@ -57,7 +57,7 @@ def on_onnx(policy: Snapshot, step: Step) -> onnx_engine.OnnxEngine | str:
     return onnx_engine.OnnxEngine(model, values, first_state(policy))
 
 
-def onnx_holds(policy: Snapshot, step: Step, engine: onnx_engine.OnnxEngine, rows: Rows) -> bool:
+def onnx_holds(policy: Snapshot, step: Step, engine: onnx_engine.OnnxEngine, rows: Visited) -> bool:
     """Says whether it gives what TensorFlow does on these rows. If not, the policy leaves it."""
     if fault := _fault(policy, step, engine, rows):
         policy.traced.left_engines["onnxruntime"] = fault
@@ -70,7 +70,9 @@ def agree(policy: Snapshot, expected: Any, found: Any) -> bool:
     return agreement.are_close(expected, found, 10 * policy.traced.rounding)
 
 
-def _fault(policy: Snapshot, step: Step, engine: onnx_engine.OnnxEngine, rows: Rows) -> str | None:
+def _fault(
+    policy: Snapshot, step: Step, engine: onnx_engine.OnnxEngine, rows: Visited
+) -> str | None:
     expected = step.graph(policy).flat([*policy.values(), *rows])
     try:
         found = engine.outputs_for(rows)

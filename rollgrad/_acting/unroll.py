@@ -14,7 +14,7 @@ from rollgrad._acting.plan import Plan, Start, Starts
 from rollgrad._core import packing, spaces, trees
 from rollgrad._core.records import EpisodeBatch, Steps
 from rollgrad._core.trees import Tree
-from rollgrad._core.visits import Rows
+from rollgrad._core.visits import Visited
 from rollgrad.batch_env.backends.protocol import Infos, Layout
 from rollgrad.batch_env.watching import EndedEpisode, entries_of
 
@@ -113,7 +113,7 @@ class Executor(Protocol):
     def reports(self) -> list[Any]:
         """Returns what `stages.hand_in` takes of one shard."""
 
-    def visited(self) -> Rows:
+    def visited(self) -> Visited:
         """Returns a sample of the policy's inputs for the audit, or `()`."""
 
     def pause(self) -> Earlier:

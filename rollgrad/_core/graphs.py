@@ -1,18 +1,17 @@
 """Functions traced once and then called with little overhead."""
 
-import contextlib
 import functools
 import hashlib
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from typing import Any, TypeVar
 
 import tensorflow as tf
-from tensorflow.python import pywrap_tfe
-from tensorflow.python.eager import context, record
+from tensorflow.python.eager import context
 
 from rollgrad._core import forks, graph_digests
+from rollgrad._tensorflow import tapes
 
 # By then, reading variables one by one has taken as long as tracing a graph of it does.
 _OFTEN = 24
@@ -163,52 +162,10 @@ class Reader:
         if list(map(id, variables)) != list(map(id, self._variables)):
             self._variables, self._n_calls, self._graph = variables, 0, None
         self._n_calls += 1
-        if self._n_calls < _OFTEN or not tf.executing_eagerly() or record.could_possibly_record():
+        if self._n_calls < _OFTEN or not tf.executing_eagerly() or tapes.any_is_open():
             return read()
         self._graph = self._graph or Graph(read, ())
         return self._graph.flat(())
-
-
-def with_gradient(
-    inputs: Sequence[tf.Tensor],
-    forward: Callable[[Sequence[Any]], list[Any]],
-    backward: Callable[[Sequence[Any], Sequence[Any]], list[Any]],
-) -> list[tf.Tensor]:
-    """Returns `forward(inputs)`, new tensors whose gradient is `backward(inputs, upstream)`."""
-    if not inputs:
-        return forward(())
-    if tf.executing_eagerly():
-        # What tf.custom_gradient does, in TensorFlow's private calls and a millisecond less.
-        with record.stop_recording():
-            outputs = forward(inputs)
-        record.record_operation("rollgrad", outputs, list(inputs), lambda *up: backward(inputs, up))
-        return outputs
-
-    @tf.custom_gradient
-    def call(*values: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
-        outputs = forward([tf.stop_gradient(each) for each in values])
-        return outputs, lambda *upstream: backward(values, upstream)
-
-    return call(*inputs)
-
-
-@contextlib.contextmanager
-def eagerly_with_tapes() -> Iterator[None]:
-    """Leaves any graph that is being traced, and lets tapes record, which `init_scope` stops."""
-    with tf.init_scope():
-        pywrap_tfe.TFE_Py_TapeSetRestartOnThread()  # Private calls of TensorFlow's.
-        try:
-            yield
-        finally:
-            pywrap_tfe.TFE_Py_TapeSetStopOnThread()
-
-
-def read_at_each_call(read: Callable[[], list[Any]], specs: list[tf.TensorSpec]) -> list[tf.Tensor]:
-    """Returns inputs of the `tf.function` being traced, which `read` gives before each call."""
-    graph = tf.compat.v1.get_default_graph()
-    while graph.is_control_flow_graph:  # Private to TensorFlow, as is the method below.
-        graph = graph.outer_graph
-    return graph.capture_call_time_value(lambda: list(map(tf.constant, read())), specs)
 
 
 def unconverted(function: Function) -> Function:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from rollgrad._core import graphs
 from rollgrad._core.errors import one_line
+from rollgrad._tensorflow import tapes
 
 # Makes a call's constant inputs anew, so that the tape need not hold a copy of them.
 Data = Callable[[], Sequence[Any]]
@@ -60,7 +61,7 @@ class Recomputing:
         A next call that takes those makes the tape add up their gradients call by call, where it
         would otherwise hold one for each.
         """
-        return graphs.with_gradient(
+        return tapes.with_gradient(
             inputs,
             lambda values: [
                 *self._forward([*values, *data()]),
@@ -87,7 +88,7 @@ class Recomputing:
 
         gradients: list[Any] = [None] * len(inputs)
         if reached:
-            found = graphs.with_gradient(
+            found = tapes.with_gradient(
                 [*inputs, *real],
                 lambda values: self._run_product(is_lean, [*values, *data()]),
                 second_order,

@@ -9,16 +9,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.eager import record
 
-from rollgrad._core import graphs
+from rollgrad._tensorflow import tapes
 
 
 def is_followed(values: Any) -> bool:
     """Says whether a tensor or a variable is part of a graph, or on a tape that is open."""
     tensor = tf.convert_to_tensor(values)
-    # A private call of TensorFlow's.
-    return tf.is_symbolic_tensor(tensor) or record.should_record_backprop([tensor])
+    return tf.is_symbolic_tensor(tensor) or tapes.any_watches(tensor)
 
 
 def pad(batch: Any, rows: Any) -> tf.Tensor:
@@ -47,7 +45,7 @@ def _shape(batch: Any, padded: tf.Tensor) -> tf.TensorShape:
 
 
 def _linear(values: Any, in_numpy: Callable[..., Any], transposed: Callable[..., Any]) -> tf.Tensor:
-    return graphs.with_gradient(
+    return tapes.with_gradient(
         [values],
         lambda inputs: [tf.constant(in_numpy(inputs[0].numpy()))],
         lambda _, upstream: [transposed(upstream[0])],

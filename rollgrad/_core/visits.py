@@ -9,7 +9,7 @@ import numpy as np
 from rollgrad._core import trees
 
 # The arguments of one function, as arrays with the same number of rows.
-Rows = tuple[np.ndarray, ...]
+Visited = tuple[np.ndarray, ...]
 
 # The sizes of a sample. Scored steps need few, since they also pass the drift check on all rows.
 FEW, MANY = 128, 1024
@@ -37,7 +37,7 @@ class Visits:
         if self._n_new_bytes > _MOST_BYTES or len(self._parts) > 1024:
             self.sample()
 
-    def sample(self, share: float = 1.0) -> Rows:
+    def sample(self, share: float = 1.0) -> Visited:
         """Returns the rows that are kept; `()` if it was shown none.
 
         Args:

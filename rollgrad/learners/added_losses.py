@@ -12,7 +12,8 @@ from rollgrad._core import trees
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad._scoring.lanes import Spans
-from rollgrad.policies import PolicyLike, substitution, variables
+from rollgrad._tensorflow import substitution
+from rollgrad.policies import PolicyLike, variables
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import row_passes
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 
 class Alarm:
-    """Is set inside such a function, and raises at the next use of the batch from Python."""
+    """Holds an error from inside such a function, and raises it at the next use of the batch."""
 
     def __init__(self) -> None:
         self._texts: list[str] = []

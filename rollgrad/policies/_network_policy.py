@@ -16,6 +16,7 @@ from gymnasium import spaces as gym_spaces
 from rollgrad._core import checks, conversions, files, space_config, spaces, trees
 from rollgrad._core.action_masks import for_observations
 from rollgrad._rollout import dense, heads
+from rollgrad._tensorflow import keras_layers
 from rollgrad.policies import variables
 from rollgrad.policies.base import FORMAT_VERSION, Policy
 from rollgrad.policies.image_network import JoinedCNN, SmallCNN
@@ -114,7 +115,7 @@ class NetworkPolicy(Policy, described=True):
         """NumPy can stand in for it only while no subclass has changed its forward pass."""
         if self._overridden_names():
             return super().capabilities
-        layers = self._flatten_layers(include_self=False)
+        layers = keras_layers.inside(self)
         has_known_layers = self.network is None or type(self.network) in (SmallCNN, JoinedCNN)
         return Capabilities(
             is_recurrent=self.is_recurrent,

@@ -12,6 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._core import conversions, forks, spaces, trees
+from rollgrad._tensorflow import keras_layers
 from rollgrad.policies import distributions, own_classes
 from rollgrad.policies.protocols import Capabilities
 
@@ -182,10 +183,14 @@ class Policy(keras.Model):
             "format_version": FORMAT_VERSION,
             "feature_shape": self._feature_shape,
             "deterministic": self._deterministic,
-            "frozen": [i for i, own in enumerate(self._trainable_variables) if not own.trainable],
+            "frozen": [
+                i
+                for i, own in enumerate(keras_layers.own_trainable_weights(self))
+                if not own.trainable
+            ],
             "quantized": [
                 [index, layer.quantization_mode]
-                for index, layer in enumerate(self._flatten_layers(include_self=False))
+                for index, layer in enumerate(keras_layers.inside(self))
                 if layer.quantization_mode
             ],
         }
@@ -195,9 +200,9 @@ class Policy(keras.Model):
         if config["feature_shape"] is not None:
             spaces.check_size(config["feature_shape"])
             self.build_for(config["feature_shape"])
-        for index, own in enumerate(self._trainable_variables):
+        for index, own in enumerate(keras_layers.own_trainable_weights(self)):
             own.trainable = own.trainable and index not in config.get("frozen", ())
-        layers = self._flatten_layers(include_self=False)
+        layers = keras_layers.inside(self)
         for index, mode in config.get("quantized", ()):
             if not layers[index].quantization_mode:
                 layers[index].quantize(mode)
@@ -220,8 +225,9 @@ class Policy(keras.Model):
             args, kwargs = tf.nest.map_structure(_clone_if_layer, (make.args, make.keywords))
             copy = type(self)(*args, **kwargs)
         copy.build_from_config(self.get_build_config())
+        layers = ([each, *keras_layers.inside(each)] for each in (self, copy))
         # What was done to a layer since it was made is in no config.
-        for ours, theirs in zip(*map(Policy._flatten_layers, (self, copy)), strict=False):
+        for ours, theirs in zip(*layers, strict=False):
             if getattr(ours, "lora_enabled", False) and not theirs.lora_enabled:
                 theirs.enable_lora(ours.lora_rank, ours.lora_alpha)
             if ours.trainable != theirs.trainable:

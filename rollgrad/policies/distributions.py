@@ -12,8 +12,9 @@ from rollgrad._core import action_masks, spaces, trees
 from rollgrad._core.trees import Tree
 from rollgrad._rollout.families import SLACK
 from rollgrad._rollout.heads import EDGE
-from rollgrad.policies import modes, squashing, structure, supports
-from rollgrad.policies.structure import IMPOSSIBLE, innermost, is_a, is_plain, tfd
+from rollgrad._tensorflow import structure
+from rollgrad._tensorflow.structure import IMPOSSIBLE, innermost, is_a, is_plain, tfd
+from rollgrad.policies import modes, squashing, supports
 
 # With more choices than this, an estimate stands in for asking a user's class about each.
 _MOST_LISTED = 64
@@ -62,7 +63,7 @@ class MultiCategorical(tfd.Independent):
             for part, size in zip(tf.split(flat_logits, sizes, axis=-1), sizes, strict=True)
         ]
         super().__init__(categorical(tf.stack(parts, axis=-2)), 1)
-        self._parameters = {"flat_logits": flat_logits, "sizes": sizes}
+        structure.declare_parameters(self, flat_logits=flat_logits, sizes=sizes)
         self.flat_logits, self.sizes = flat_logits, tuple(sizes)
 
     def _batch_shape(self) -> tf.TensorShape:
@@ -188,7 +189,7 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree
         seeds = tf.unstack(seed) if is_split else tfp.random.split_seed(seed, n_parts)
     actions, unsquashed = zip(
         *(
-            choose_part(*each, deterministic)
+            _choose_part(*each, deterministic)
             for each in zip(trees.leaves(parts), seeds, strict=True)
         ),
         strict=True,
@@ -198,8 +199,8 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree
     return trees.map_leaves(tf.stop_gradient, both if is_squashed else (both[0], None))
 
 
-def choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
-    """Is `choose` for one of the parts that `split` gives, without the stop to the gradient."""
+def _choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
+    """Returns one part's sample or mode, and its value before any squashing."""
     if not modes.is_users(part) and (point := _point_of(part)) is not None:
         return point, None
     bent = squashing.peel(part)
@@ -207,7 +208,7 @@ def choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
         if deterministic and modes.is_users(part):
             action = modes.most_likely(part)
             return action, tf.zeros_like(action)  # Scoring inverts it.
-        before = choose_part(bent.inner, seed, deterministic)[0]
+        before = _choose_part(bent.inner, seed, deterministic)[0]
         return bent.forward(before), before
     action = modes.most_likely(part) if deterministic else part.sample(seed=seed)
     n_choices = _n_choices(part)
@@ -226,7 +227,7 @@ def act(
 
 
 def score(dist: Any, actions: Tree, batch_rank: int = 1, unsquashed: Tree = None) -> tf.Tensor:
-    """Is `log_prob` for a policy gradient, which it refuses where the weights move the support."""
+    """Returns log-probabilities whose gradient raises where the weights move the support."""
     return supports.guarded(log_prob(dist, actions, batch_rank, unsquashed), dist)
 
 
@@ -281,7 +282,7 @@ def exact_entropies(dist: Any) -> list[tf.Tensor] | None:
 
 
 def listed_if_few(dist: Any) -> Any:
-    """Is `structure.listed`, where that takes little time."""
+    """Returns a changed Categorical or Bernoulli as a plain one, if it has few enough choices."""
     is_few = is_plain(dist, tfd.Distribution) or (structure.n_choices(dist) or 0) <= _MOST_LISTED
     return structure.listed(dist) if is_few else dist
 

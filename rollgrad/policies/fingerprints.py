@@ -9,12 +9,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._tensorflow import keras_layers
+
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-# These change in ordinary use and decide nothing, or repeat other attributes.
-_IGNORED = frozenset(
-    {"_deterministic", "_called", "_losses", "_loss_ids", "_inbound_nodes", "_outbound_nodes"}
-    | {"_parent_path", "_nodes", "_nodes_by_depth", "_operations_by_depth"}
-)
+_IGNORED = keras_layers.VOLATILE | {"_deterministic"}
 _MOST_ITEMS = 1024
 
 

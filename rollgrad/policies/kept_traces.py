@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import cachetools
 import keras
 
 from rollgrad._core import forks, spaces
@@ -113,9 +114,7 @@ class KeptTrace:
         if view.capabilities.is_pure:
             key = type(view.policy), view.capabilities.choice_dtype, trace.digest
             with _sharing:
-                trace.cache = _shared[key] = _shared.pop(key, trace.cache)
-                if len(_shared) > _MOST_SHARED:
-                    del _shared[next(iter(_shared))]
+                trace.cache = _shared.setdefault(key, trace.cache)
         elif before is not None and before.digest == trace.digest:
             trace.cache = before.cache
         elif before is not None:
@@ -133,7 +132,7 @@ _kept: dict[int, KeptTrace] = {}
 # The latest policies that allow no weak reference, and so must be held for their ids to last.
 _held: collections.deque[Any] = collections.deque()
 # What was derived from the latest pure traces, for other policies that differ only in their values.
-_shared: dict[Any, dict[Hashable, Any]] = {}
+_shared = cachetools.LRUCache[Any, dict[Hashable, Any]](_MOST_SHARED)
 _sharing = threading.Lock()
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad.policies import squashing, structure
-from rollgrad.policies.structure import IMPOSSIBLE, has_own, is_a, is_outdated, is_plain, tfd
+from rollgrad._tensorflow import structure
+from rollgrad._tensorflow.structure import IMPOSSIBLE, has_own, is_a, is_outdated, is_plain, tfd
+from rollgrad.policies import squashing
 
 # Of the combinations of a mixture's choices, so many are all tried.
 _MOST_COMBINATIONS = 256
@@ -133,7 +134,7 @@ def _of_repeats(dist: Any) -> tf.Tensor:
 
 def _of_transformed(dist: Any) -> tf.Tensor:
     """Through a tanh or a sigmoid, it is the image of the mode, as for a squashed policy."""
-    has_formula = type(dist)._mode is not tfd.TransformedDistribution._mode  # noqa: SLF001
+    has_formula = structure.declares_its_mode(dist)
     if not has_formula and (dist.bijector.is_constant_jacobian or squashing.peel(dist)):
         return dist.bijector.forward(most_likely(dist.distribution))
     return _declared(dist)

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from rollgrad._core import spaces, trees
 from rollgrad._rollout import families, heads
-from rollgrad.policies import distributions, modes, squashing, structure
-from rollgrad.policies.structure import is_a, is_plain, tfd
+from rollgrad._tensorflow import structure
+from rollgrad._tensorflow.structure import is_a, is_plain, tfd
+from rollgrad.policies import distributions, modes, squashing
 
 Shape = tuple[int, ...]
 
@@ -20,10 +21,12 @@ class UnknownFamilyError(Exception):
 
 
 class Reading(NamedTuple):
-    """Attributes:
-    head: It samples as the distribution does.
-    parameters: float32, with a row for each of the batch or one for all.
-    has_plain_mode: Zero noise gives the most likely action.
+    """A distribution in the form that NumPy samples.
+
+    Attributes:
+        head: It samples as the distribution does.
+        parameters: float32, with a row for each of the batch or one for all.
+        has_plain_mode: Zero noise gives the most likely action.
     """
 
     head: heads.Head

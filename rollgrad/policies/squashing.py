@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from rollgrad._rollout.heads import EDGE
-from rollgrad.policies import structure
-from rollgrad.policies.structure import is_plain, sample_shape, tfb, tfd
+from rollgrad._tensorflow import structure
+from rollgrad._tensorflow.structure import is_plain, sample_shape, tfb, tfd
 
 # An action that is this near to its squashed value, as a share of the bounds, came from it.
 _NEAR = 1e-5

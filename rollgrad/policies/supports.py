@@ -9,11 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import keras
 import tensorflow as tf
-from tensorflow.python.eager import record
 
-from rollgrad._core import graphs
-from rollgrad.policies import structure
-from rollgrad.policies.structure import is_a, tfb, tfd
+from rollgrad._tensorflow import structure, tapes
+from rollgrad._tensorflow.structure import is_a, tfb, tfd
 
 # The families whose edges their default bijector does not tell, and the parameters that set them.
 _EDGES = (
@@ -33,10 +31,12 @@ _WITHIN = tfb.KumaraswamyCDF, tfb.RationalQuadraticSpline, tfb.Reciprocal
 
 
 class _Support(NamedTuple):
-    """Attributes:
-    ends: `"nowhere"`; `"at 0"`, which no scale moves; or `"elsewhere"`.
-    is_light: It has a Normal's tails, so that after a tanh or a sigmoid no edge has any density.
-    movers: What its edges follow.
+    """Where a distribution has any density.
+
+    Attributes:
+        ends: `"nowhere"`; `"at 0"`, which no scale moves; or `"elsewhere"`.
+        is_light: It has a Normal's tails, so after a tanh or a sigmoid no edge has any density.
+        movers: What its edges follow.
     """
 
     ends: str = "nowhere"
@@ -55,10 +55,10 @@ def movers_of(dist: Any) -> list[tf.Tensor]:
 
 def guarded(log_probs: tf.Tensor, dist: Any) -> tf.Tensor:
     """Returns the log-probabilities, which an open tape cannot differentiate by the support."""
-    # Private calls of TensorFlow's, so that what no tape watches stays as it is.
-    if not record.could_possibly_record():
+    # What no tape watches stays as it is.
+    if not tapes.any_is_open():
         return log_probs
-    movers = [each for each in movers_of(dist) if record.should_record_backprop([each])]
+    movers = [each for each in movers_of(dist) if tapes.any_watches(each)]
     return refusing(log_probs, movers)
 
 
@@ -75,8 +75,8 @@ def refusing(scores: tf.Tensor, movers: Sequence[tf.Tensor], names: str = "") ->
 
     if not movers:
         return scores
-    wires = graphs.with_gradient(movers, lambda each: list(map(tf.identity, each)), refuse)
-    return graphs.with_gradient(
+    wires = tapes.with_gradient(movers, lambda each: list(map(tf.identity, each)), refuse)
+    return tapes.with_gradient(
         [scores, *wires],
         lambda inputs: [tf.raw_ops.Identity(input=inputs[0])],
         lambda inputs, upstream: [upstream[0], *map(tf.zeros_like, inputs[1:])],
@@ -95,7 +95,7 @@ def _support(dist: Any) -> _Support:
     if isinstance(dist, tfd.JointDistribution):
         return _of_joint(dist)
     is_mapped = is_a(dist, tfd.TransformedDistribution)
-    if is_mapped and not _declares_its_support(dist):
+    if is_mapped and not structure.declares_its_support(dist):
         return _through(dist.bijector, _support(dist.distribution), dist.distribution)
     if not is_mapped and (held := structure.held_by(dist)):
         return _together(list(map(_support, held)))
@@ -108,11 +108,6 @@ def _support(dist: Any) -> _Support:
     except TypeError:  # That of a simplex or a sphere cannot be made with the latest NumPy.
         return _Support("elsewhere")
     return _Support() if onto is None else _through(onto, _Support(), None)
-
-
-def _declares_its_support(dist: Any) -> bool:
-    name = "_default_event_space_bijector"
-    return getattr(type(dist), name) is not getattr(tfd.TransformedDistribution, name)
 
 
 def _of_generalized_pareto(dist: Any) -> _Support:

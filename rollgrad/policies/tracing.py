@@ -12,7 +12,8 @@ import tensorflow as tf
 
 from rollgrad._core import agreement, graphs, trees
 from rollgrad._core.recomputing import Recomputing
-from rollgrad.policies import distributions, substitution, variables
+from rollgrad._tensorflow import substitution
+from rollgrad.policies import distributions, variables
 from rollgrad.policies.distributions import tfd
 
 _WRITES = re.compile(r"Assign\w*VariableOp|ResourceScatter\w+|RngReadAndSkip")

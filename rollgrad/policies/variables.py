@@ -10,8 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-# Keras's and TensorFlow's own lists of what an object holds under other names too.
-_BOOKKEEPING = ("_layers", "_trainable_variables", "_non_trainable_variables", "_self_", "_tracked")
+from rollgrad._tensorflow.keras_layers import BOOKKEEPING
+
 _CODE_OF_A_LAYER = ("call", "activation", "recurrent_activation", "activity_regularizer")
 _LIBRARIES = ("keras.", "rollgrad.", "tensorflow.")
 
@@ -119,4 +119,4 @@ def _parts(owner: Any) -> list[tuple[str, Any]]:
     if isinstance(owner, keras.Sequential | keras.Function):
         return [(f".layers[{index}]", layer) for index, layer in enumerate(owner.layers)]
     members = getattr(owner, "__dict__", {}).items()
-    return [(f".{n.lstrip('_')}", value) for n, value in members if not n.startswith(_BOOKKEEPING)]
+    return [(f".{n.lstrip('_')}", value) for n, value in members if not n.startswith(BOOKKEEPING)]

@@ -15,6 +15,7 @@ from rollgrad._core import agreement, forks, graphs, remote_records, spaces, vis
 from rollgrad._core.recomputing import Recomputing
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring.features import Features
+from rollgrad._tensorflow import tapes
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import distributions, kept_traces, protocols, tracing, variables
 from rollgrad.policies.base import Policy, check_keras_backend
@@ -80,7 +81,7 @@ class PolicyView:
         kind = (type(spec), spec.total_obs_dim, spec.observation_space, spec.action_space)
         if kept.checked_kind != kind:
             forks.TENSORFLOW.check()
-            with graphs.eagerly_with_tapes():
+            with tapes.eagerly():
                 self._check(spec)
             kept.forget_attributes()
         kept.checked_spec, kept.checked_kind = spec, kind
@@ -96,14 +97,14 @@ class PolicyView:
         return Snapshot(self, spec, weights, compare=compare)
 
     def scoring(self, batch: EpisodeBatch, weights: Sequence[Any] | None = None) -> "Snapshot":
-        """Is `at`, with the trace compared on the record's rows."""
+        """Returns the policy as it is now, with its trace compared on the record's rows."""
         self.kept.checked_for = lambda: None
         return self.learning_from(batch, weights)
 
     def learning_from(
         self, batch: EpisodeBatch, weights: Sequence[Any] | None = None
     ) -> "Snapshot":
-        """Is `scoring`, but compares only once for each record."""
+        """Returns the policy as it is now. Its trace is compared once for each record."""
         self.prepare(batch.spec)
         return Snapshot(self, batch.spec, weights, batch)
 
@@ -116,7 +117,7 @@ class PolicyView:
     ) -> tracing.Trace | None:
         """Returns the trace, made again if need be; `None` if there can be none."""
         kept = self.kept
-        with kept.lock, graphs.eagerly_with_tapes():
+        with kept.lock, tapes.eagerly():
             is_new = kept.follow_attributes(self, spec)
             if batch is not None:
                 compare = kept.checked_for() is not batch
@@ -139,7 +140,7 @@ class PolicyView:
         If it does not, a new snapshot gets another.
         """
         kept = self.kept
-        with kept.lock, graphs.eagerly_with_tapes():
+        with kept.lock, tapes.eagerly():
             if kept.trace is not None:
                 kept.hold_to_policy(self, arguments or trace.probe_arguments, gradient=gradient)
             return kept.trace is not None and kept.trace.is_same_as(trace)
@@ -147,7 +148,7 @@ class PolicyView:
     def look_again(self, trace: tracing.Trace) -> bool:
         """Traces the policy again, and says whether it has changed since this trace."""
         kept = self.kept
-        with kept.lock, graphs.eagerly_with_tapes():
+        with kept.lock, tapes.eagerly():
             if kept.trace is trace:
                 kept.look_again(self)
             return kept.trace is not trace

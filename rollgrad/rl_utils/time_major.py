@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, graphs, shapes
+from rollgrad._core import checks, shapes
+from rollgrad._tensorflow import tapes
 
 
 def read(masks: Any, **arrays: Any) -> list[tf.Tensor]:
@@ -63,9 +64,7 @@ def zero_padding(values: tf.Tensor, live: tf.Tensor) -> tf.Tensor:
     if not tf.executing_eagerly() or values.shape != live.shape:
         return select(values)
     # TensorFlow's own gradient spends ten operations on undoing a broadcast.
-    return graphs.with_gradient([values], lambda x: [select(x[0])], lambda _, up: [select(up[0])])[
-        0
-    ]
+    return tapes.with_gradient([values], lambda x: [select(x[0])], lambda _, up: [select(up[0])])[0]
 
 
 def following(values: tf.Tensor, live: tf.Tensor, finals: tf.Tensor | None) -> tf.Tensor:

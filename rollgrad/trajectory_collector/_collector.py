@@ -157,7 +157,7 @@ class Collector:
         seed: Seed | None = None,
         weights: Sequence[Any] | None = None,
     ) -> PackedTrajectories:
-        """Is `episodes` without the padding, which one long episode among many makes costly."""
+        """Collects as `episodes` does, without the padding that one long episode makes costly."""
         forks.TENSORFLOW.check()
         return self._scored(*self._act(self._audit(weights, is_scored=True), n_episodes, seed))
 
@@ -179,7 +179,7 @@ class Collector:
     def packed_segments(
         self, n_steps: int, *, weights: Sequence[Any] | None = None
     ) -> PackedTrajectories:
-        """Is `segments` without the padding."""
+        """Collects as `segments` does, without the padding."""
         n_steps = checks.check_count("n_steps", n_steps)
         checks.check_count("steps_per_iteration", n_steps * len(self.env))
         forks.TENSORFLOW.check()
@@ -365,7 +365,7 @@ class Collector:
                 'scoring="workers" needs the policy to act in the workers, but '
                 f'{chosen.stays_because}. Change that, or use scoring="parent".'
             )
-        call = jobs.Call(env, chosen.make_executor, plan, runner, self._learn, audit.check)
+        call = jobs.Attempt(env, chosen.make_executor, plan, runner, self._learn, audit.check)
         # init_scope hides what TensorFlow does from the caller's tape.
         with contextlib.nullcontext() if chosen.taping else tf.init_scope():
             batch = opened.run(call, in_graph=chosen.actor == "xla") if opened else call.episodes()

@@ -17,6 +17,7 @@ from rollgrad._core.records import EpisodeBatch
 from rollgrad._core.trees import Tree
 from rollgrad._scoring import drift, routes, shelf
 from rollgrad._scoring.rows import Rows, columns_of
+from rollgrad._tensorflow import tapes
 from rollgrad.batch_env import BatchEnv
 from rollgrad.batch_env.backends.workers.pool import WorkerPool
 from rollgrad.policies.view import Snapshot
@@ -40,7 +41,7 @@ def check_backend(env: BatchEnv) -> None:
 
 
 class Spread:
-    """Its `run` is the collection's runner, and `finish` comes after that."""
+    """A collection whose steps stay in the workers. `run` is its runner; `finish` scores it."""
 
     def __init__(self, env: BatchEnv, policy: Snapshot, tolerance: float | None) -> None:
         if policy.trace is None:
@@ -89,7 +90,7 @@ class Spread:
                 column = int(columns[min(each.drift.column, len(columns) - 1)])
                 _drift.refuse(policy, each.drift._replace(column=column))
         arrays = self._rows.join({index: each[:2] for index, each in scored.items()})
-        scores = graphs.with_gradient(
+        scores = tapes.with_gradient(
             policy.values(), lambda _: list(map(tf.constant, arrays)), self._backward
         )
         scores = scoring.guard_support(policy, scores)
@@ -97,11 +98,15 @@ class Spread:
         return remote_records.completed(stripped, self), scores, narrowness
 
     def fetch(self, name: str, of_steps: bool) -> Tree:
-        answers = self._ask(shelf.Record.fetch, dict.fromkeys(self._rows.workers, (name, of_steps)))
+        answers = self._ask(
+            shelf.KeptRecord.fetch, dict.fromkeys(self._rows.workers, (name, of_steps))
+        )
         return (self._rows if of_steps else self._columns).join(answers)
 
     def sample(self, name: str, n_rows: int) -> Tree:
-        (rows,) = self._ask(shelf.Record.sample, {self._rows.workers[0]: (name, n_rows)}).values()
+        (rows,) = self._ask(
+            shelf.KeptRecord.sample, {self._rows.workers[0]: (name, n_rows)}
+        ).values()
         return rows
 
     def _backward(self, values: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
@@ -114,7 +119,7 @@ class Spread:
         of_log_probs, of_entropies = (each.numpy() for each in upstream)
         used = (of_log_probs, of_entropies) if of_entropies.any() else (of_log_probs,)
         total = self._gradient(self._rows.split(used))
-        gradients = graphs.with_gradient(
+        gradients = tapes.with_gradient(
             [*values, *upstream],
             lambda _: list(map(tf.constant, graphs.present(total))),
             _refuse_second_derivative,
@@ -122,11 +127,11 @@ class Spread:
         return graphs.like(total, gradients)
 
     def _gradient(self, upstream: Mapping[int, tuple[np.ndarray, ...]]) -> list[Any]:
-        questions = self._questions(shelf.Record.gradient, upstream)
+        questions = self._questions(shelf.KeptRecord.gradient, upstream)
         with self._core.lock:
             self._check_kept()
             while (total := self._pool.add_up(questions)) is None:
-                self._ask(shelf.Record.is_there, dict.fromkeys(upstream, ()))
+                self._ask(shelf.KeptRecord.is_there, dict.fromkeys(upstream, ()))
         return list(total.arrays)
 
     def _questions(
@@ -151,7 +156,7 @@ class Spread:
 
     def _scored(
         self, answers: dict[int, Any], make_route: Callable[[int, shelf.NeedsRoute], bytes]
-    ) -> dict[int, shelf.Scored]:
+    ) -> dict[int, shelf.ScoredRecord]:
         """Gives each worker what it lacks, until all have scored their records."""
 
         def of_kind(kind: type) -> dict[int, Any]:
@@ -162,7 +167,7 @@ class Spread:
                 self._routes[need.form] = make_route(index, need)
             return self._routes[need.form]
 
-        while len(of_kind(shelf.Scored)) < len(answers):
+        while len(of_kind(shelf.ScoredRecord)) < len(answers):
             if gone := list(of_kind(shelf.Gone)):
                 keep = shelf.Keep(self._again(), self._name, self._terms, list(self._wanted), True)
                 with self._core.collecting(self._core.holder):

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
-from rollgrad._core import graphs, tensor_rows
+from rollgrad._core import tensor_rows
 from rollgrad._core.constants import Constant
 from rollgrad._core.records import EpisodeBatch
 from rollgrad._scoring import drift
+from rollgrad._tensorflow import tapes
 from rollgrad.trajectory_collector import _drift
 
 
@@ -102,4 +103,4 @@ def _when_differentiated(values: tf.Tensor, react: Callable[[], None]) -> tf.Ten
         react()
         return list(upstream)
 
-    return graphs.with_gradient([values], lambda x: [tf.raw_ops.Identity(input=x[0])], backward)[0]
+    return tapes.with_gradient([values], lambda x: [tf.raw_ops.Identity(input=x[0])], backward)[0]

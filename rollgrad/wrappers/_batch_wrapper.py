@@ -85,7 +85,7 @@ class BatchWrapper(BatchEnv):
         )
 
     def episodes_ended(self, episodes: Sequence[EndedEpisode]) -> None:
-        """Is told of episodes in the order that they ended: after a collection, or a step by hand.
+        """Takes the episodes that a collection or a step by hand has ended, in that order.
 
         It runs in the calling process, with any backend and actor. It does not hear of an
         evaluation's episodes, nor of those that a `reset` gives up.

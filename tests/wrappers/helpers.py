@@ -29,7 +29,7 @@ def collect(env, n_episodes, *, max_steps=100, seed=0, learn=True):
     )
     plan = Plan(n_episodes, len(env), max_steps, seed, watched_keywords=watching.keywords_of(env))
     make_executor = functools.partial(PythonExecutor, stages.Layers.of(env, True), actor)
-    return jobs.Call(env, make_executor, plan, jobs.plain_runner(env), learn).episodes()
+    return jobs.Attempt(env, make_executor, plan, jobs.plain_runner(env), learn).episodes()
 
 
 class Halving(wrappers.Stage):

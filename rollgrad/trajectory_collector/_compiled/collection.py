@@ -12,8 +12,9 @@ from rollgrad._acting import stages, steps
 from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
 from rollgrad._acting.graph_reports import GraphReports
 from rollgrad._acting.world import LaneStates, World, obstacle
-from rollgrad._core import graphs, trees
+from rollgrad._core import trees
 from rollgrad._core.trees import Tree
+from rollgrad._tensorflow import users_function
 from rollgrad.batch_env import BatchEnv, watching
 from rollgrad.native_envs import calls as native
 from rollgrad.policies.view import PolicyView, Snapshot
@@ -48,7 +49,7 @@ def collect(
     backend.alarm.raise_if_set()
     backend.users_graphs.add(tf.compat.v1.get_default_graph())
     listener = _who_needs_python(env, world, learn)
-    if listener and context.is_under_xla():
+    if listener and users_function.is_under_xla():
         raise ValueError(
             f"{listener} under jit_compile=True, which cannot call Python. Leave jit_compile out, "
             'which is nearly as fast; or freeze the wrapper, let it "raise", or use '
@@ -128,10 +129,14 @@ def _check_traced(policy: Snapshot) -> None:
 
 
 def _uses_xla(policy: Snapshot, actor: str) -> bool:
-    fitting = ("auto", "xla") if context.is_under_xla() else ("auto", "xla", "graph")
+    fitting = ("auto", "xla") if users_function.is_under_xla() else ("auto", "xla", "graph")
     if actor not in fitting:
         raise ValueError(f"Inside this tf.function, actor must be one of {fitting}; got {actor!r}.")
-    return context.is_under_xla() or actor == "xla" or (actor == "auto" and policy.traced.suits_xla)
+    return (
+        users_function.is_under_xla()
+        or actor == "xla"
+        or (actor == "auto" and policy.traced.suits_xla)
+    )
 
 
 def _inputs(
@@ -156,8 +161,8 @@ def _values_of_wrappers(env: BatchEnv, world: World) -> Tree:
     def read() -> list[np.ndarray]:
         return list(map(np.asarray, trees.leaves(World.of(env).values)))
 
-    if context.is_under_xla():  # No wrapper learns there, so once for each call is enough.
-        return trees.with_leaves(world.values, graphs.read_at_each_call(read, specs))
+    if users_function.is_under_xla():  # No wrapper learns there, so once for each call is enough.
+        return trees.with_leaves(world.values, users_function.read_at_each_call(read, specs))
     found = tf.nest.flatten(tf.numpy_function(read, [], [each.dtype for each in specs]))
     return trees.with_leaves(world.values, map(tf.ensure_shape, found, (x.shape for x in specs)))
 
@@ -168,7 +173,7 @@ def _who_needs_python(env: BatchEnv, world: World, learn: bool) -> str | None:
     for name, stage in zip(names, world.onlookers, strict=True):
         if stage.on_nonfinite == "warn":
             return f"{name} cannot warn of a NaN"
-        if learn and stage.reports and not (stage.is_frozen and context.is_under_xla()):
+        if learn and stage.reports and not (stage.is_frozen and users_function.is_under_xla()):
             return f"{name} cannot learn"
     watchers = [type(each).__name__ for each in env.batch_wrappers if each.watches_episodes]
     return f"{watchers[0]} cannot hear of episodes" if learn and watchers else None

@@ -4,19 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import record
 
 from rollgrad._core import graphs
+from rollgrad._tensorflow import tapes, users_function
 from rollgrad.native_envs.alarm import Alarm
-
-
-def is_under_xla() -> bool:
-    return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def constants_of(function: Callable[[], Any], *, jit_compile: bool) -> Any:
     """Returns its nest of tensors, through which no gradient goes back."""
-    with record.stop_recording():
+    with tapes.paused():
         result = graphs.Graph(function, (), jit_compile=jit_compile)()
     return graphs.like(result, list(map(tf.stop_gradient, graphs.present(result))))
 
@@ -28,7 +24,7 @@ def checked(
 
     XLA cannot raise. There they come out as zeros, which harm no weight, and the alarm is set.
     """
-    if is_under_xla():
+    if users_function.is_under_xla():
         is_sound = alarm.watch(rules)
         return [tf.where(is_sound, each, tf.zeros((), each.dtype)) for each in tensors]
     before: list[Any] = []

@@ -10,6 +10,7 @@ import tensorflow as tf
 from rollgrad._acting import layer_norms
 from rollgrad._core import graphs, loops
 from rollgrad._scoring import drift
+from rollgrad._tensorflow import tapes
 from rollgrad.policies.view import PolicyView, Snapshot
 from rollgrad.trajectory_collector import scoring
 from rollgrad.trajectory_collector._compiled import context
@@ -55,7 +56,7 @@ class Scorer:
         scored = known or context.constants_of(
             lambda: self._forward(weights, _CHUNK_ROWS), jit_compile=self.jit_compile
         )
-        scores = graphs.with_gradient(
+        scores = tapes.with_gradient(
             weights,
             lambda _: [masked(self.batch.masks > 0, each) for each in scored[:2]],
             lambda weights, upstream: self._backward(weights, upstream, scored),
@@ -82,11 +83,11 @@ class Scorer:
 
         gradients = context.checked(graphs.present(found), rules, self.batch.alarm)
         return graphs.like(
-            found, graphs.with_gradient([*weights, *used], lambda _: gradients, second_order)
+            found, tapes.with_gradient([*weights, *used], lambda _: gradients, second_order)
         )
 
     def _forward(self, weights: Sequence[Any], most_rows: float) -> Scored:
-        """Is differentiable in the ordinary way, which holds all that it computed."""
+        """Returns the scores. Their gradient is the ordinary one, which holds all activations."""
         n_ticks, size = self.batch.masks.shape
         width = self._ticks_in_chunk(most_rows)
         n_chunks, first = -(-n_ticks // width), self._first_state(weights)
@@ -214,7 +215,7 @@ class Scorer:
 
 
 def _gradients(outputs: Sequence[Any], inputs: Sequence[Any], upstream: Sequence[Any]) -> list[Any]:
-    """Is `tf.gradients`, for lists that may be empty or hold whole numbers."""
+    """Returns the inputs' gradients. The lists may be empty, or hold whole numbers."""
     real = [pair for pair in zip(outputs, upstream, strict=True) if pair[0].dtype.is_floating]
     if not real:
         return [None] * len(inputs)

@@ -13,7 +13,7 @@ from rollgrad.native_envs.alarm import Alarm
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class TensorBatch:
-    """Is `result.batch` inside `tf.function`: an `EpisodeBatch`'s padded arrays, as tensors.
+    """The record inside `tf.function`: an `EpisodeBatch`'s padded arrays, as tensors.
 
     They are `[max_steps, N, ...]` or `[N, ...]`, and constants to a tape. To see one outside the
     function, return it.

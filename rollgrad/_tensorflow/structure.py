@@ -29,9 +29,10 @@ _HOLDERS = ("distribution", "distributions", "components_distribution", "compone
 
 
 def is_a(value: Any, *kinds: type) -> bool:
-    """Is `isinstance`, which misses a wrapper around a class of the user's.
+    """Says whether a distribution or a bijector is of one of these kinds.
 
-    For those, `tfd.Independent(...)` and the like return an instance of their private base.
+    `isinstance` would miss a wrapper around a class of the user's: for those,
+    `tfd.Independent(...)` and the like return an instance of their private base.
     """
     return any(
         isinstance(value, base if base.__name__ == f"_{kind.__name__}" else kind)
@@ -61,6 +62,22 @@ def is_outdated(dist: Any, statistic: str) -> bool:
         return bool(changes)
     # These have no estimate to fall back on. Either half alone still tells where the base peaks.
     return bool(changes & _SAMPLING and changes & _DENSITY)
+
+
+def declares_its_mode(transformed: Any) -> bool:
+    """Says whether a kind of `TransformedDistribution` has a formula of its own for its mode."""
+    return type(transformed)._mode is not tfd.TransformedDistribution._mode
+
+
+def declares_its_support(transformed: Any) -> bool:
+    """Says the same of its support, which is then not simply what its bijector reaches."""
+    name = "_default_event_space_bijector"
+    return getattr(type(transformed), name) is not getattr(tfd.TransformedDistribution, name)
+
+
+def declare_parameters(dist: Any, **parameters: Any) -> None:
+    """Sets what a distribution is made again from, where its base's constructor cannot."""
+    dist._parameters = parameters
 
 
 def is_discrete(dist: Any) -> bool:
@@ -111,19 +128,19 @@ def listed(dist: Any) -> Any:
 
 def walk(joint: Any, choose: Callable[[Any], Any]) -> Any:
     """Returns a joint distribution's value, from `choose(part)` for each part given the earlier."""
-    # Private calls of TensorFlow Probability's: the public ones sample what they are not given.
-    model, values = joint._model_coroutine(), []  # noqa: SLF001
+    # The public calls would sample what they are not given.
+    model, values = joint._model_coroutine(), []
     with contextlib.suppress(StopIteration):
         part = next(model)
         while True:
             values.append(choose(part.distribution if isinstance(part, joint.Root) else part))
             part = model.send(values[-1])
-    return joint._model_unflatten(values)  # noqa: SLF001
+    return joint._model_unflatten(values)
 
 
 def in_walking_order(joint: Any, value: Any) -> Iterator[Any]:
     """Yields the parts of a joint distribution's value, as `walk` meets them."""
-    return iter(joint._model_flatten(value))  # noqa: SLF001
+    return iter(joint._model_flatten(value))
 
 
 def _overrides(value: Any) -> Iterator[set[str]]:
