@@ -20,6 +20,7 @@ from rollgrad._acting.stages import Layers
 from rollgrad._core import forks
 from rollgrad._core.conversions import CheckedConverter, Conversions
 from rollgrad.batch_env import BatchEnv
+from rollgrad.batch_env.backends.workers.pool import WorkerPool
 from rollgrad.native_envs.group import NativeGroup
 
 # After "auto", the fastest comes first.
@@ -187,6 +188,12 @@ class Choice:
         if engine == "tensorflow":
             return "it acts on TensorFlow: it is taped, or a warning has said why"
         if self.conversions.need_tensorflow:
+            if isinstance(self.env.batch_core.backend, WorkerPool):
+                self._policy.view.warn_once(
+                    "The policy acts in this process, at the cost of a message to each worker at "
+                    "each step, since the EnvSpec has conversions of its own. A Gymnasium wrapper "
+                    "that does the same would run in the workers."
+                )
             return "the EnvSpec has conversions of its own"
         staying = [type(x).__name__ for x in self.env.batch_wrappers if not x.runs_in_workers]
         return f"{staying[0]} does not run there" if staying else None

@@ -33,6 +33,9 @@ from rollgrad.policies.view import PolicyView, Snapshot
 
 # The most steps of one compiled call. It returns early when every lane has ended.
 _MOST_TICKS = 256
+# It takes fewer where its logs would be larger than about this.
+_MOST_BYTES = 2**26
+_MANY_CHANGES = 4
 
 
 @dataclasses.dataclass
@@ -129,7 +132,6 @@ class GraphExecutor:
         self._head = None if actor.step.deterministic else actor.step.head
         # XLA compiles once for each shape, so sizes are rounded up.
         n_lanes = plan.n_slots if plan.n_ticks else round_up(plan.n_episodes)
-        self._n_ticks = min(1 << ((plan.n_ticks or _MOST_TICKS) - 1).bit_length(), _MOST_TICKS)
         self._limit = min(plan.max_steps, self._env.max_episode_steps or plan.max_steps)
         self.layout = dataclasses.replace(actor.env.batch_layout, n_slots=n_lanes)
         self.slots, self.lost = Slots.of(self.layout, plan, earlier), dict[str, int]()
@@ -141,6 +143,9 @@ class GraphExecutor:
             states=np.repeat(shard.dynamics.any_states[:1], n_lanes, axis=0),
             observations=spaces.zeros(self.layout.observation_space, n_lanes),
         )
+        tick_bytes = 2 * sum(leaf.nbytes for leaf in trees.leaves(self._lanes))
+        n_ticks = min(plan.n_ticks or _MOST_TICKS, _MOST_TICKS, max(_MOST_BYTES // tick_bytes, 1))
+        self._n_ticks = 1 << (n_ticks - 1).bit_length()
         self._is_new = np.zeros(n_lanes, bool)
         self._sources: list[Any] = [None] * n_lanes
         self._reports = GraphReports(world, plan.n_slots)
@@ -251,6 +256,12 @@ class GraphExecutor:
         modes = tuple((each.on_nonfinite, each.reports) for each in self._world.onlookers)
         key = len(budgets), self._n_ticks, graphs.form_of(inputs.values), modes, extra_logs
         if key not in compilations.by_form:
+            if self._shard.dynamics.n_changes >= _MANY_CHANGES:
+                actor.policy.view.warn_once(
+                    "The environment's attributes keep changing, and XLA compiles again after each "
+                    "change, which is slow and uses up memory. Hold such a value in a tf.Variable, "
+                    'and assign to that; or pass actor="graph".'
+                )
             loop = GraphLoop(self._world, actor.policy, actor.step, extra_logs)
             compilations.by_form[key] = graphs.Graph(
                 lambda inputs: loop(_time_major(inputs)), (inputs,), jit_compile=True

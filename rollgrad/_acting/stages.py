@@ -65,7 +65,7 @@ class Stages:
     @property
     def totals(self) -> tuple[Any, ...]:
         """Each slot's running sum of rewards, for each stage that keeps one."""
-        return tuple(stage.totals for stage in self.stages if hasattr(stage, "keeps_totals"))
+        return tuple(each.totals for each in self.stages if getattr(each, "keeps_totals", False))
 
     def renew(self, layers: Layers) -> None:
         """Gives each stage the attributes that its factory now sets differently."""

@@ -131,7 +131,7 @@ class _Ends(NamedTuple):
     truncated: np.ndarray
     observations: Tree
     infos: np.ndarray | None
-    times: np.ndarray | None
+    clocks: tuple[np.ndarray, np.ndarray] | None  # The time, and the ticks that were left.
 
 
 def unroll(
@@ -152,8 +152,11 @@ def unroll(
         counts = slots.episodes[ended], first_steps[ended], slots.ages[ended]
         finals = trees.take(executor.observations, ended)
         entries = _entries_of(infos, last_info_keys) if last_info_keys else None
-        times = None if plan.watched_keywords is None else np.full(len(ended), time.time())
-        ends.append((ended, *counts, terminated, truncated, finals, entries, times))
+        clocks = None
+        if plan.watched_keywords is not None:
+            left = np.broadcast_to(ticks_left, slots.busy.shape)
+            clocks = np.full(len(ended), time.time()), left[ended]
+        ends.append((ended, *counts, terminated, truncated, finals, entries, clocks))
 
     while True:
         if not starts.are_used_up and len(free := _free(slots.busy, executor.layout.reset_size)):
@@ -224,12 +227,14 @@ def _record(executor: Executor, plan: Plan, ends: _Ends, first_memory: Tree) -> 
 
 
 def _ended_episodes(batch: EpisodeBatch, ends: _Ends) -> list[EndedEpisode]:
-    if ends.times is None:
+    if ends.clocks is None:
         return []
-    numbers = (x.tolist() for x in (batch.slots, batch.episode_returns, ends.last_ages, ends.times))
-    infos: Any = [{} for _ in ends.slots] if ends.infos is None else ends.infos
-    episodes = map(EndedEpisode, *numbers, infos)
-    return [each for each, is_cut in zip(episodes, batch.cut, strict=True) if not is_cut]
+    # One compiled call ends many at once, so only the ticks tell their order.
+    order = np.flatnonzero(~batch.cut)
+    order = order[np.argsort(-ends.clocks[1][order], kind="stable")]
+    numbers = (x[order].tolist() for x in (batch.slots, batch.episode_returns, ends.last_ages))
+    infos: Any = [{} for _ in order] if ends.infos is None else ends.infos[order]
+    return list(map(EndedEpisode, *numbers, np.sort(ends.clocks[0][order]).tolist(), infos))
 
 
 def _entries_of(infos: Infos, keys: Sequence[str]) -> np.ndarray:

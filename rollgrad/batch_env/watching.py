@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollgrad._core import trees
+from rollgrad._core import checks, trees
 from rollgrad._core.trees import Tree
 from rollgrad.batch_env.backends.protocol import Infos, Outcome, Stepper
 
@@ -37,7 +37,8 @@ def with_stages(env: Any) -> list[Any]:
 def keywords_of(env: Any) -> tuple[str, ...] | None:
     """Returns the entries of last infos that a batch's wrappers want; `None` if none watches."""
     watchers = [wrapper for wrapper in env.batch_wrappers if wrapper.watches_episodes]
-    return tuple(key for each in watchers for key in each.info_keywords) if watchers else None
+    keys = [checks.check_names("info_keywords", each.info_keywords) for each in watchers]
+    return sum(keys, ()) if watchers else None
 
 
 def tell(wrappers: Sequence[Any], episodes: Sequence[EndedEpisode]) -> None:

@@ -24,6 +24,7 @@ class Dynamics:
 
     Attributes:
         any_states: As given.
+        n_changes: How often a change in the environment has made its graphs useless.
         visits: In such a collection, it takes the states, actions and noise of the steps.
     """
 
@@ -31,12 +32,14 @@ class Dynamics:
         self._env, self.any_states, self._graphs = env, states, dict[Hashable, Any]()
         self._traced_with: list[Any] = []
         self.visits: Visits | None = None
+        self.n_changes = 0
 
     @property
     def graphs(self) -> dict[Hashable, Any]:
         """Whatever has the environment's code traced into it. It is emptied when that changes."""
         values = [*vars(self._env).values(), *vars(type(self._env)).values()]
         if list(map(id, values)) != list(map(id, self._traced_with)):
+            self.n_changes += bool(self._graphs)
             self._graphs, self._traced_with = {}, values
         return self._graphs
 
@@ -83,7 +86,7 @@ class Dynamics:
         now = Graph(functools.partial(_step_and_observe, self._env), tuple(before.specs))
         if now.is_same_as(before):
             return False
-        self._graphs = {_step_and_observe: now}
+        self._graphs, self.n_changes = {_step_and_observe: now}, self.n_changes + 1
         return True
 
     def _agrees_on(self, rows: tuple[np.ndarray, ...]) -> bool:

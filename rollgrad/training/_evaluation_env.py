@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollgrad._core import global_random
-from rollgrad.batch_env import BatchEnv, batch_state, open_files
+from rollgrad.batch_env import BatchEnv, batch_state, open_files, watching
 from rollgrad.batch_env.backends.protocol import StageFactory
 from rollgrad.batch_env.core import Core
 from rollgrad.wrappers import BatchWrapper, GraphStage
@@ -88,7 +88,7 @@ class EvaluationEnv:
         self._core = self._own or (env if given is None else given).batch_core
         self._core.flag_names = self._training.flag_names
         self._batch = BatchEnv(self._core)
-        for wrapper in reversed(env.batch_wrappers):
+        for wrapper in watching.with_stages(env):
             self._batch = _Borrowed(self._batch, wrapper)
 
     def check_before_use(self) -> None:

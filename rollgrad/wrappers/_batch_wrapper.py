@@ -14,6 +14,7 @@ from rollgrad.batch_env import BatchEnv, description
 from rollgrad.batch_env.backends.protocol import StageFactory
 from rollgrad.batch_env.watching import EndedEpisode
 from rollgrad.wrappers._graph_stage import GraphStage
+from rollgrad.wrappers._stage import Stage
 
 
 class BatchWrapper(BatchEnv):
@@ -34,7 +35,8 @@ class BatchWrapper(BatchEnv):
         env: The batch that is wrapped.
         runs_in_workers: Whether the stage may be sent to workers. If not, collections run in the
             calling process, and send each step to the workers.
-        info_keywords: The entries of each episode's last `info` that `episodes_ended` gets.
+        info_keywords: The entries of each episode's last `info` that `episodes_ended` gets. They
+            are read outside all the batch's stages.
     """
 
     runs_in_workers = True
@@ -100,6 +102,8 @@ class BatchWrapper(BatchEnv):
         In segments a stage lives on from call to call, and takes over each attribute that the
         factory has come to set differently.
         """
+        if self.watches_episodes:
+            return Stage
         raise NotImplementedError(
             f"{type(self).__name__} must define stage_factory() or episodes_ended()."
         )
@@ -131,5 +135,6 @@ class BatchWrapper(BatchEnv):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         # An inherited graph stage would leave out whatever the new stage does.
-        if "stage_factory" in vars(cls) and "graph_stage" not in vars(cls):
+        owners = (vars(each).keys() & {"stage_factory", "graph_stage"} for each in cls.__mro__)
+        if "graph_stage" not in next(filter(None, owners)):
             cls.graph_stage = BatchWrapper.graph_stage  # type: ignore[method-assign]

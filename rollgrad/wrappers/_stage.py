@@ -18,7 +18,11 @@ class Stage:
     Attributes:
         inner: What it wraps: the next stage, or the environments.
         layout: The group's `n_slots`, its spaces, and its `first_slot` in the whole batch.
+        keeps_totals: Declares an array `totals`, with a running sum of rewards for each slot. Open
+            episodes keep it, since a replay's rewards may differ.
     """
+
+    keeps_totals = False
 
     def __init__(self, inner: Stepper) -> None:
         self.inner = inner

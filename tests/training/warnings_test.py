@@ -90,6 +90,11 @@ class EvaluationEnvTest(parameterized.TestCase):
         self.assertRegex(*said, "cannot be made again.*eval_env=")
         self.assertEqual(one.n_closes, 0)
 
+    def test_a_monitor_logs_the_training_and_not_the_evaluations(self):
+        env = wrappers.EpisodeMonitor(batch_env.make_batch_env(envs.Counter))
+        (row,) = train(env, iterations=1, n_trajectories=2, eval_every=1).metrics
+        self.assertEqual((env.episode_returns, row["eval_return"]), ([3, 3], 3))
+
     def test_an_eval_env_that_does_not_fit_is_refused(self):
         env, other = (batch_env.make_batch_env(envs.Counter) for _ in range(2))
         for options, cause in [

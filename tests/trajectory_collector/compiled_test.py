@@ -302,8 +302,8 @@ class EpisodesTest(CompiledCase):
         policy = policies.make_policy(env)
         run = tf.function(lambda seed: arrays_of(collect(env, policy, 9, seed=seed)))
         found = run(SEED)
-        self.assertEqual(monitor.episode_lengths, found["lengths"].numpy().tolist())
-        returns = np.sum(found["raw_rewards"], axis=0)
+        self.assertEqual(monitor.episode_lengths, sorted(found["lengths"].numpy()))
+        returns = np.sum(found["raw_rewards"], axis=0)[np.argsort(found["lengths"], kind="stable")]
         np.testing.assert_allclose(monitor.episode_returns, returns, atol=1e-5)
         pay.assign(np.nan)
         with self.assertWarnsRegex(RuntimeWarning, "Environment 0 .* reward .* step 1"):

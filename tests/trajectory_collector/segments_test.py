@@ -311,7 +311,10 @@ class DisturbanceTest(parameterized.TestCase):
         self.assertContainsSubset(["observations/0", "raw_observations/0", "memory/0"], state)
         for name in state:
             rest = {key: state[key] for key in state.keys() - {name}}
-            for damaged in (rest, {**rest, name: state[name][:1]}):
+            changed = [state[name][:1]]
+            if name.startswith(("counts", "actions")):
+                changed += [state[name] + 0.5] + [state[name] - 9] * name.startswith("counts")
+            for damaged in (rest, *({**rest, name: each} for each in changed)):
                 with self.subTest(name), self.assertRaisesRegex(ValueError, "damaged"):
                     collector.set_state(damaged)
         self.assertEqual(collector.segments(1).batch.first_steps.tolist(), [2, 2])

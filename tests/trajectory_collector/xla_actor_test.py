@@ -1,6 +1,7 @@
 """On backend="tensorflow" a collection is compiled unasked, or a warning says why it is not."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import env_spec, policies, wrappers
+from rollgrad._acting import graph_executor
 from rollgrad.trajectory_collector import Collector
 from tests import tiny
 from tests.native_envs.native_envs_test import RandomWalk, make
@@ -58,7 +60,7 @@ class XlaActorTest(parameterized.TestCase):
             self.assertEqual({x.actor for x in results}, {"xla" if actor == "auto" else actor})
             self.assertTrue(np.isnan(results[0].batch.final_infos["won"]).all())
             self.assertEqual(results[0].batch.infos[0][0], {})
-            episodes = sorted(zip(monitor.episode_returns, monitor.episode_lengths, strict=True))
+            episodes = list(zip(monitor.episode_returns, monitor.episode_lengths, strict=True))
             found.append(([x.batch[:] for x in results], episodes))
         self.assertGreater(len(found[0][1]), 3)
         np.testing.assert_allclose(found[0][1], found[1][1], atol=1e-4)
@@ -116,6 +118,32 @@ class XlaActorTest(parameterized.TestCase):
         fragments.assert_same_segments([found.batch], [expected.batch], atol=1e-5)
         with self.assertRaisesRegex(ValueError, "'xla' actor cannot run here.*AsString"):
             Collector(env, policy, actor="xla").episodes()
+
+    @pytest.mark.slow
+    def test_fewer_ticks_for_large_logs_give_the_same_episodes_and_changes_warn(self):
+        env = make(Drift, 3)
+        policy = policies.make_policy(env)
+        expected = Collector(env, policy, actor="numpy").act(seed=0)
+        for pay in (2.0, 3.0, 4.0, 1.0):
+            env.set_attr("pay", pay)
+            Collector(env, policy, actor="numpy").act()
+        self.enter_context(mock.patch.object(graph_executor, "_MOST_BYTES", 200))
+        with self.assertWarnsRegex(RuntimeWarning, "keep changing.*tf.Variable"):
+            found = Collector(env, policy).act(seed=0)
+        self.assertGreater(expected.lengths.max(), 4)
+        fragments.assert_same_segments([found], [expected], atol=1e-5)
+
+    def test_a_stage_from_a_mixin_is_not_compiled_as_the_base_class(self):
+        class Halves:
+            def stage_factory(self):
+                return helpers.Halving
+
+        class Mixed(Halves, wrappers.ScaleReward):
+            pass
+
+        env = Mixed(make(Drift), 2.0)
+        with self.assertWarnsRegex(RuntimeWarning, "Mixed has no graph_stage"):
+            Collector(env, policies.make_policy(env), max_steps=1).act()
 
     def test_stored_episodes_go_on_with_the_actor_that_began_them(self):
         env = make(Drift, 2)

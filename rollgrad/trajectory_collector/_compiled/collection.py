@@ -196,7 +196,7 @@ def _hand_in(env: BatchEnv, world: World, outputs: Outputs, learn: bool) -> None
                     time.time(),
                     dict.fromkeys(keys),
                 )
-                for lane, length in enumerate(lengths.tolist())
+                for lane, length in sorted(enumerate(lengths.tolist()), key=lambda each: each[1])
             ]
         stages.hand_in(env, [reports.result()], ended, learn=learn)
         return []
