@@ -8,68 +8,90 @@ licenses(["notice"])
 
 exports_files(["LICENSE"])
 
-# The part of _core that needs TensorFlow.
-GRAPHS = [
-    "rollgrad/_core/agreement.py",
-    "rollgrad/_core/graph_spaces.py",
-    "rollgrad/_core/graphs.py",
-    "rollgrad/_core/loops.py",
-    "rollgrad/_core/onnx_models.py",
-    "rollgrad/_core/onnx_operations.py",
-    "rollgrad/_core/recomputing.py",
-    "rollgrad/_core/tensor_rows.py",
-]
-
 py_library(
-    name = "core",
-    srcs = glob(
-        ["rollgrad/_core/**/*.py"],
-        exclude = GRAPHS,
-    ) + ["rollgrad/__init__.py"],
+    name = "support",
+    srcs = glob(["rollgrad/_support/**/*.py"]) + ["rollgrad/__init__.py"],
     data = ["rollgrad/py.typed"],
     imports = ["."],
 )
 
 py_library(
-    name = "graphs",
-    srcs = GRAPHS,
-    deps = [":core"],
+    name = "files",
+    srcs = glob(["rollgrad/_files/**/*.py"]),
+    deps = [":support"],
+)
+
+py_library(
+    name = "reports",
+    srcs = glob(["rollgrad/_reports/**/*.py"]),
+    deps = [":files"],
 )
 
 py_library(
     name = "tensorflow",
     srcs = glob(["rollgrad/_tensorflow/**/*.py"]),
-    deps = [":core"],
+    deps = [":support"],
 )
 
 py_library(
-    name = "trajectory_batch_stats",
-    srcs = ["rollgrad/trajectory_batch_stats.py"],
-    deps = [":core"],
+    name = "spaces",
+    srcs = glob(["rollgrad/_spaces/**/*.py"]),
+    deps = [":support"],
 )
 
 py_library(
-    name = "param_utils",
-    srcs = ["rollgrad/param_utils.py"],
-    deps = [":core"],
+    name = "records",
+    srcs = glob(["rollgrad/_records/**/*.py"]),
+    deps = [":tensorflow"],
 )
 
 py_library(
-    name = "env_spec",
-    srcs = ["rollgrad/env_spec.py"],
-    deps = [":core"],
+    name = "onnx",
+    srcs = glob(["rollgrad/_onnx/**/*.py"]),
+    deps = [":tensorflow"],
 )
 
 py_library(
-    name = "batch_env",
-    srcs = glob(["rollgrad/batch_env/**/*.py"]),
-    deps = [":core"],
+    name = "batches",
+    srcs = glob(["rollgrad/_batches/**/*.py"]),
+    deps = [
+        ":files",
+        ":spaces",
+    ],
+)
+
+py_library(
+    name = "workers",
+    srcs = glob(["rollgrad/_workers/**/*.py"]),
+    deps = [
+        ":batches",
+        ":records",
+    ],
 )
 
 py_library(
     name = "wrappers",
     srcs = glob(["rollgrad/wrappers/**/*.py"]),
-    deps = [":batch_env"],
+    deps = [":batches"],
+)
+
+py_library(
+    name = "native_envs",
+    srcs = glob(["rollgrad/native_envs/**/*.py"]),
+    deps = [
+        ":batches",
+        ":records",
+    ],
+)
+
+py_library(
+    name = "batch_env",
+    srcs = glob(["rollgrad/batch_env/**/*.py"]),
+    deps = [
+        ":native_envs",
+        ":workers",
+        ":wrappers",
+    ],
 )
 
 py_library(
@@ -79,55 +101,27 @@ py_library(
 )
 
 py_library(
-    name = "rollout",
-    srcs = glob(["rollgrad/_rollout/**/*.py"]),
-    deps = [":batch_env"],
+    name = "env_spec",
+    srcs = ["rollgrad/env_spec.py"],
+    deps = [":batches"],
 )
 
 py_library(
-    name = "acting",
-    srcs = glob(["rollgrad/_acting/**/*.py"]),
-    deps = [
-        ":native_envs",
-        ":policies",
-    ],
+    name = "param_utils",
+    srcs = ["rollgrad/param_utils.py"],
+    deps = [":support"],
 )
 
 py_library(
-    name = "scoring",
-    srcs = glob(["rollgrad/_scoring/**/*.py"]),
-    deps = [
-        ":env_spec",
-        ":graphs",
-        ":rollout",
-    ],
-)
-
-py_library(
-    name = "datasets",
-    srcs = glob(["rollgrad/datasets/**/*.py"]),
-    deps = [":batch_env"],
-)
-
-py_library(
-    name = "video",
-    srcs = glob(["rollgrad/video/**/*.py"]),
-    deps = [":wrappers"],
-)
-
-py_library(
-    name = "native_envs",
-    srcs = glob(["rollgrad/native_envs/**/*.py"]),
-    deps = [
-        ":batch_env",
-        ":graphs",
-    ],
+    name = "trajectory_batch_stats",
+    srcs = ["rollgrad/trajectory_batch_stats.py"],
+    deps = [":records"],
 )
 
 py_library(
     name = "rl_utils",
     srcs = glob(["rollgrad/rl_utils/**/*.py"]),
-    deps = [":graphs"],
+    deps = [":records"],
 )
 
 py_library(
@@ -137,20 +131,68 @@ py_library(
 )
 
 py_library(
+    name = "distributions",
+    srcs = glob(["rollgrad/_distributions/**/*.py"]),
+    deps = [
+        ":spaces",
+        ":tensorflow",
+    ],
+)
+
+py_library(
+    name = "tracing",
+    srcs = glob(["rollgrad/_tracing/**/*.py"]),
+    deps = [
+        ":distributions",
+        ":env_spec",
+        ":records",
+    ],
+)
+
+py_library(
     name = "policies",
     srcs = glob(["rollgrad/policies/**/*.py"]),
     deps = [
-        ":scoring",
-        ":wrappers",
+        ":batch_env",
+        ":tracing",
     ],
+)
+
+py_library(
+    name = "acting",
+    srcs = glob(["rollgrad/_acting/**/*.py"]),
+    deps = [
+        ":batch_env",
+        ":onnx",
+        ":tracing",
+    ],
+)
+
+py_library(
+    name = "scoring",
+    srcs = glob(["rollgrad/_scoring/**/*.py"]),
+    deps = [":acting"],
 )
 
 py_library(
     name = "trajectory_collector",
     srcs = glob(["rollgrad/trajectory_collector/**/*.py"]),
     deps = [
-        ":acting",
+        ":policies",
+        ":scoring",
     ],
+)
+
+py_library(
+    name = "datasets",
+    srcs = glob(["rollgrad/datasets/**/*.py"]),
+    deps = [":trajectory_collector"],
+)
+
+py_library(
+    name = "video",
+    srcs = glob(["rollgrad/video/**/*.py"]),
+    deps = [":trajectory_collector"],
 )
 
 py_library(
@@ -160,21 +202,11 @@ py_library(
 )
 
 py_library(
-    name = "landscapes",
-    srcs = glob(["rollgrad/landscapes/**/*.py"]),
-    deps = [
-        ":param_utils",
-        ":trajectory_collector",
-    ],
-)
-
-py_library(
     name = "learners",
     srcs = glob(["rollgrad/learners/**/*.py"]),
     deps = [
         ":objectives",
         ":param_utils",
-        ":tensorflow",
         ":trajectory_collector",
     ],
 )
@@ -184,7 +216,7 @@ py_library(
     srcs = glob(["rollgrad/gradient_checks/**/*.py"]),
     deps = [
         ":learners",
-        ":param_utils",
+        ":reports",
     ],
 )
 
@@ -195,18 +227,33 @@ py_library(
 )
 
 py_library(
-    name = "training",
-    srcs = glob(["rollgrad/training/**/*.py"]),
+    name = "runs",
+    srcs = glob(["rollgrad/_runs/**/*.py"]),
     deps = [
-        ":evaluation",
         ":learners",
+        ":reports",
     ],
+)
+
+py_library(
+    name = "landscapes",
+    srcs = glob(["rollgrad/landscapes/**/*.py"]),
+    deps = [":runs"],
 )
 
 py_library(
     name = "studies",
     srcs = glob(["rollgrad/studies/**/*.py"]),
-    deps = [":training"],
+    deps = [":runs"],
+)
+
+py_library(
+    name = "training",
+    srcs = glob(["rollgrad/training/**/*.py"]),
+    deps = [
+        ":evaluation",
+        ":studies",
+    ],
 )
 
 py_library(
@@ -215,7 +262,7 @@ py_library(
     deps = [
         ":gradient_checks",
         ":landscapes",
-        ":studies",
+        ":training",
         ":video",
     ],
 )

@@ -18,9 +18,9 @@ from absl import app, flags
 
 from benchmarks import harness, loopback, own_policies
 from rollgrad import batch_env, wrappers
-from rollgrad.batch_env.backends.workers import pool
-from rollgrad.batch_env.backends.workers.transport import Addend
-from rollgrad.batch_env.backends.workers.worker import Worker
+from rollgrad._workers import pool
+from rollgrad._workers.transport import Addend
+from rollgrad._workers.worker import Worker
 
 _ONLY = flags.DEFINE_list("only", ["starting", "steps", "limit"], "Tables to make.")
 

@@ -8,7 +8,9 @@ import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 from gymnasium import vector
 
-from rollgrad._core import checks, conversions, old_api, spaces, trees
+from rollgrad._batches import old_api
+from rollgrad._spaces import conversions, spaces
+from rollgrad._support import checks, trees
 
 __all__ = ["EnvSpec", "RBFEnvSpec", "SpaceEnum"]
 

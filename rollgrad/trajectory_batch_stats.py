@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import shapes
-from rollgrad._core.statistics import standard_error
-from rollgrad._core.worlds import carried_by
+from rollgrad._records.worlds import carried_by
+from rollgrad._support import checks
+from rollgrad._support.statistics import standard_error
 
 __all__ = ["entropy_summaries", "get_trajectory_lengths", "return_summaries", "reward_summaries"]
 
 
 def get_trajectory_lengths(masks: Any) -> np.ndarray:
     """Returns `[N]`, the number of steps that each episode took."""
-    shapes.check_time_major(masks=np.shape(masks))
+    checks.check_time_major(masks=np.shape(masks))
     return np.count_nonzero(np.asarray(masks), axis=0)
 
 
@@ -57,5 +57,5 @@ def _without_padding(name: str, values: Any, masks: Any) -> tuple[np.ndarray, in
     """Also returns the number of steps that were taken."""
     values = np.asarray(values, np.float64)
     live = np.ones(values.shape, bool) if masks is None else np.asarray(masks) != 0
-    shapes.check_time_major(**{name: values.shape, "masks": live.shape})
+    checks.check_time_major(**{name: values.shape, "masks": live.shape})
     return np.where(live, values, 0.0), int(live.sum())

@@ -2,6 +2,8 @@
 
 import ast
 import collections
+import functools
+import graphlib
 import pathlib
 import re
 import subprocess
@@ -13,20 +15,13 @@ from absl.testing import absltest
 import rollgrad
 
 ROOT = pathlib.Path(__file__).parent.parent
-LIGHT_LAYERS = (
-    *("core", "batch_env", "wrappers", "adapters", "rollout"),
-    *("datasets", "video", "trajectory_batch_stats"),
+# What workers, a study's parent and the command's help start from.
+LIGHT_MODULES = (
+    *("_workers.service", "_workers.ray_transport", "_scoring.shelf", "_acting.python_executor"),
+    *("_onnx.onnx_engine", "_tracing.dense", "_cli.cli", "adapters", "batch_env", "datasets"),
+    *("studies", "testing", "training", "trajectory_batch_stats", "video", "wrappers"),
 )
-# Imports inside a function: for the few calls that need TensorFlow in a package that does not,
-# and for the wrappers that make_batch_env puts on.
-LAZY_UPWARD_IMPORTS = {
-    "rollgrad/_core/records.py",
-    "rollgrad/batch_env/_backend_choice.py",
-    "rollgrad/batch_env/_factory.py",
-    "rollgrad/datasets/__init__.py",
-    "rollgrad/video/__init__.py",
-    "rollgrad/wrappers/flatten_dict.py",
-}
+PRIVATE_PARTS = r"tensorflow(_probability)?\.python|keras\.src|tf\.__internal__|_flatten_layers"
 
 
 def glob(patterns, exclude=()):
@@ -50,21 +45,21 @@ def module_of(source):
 
 
 def imports_of(source):
-    """Yields each imported name, and whether the import stands at the top level."""
-    tree = ast.parse((ROOT / source).read_text())
-    for node in ast.walk(tree):
+    """Yields each imported name, those inside functions too."""
+    for node in ast.walk(ast.parse((ROOT / source).read_text())):
         if isinstance(node, ast.Import):
-            yield from ((alias.name, node in tree.body) for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            for name in (node.module, *(f"{node.module}.{alias.name}" for alias in node.names)):
-                yield name, node in tree.body
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
 class LayersTest(absltest.TestCase):
     targets = read_targets()
 
-    def allowed(self, layer):
-        below = (self.allowed(name[1:]) for name in self.targets[layer].get("deps", ()))
+    @classmethod
+    @functools.cache
+    def allowed(cls, layer):
+        below = (cls.allowed(name[1:]) for name in cls.targets[layer].get("deps", ()))
         return {layer}.union(*below)
 
     def test_each_source_is_in_exactly_one_target(self):
@@ -74,14 +69,16 @@ class LayersTest(absltest.TestCase):
 
     @pytest.mark.slow
     def test_no_layer_imports_a_later_one(self):
+        graphlib.TopologicalSorter(
+            {f":{name}": target.get("deps", ()) for name, target in self.targets.items()}
+        ).prepare()
         layers = {src: name for name, target in self.targets.items() for src in target["srcs"]}
         layers_by_module = {module_of(source): layer for source, layer in layers.items()}
         violations = [
             (source, name)
             for source, layer in layers.items()
-            for name, is_top_level in imports_of(source)
+            for name in imports_of(source)
             if layers_by_module.get(name, layer) not in self.allowed(layer)
-            and (is_top_level or source not in LAZY_UPWARD_IMPORTS)
         ]
         self.assertEmpty(violations)
 
@@ -90,7 +87,7 @@ class LayersTest(absltest.TestCase):
         violations = [
             (source, name)
             for source in glob(["rollgrad/**/*.py"])
-            for name, _ in imports_of(source)
+            for name in imports_of(source)
             if re.match(r"rollgrad\.\w+\b.*\._[a-z]", name)
             and name.split(".")[1] != module_of(source).split(".")[1]
         ]
@@ -98,16 +95,25 @@ class LayersTest(absltest.TestCase):
 
     @pytest.mark.slow
     def test_what_workers_and_help_need_loads_without_tensorflow(self):
-        modules = [module_of(src) for layer in LIGHT_LAYERS for src in self.targets[layer]["srcs"]]
-        # Stable-Baselines3 itself imports TensorFlow, through TensorBoard.
-        modules.remove("rollgrad.adapters._sb3")
-        modules += ["rollgrad.testing", "rollgrad.training"]
+        modules = [f"rollgrad.{name}" for name in LIGHT_MODULES]
         script = (
             f"import sys, {', '.join(modules)}; print({{'tensorflow', 'keras'}} & {{*sys.modules}})"
         )
         self.assertEqual(
             subprocess.check_output([sys.executable, "-c", script], text=True), "set()\n"
         )
+
+    def test_private_parts_of_tensorflow_are_reached_from_one_package_alone(self):
+        sources = glob(["rollgrad/**/*.py"])
+        users = {
+            x.split("/")[1] for x in sources if re.search(PRIVATE_PARTS, (ROOT / x).read_text())
+        }
+        self.assertEqual(users, {"_tensorflow"})
+
+    def test_no_two_classes_share_a_name(self):
+        texts = ((ROOT / source).read_text() for source in glob(["rollgrad/**/*.py"]))
+        names = [name for text in texts for name in re.findall(r"^class _?(\w+)", text, re.M)]
+        self.assertEqual({name for name in names if names.count(name) > 1}, {"A2C", "PPO"})
 
     def test_public_modules_are_listed_and_name_what_they_export(self):
         public = [path.stem for path in (ROOT / "rollgrad").iterdir() if path.name[0].islower()]

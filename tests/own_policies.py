@@ -8,7 +8,7 @@ from gymnasium import spaces
 from keras import layers
 
 from rollgrad import policies
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from tests import custom_policies, envs
 
 tfd, tfb = tfp.distributions, tfp.bijectors

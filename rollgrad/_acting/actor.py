@@ -7,10 +7,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from rollgrad._acting.samplers import HeadSampler, OpenEpisode, PolicySampler
-from rollgrad._core import conversions, records
-from rollgrad._core.errors import PolicyNotFiniteError
-from rollgrad._core.trees import Tree
-from rollgrad._core.visits import Visits
+from rollgrad._records import records
+from rollgrad._records.visits import Visits
+from rollgrad._spaces import conversions
+from rollgrad._support.errors import PolicyNotFiniteError
+from rollgrad._support.trees import Tree
 
 
 class Engine(Protocol):

@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from rollgrad._core import trees, visits
-from rollgrad._core.visits import Visited
+from rollgrad._records import visits
+from rollgrad._records.visits import Visited
+from rollgrad._support import trees
+from rollgrad._tracing.view import Snapshot
 from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs.group import NativeGroup
-from rollgrad.policies.view import Snapshot
 
 Result = TypeVar("Result")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import steps, traced_engines, world
+from rollgrad._acting import traced_engines, world
 from rollgrad._acting.actor import Actor
 from rollgrad._acting.audit import Audit
 from rollgrad._acting.eager_engines import CallableEngine, EagerEngine, TapingActor
@@ -17,10 +17,11 @@ from rollgrad._acting.jobs import MakeExecutor
 from rollgrad._acting.python_executor import PythonExecutor
 from rollgrad._acting.samplers import HeadSampler, PolicySampler
 from rollgrad._acting.stages import Layers
-from rollgrad._core import forks
-from rollgrad._core.conversions import CheckedConverter, Conversions
+from rollgrad._spaces.conversions import CheckedConverter, Conversions
+from rollgrad._support import forks
+from rollgrad._tracing import steps
+from rollgrad._workers.pool import WorkerPool
 from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.workers.pool import WorkerPool
 from rollgrad.native_envs.group import NativeGroup
 
 # After "auto", the fastest comes first.

@@ -11,12 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._acting.actor import Actor, SlotStates
-from rollgrad._acting.steps import Step
-from rollgrad._core import trees
-from rollgrad._core.records import Steps
-from rollgrad._core.trees import Tree
-from rollgrad.policies import base, distributions
-from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad._distributions import distributions, stateless_seeds
+from rollgrad._records.records import Steps
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
+from rollgrad._tracing.steps import Step
+from rollgrad._tracing.view import PolicyView, Snapshot
 
 _ROW = "row of acting"
 
@@ -37,7 +37,7 @@ class EagerEngine:
     ) -> tuple[Any, Sequence[Any]]:
         leaves = list(map(tf.convert_to_tensor, state))
         self._dist, leaves = self._dist_of(tf.constant(features), leaves)
-        seed = None if generator is None else base.draw_seed(generator)
+        seed = None if generator is None else stateless_seeds.draw_seed(generator)
         with tf.init_scope():
             outputs = self._outputs_of(self._dist, *trees.map_leaves(tf.constant, (masks, seed)))
         return list(map(np.array, outputs)) if seed is None else trees.copy(outputs), leaves
@@ -64,12 +64,12 @@ class CallableEngine:
     def __call__(
         self, features: np.ndarray, state: Sequence[Any], masks: Any = None, generator: Any = None
     ) -> tuple[Any, Sequence[Any]]:
-        token = base.sampling_generator.set(generator)
+        token = stateless_seeds.sampling_generator.set(generator)
         try:
             call = self._checked_call if not self._is_checked else self._plain_call
             actions, *self._scores = call(tf.constant(features))
         finally:
-            base.sampling_generator.reset(token)
+            stateless_seeds.sampling_generator.reset(token)
         drawn = {"actions": actions, "unsquashed_actions": None, "log_probs": self._scores[0]}
         return trees.copy(drawn), state
 

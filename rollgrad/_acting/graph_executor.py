@@ -18,18 +18,21 @@ from rollgrad._acting.audit import Redo
 from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
 from rollgrad._acting.graph_reports import GraphReports, rows_of
 from rollgrad._acting.plan import Plan, Start
-from rollgrad._acting.steps import Step
 from rollgrad._acting.unroll import Earlier, Slots, Stretch
 from rollgrad._acting.world import LaneStates, World
-from rollgrad._core import conversions, graphs, packing, records, seeding, spaces, trees, visits
-from rollgrad._core.errors import one_line
-from rollgrad._core.trees import Tree
-from rollgrad._core.visits import Visited
+from rollgrad._distributions import distributions
+from rollgrad._records import packing, records, visits
+from rollgrad._records.visits import Visited
+from rollgrad._spaces import conversions, spaces
+from rollgrad._support import seeding, trees
+from rollgrad._support.errors import one_line
+from rollgrad._support.trees import Tree
+from rollgrad._tensorflow import graphs
+from rollgrad._tracing.steps import Step
+from rollgrad._tracing.view import PolicyView, Snapshot
 from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs import calls as native
 from rollgrad.native_envs.group import NativeGroup
-from rollgrad.policies import distributions
-from rollgrad.policies.view import PolicyView, Snapshot
 
 # The most steps of one compiled call. It returns early when every lane has ended.
 _MOST_TICKS = 256

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from rollgrad._acting import layer_norms
-from rollgrad._acting.steps import Step
 from rollgrad._acting.world import LaneStates, World
-from rollgrad._core import graphs, loops, trees
-from rollgrad._core.trees import Tree
-from rollgrad.policies import distributions
-from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad._distributions import distributions
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
+from rollgrad._tensorflow import graphs, loops
+from rollgrad._tracing import layer_norms
+from rollgrad._tracing.steps import Step
+from rollgrad._tracing.view import PolicyView, Snapshot
 
 
 class Inputs(NamedTuple):

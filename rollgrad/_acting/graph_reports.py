@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from rollgrad._acting.world import World
-from rollgrad._core import trees
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env import finite_check
+from rollgrad._batches import finite_check
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 
 
 class GraphReports:

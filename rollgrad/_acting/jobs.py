@@ -9,9 +9,10 @@ import numpy as np
 from rollgrad._acting import blas, stages
 from rollgrad._acting.plan import InOrder, Plan
 from rollgrad._acting.unroll import Earlier, Executor, Standing, unroll
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.visits import Visited
-from rollgrad.batch_env import BatchEnv, watching
+from rollgrad._batches import watching
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._records.visits import Visited
+from rollgrad.batch_env import BatchEnv
 
 # Takes a shard, where that lives.
 Job = Callable[[Any], Any]

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import action_masks, spaces
-from rollgrad._core.action_masks import KEY, METHOD
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends import attributes
-from rollgrad.batch_env.backends.protocol import Group, Infos, Layout, Outcome
-from rollgrad.batch_env.core import Core
+from rollgrad._batches.backends import attributes
+from rollgrad._batches.backends.protocol import Group, Infos, Layout, Outcome
+from rollgrad._batches.core import Core
+from rollgrad._spaces import action_masks, spaces
+from rollgrad._spaces.action_masks import KEY, METHOD
+from rollgrad._support.trees import Tree
 
 _CALL_METHOD = functools.partial(attributes.call_method, name=METHOD, args=(), kwargs={})
 

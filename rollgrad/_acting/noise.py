@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._rollout import heads
+from rollgrad._distributions import heads
 
 # An episode draws its noise in blocks of this many steps. Changing it changes seeded episodes.
 BLOCK = 64

@@ -14,9 +14,10 @@ import numpy as np
 from rollgrad._acting import jobs, replay
 from rollgrad._acting.plan import InTurn, Plan
 from rollgrad._acting.unroll import Earlier, Standing, unroll
-from rollgrad._core import array_files, seeding, trees
-from rollgrad._core.array_files import Arrays
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._files import array_files
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._support import seeding, trees
+from rollgrad._support.trees import Arrays
 
 _KEY = "stream"
 _DONE, _NEEDS_STANDING = "done", "needs standing"

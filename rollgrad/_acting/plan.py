@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from rollgrad._core import seeding
-from rollgrad._core.seeding import Seed
-from rollgrad.batch_env.backends.protocol import Layout
+from rollgrad._batches.backends.protocol import Layout
+from rollgrad._support import seeding
+from rollgrad._support.seeding import Seed
 
 # An episode's reset seed, and the generator of its action noise.
 Start = tuple[int, np.random.Generator]

@@ -13,12 +13,13 @@ from rollgrad._acting.replay import Counts, Diary
 from rollgrad._acting.samplers import OpenEpisode
 from rollgrad._acting.stages import Layers, Stages
 from rollgrad._acting.unroll import Earlier, Slots, Stretch
-from rollgrad._core import action_masks, spaces, trees
-from rollgrad._core.action_masks import KEY
-from rollgrad._core.trees import Tree
-from rollgrad._core.visits import Visited
-from rollgrad.batch_env.backends import vector_infos
-from rollgrad.batch_env.backends.protocol import Infos, Stepper
+from rollgrad._batches.backends import vector_infos
+from rollgrad._batches.backends.protocol import Infos, Stepper
+from rollgrad._records.visits import Visited
+from rollgrad._spaces import action_masks, spaces
+from rollgrad._spaces.action_masks import KEY
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 
 
 class PythonExecutor:

@@ -7,10 +7,11 @@ import numpy as np
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.stages import Layers, Stages
 from rollgrad._acting.unroll import Slots, Standing
-from rollgrad._core import spaces, trees
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends import attributes, member_state
-from rollgrad.batch_env.backends.protocol import Infos, Outcome
+from rollgrad._batches.backends import attributes, member_state
+from rollgrad._batches.backends.protocol import Infos, Outcome
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 
 # An episode that is older, or whose batch's actions since its start take more, is not replayed.
 MOST_STEPS = 30_000

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from rollgrad._acting.noise import NoiseRing
-from rollgrad._core import action_masks, conversions, spaces, trees
-from rollgrad._core.trees import Tree
-from rollgrad._rollout import heads
+from rollgrad._distributions import heads
+from rollgrad._spaces import action_masks, conversions, spaces
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 
 # A slot, the generator of its episode's noise as it was at the start, and the episode's age.
 OpenEpisode = tuple[int, np.random.Generator, int]

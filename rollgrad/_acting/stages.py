@@ -10,12 +10,13 @@ from typing import Any
 import cloudpickle
 
 from rollgrad._acting import mask_sources
-from rollgrad._core import trees
-from rollgrad._core.spaces import Space
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv, action_spaces, finite_check, watching
-from rollgrad.batch_env.backends import protocol
-from rollgrad.batch_env.backends.protocol import StageFactory, Stepper
+from rollgrad._batches import action_spaces, finite_check, watching
+from rollgrad._batches.backends import protocol
+from rollgrad._batches.backends.protocol import StageFactory, Stepper
+from rollgrad._spaces.spaces import Space
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
+from rollgrad.batch_env import BatchEnv
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,13 +9,13 @@ import cachetools
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import onnx_engine
-from rollgrad._acting.steps import Step
-from rollgrad._core import agreement, graphs
-from rollgrad._core.errors import one_line
-from rollgrad._core.visits import Visited
-from rollgrad.policies.base import draw_seed
-from rollgrad.policies.view import Snapshot
+from rollgrad._distributions.stateless_seeds import draw_seed
+from rollgrad._onnx import onnx_engine
+from rollgrad._records.visits import Visited
+from rollgrad._support.errors import one_line
+from rollgrad._tensorflow import agreement, graphs
+from rollgrad._tracing.steps import Step
+from rollgrad._tracing.view import Snapshot
 
 DIFFERS = "it gives other outputs than TensorFlow does"
 
@@ -93,7 +93,7 @@ def _tried_model(policy: Snapshot, step: Step) -> onnx_engine.Model | str:
 # By the graph's digest, so that a policy's copies share one conversion.
 @cachetools.cached(cachetools.LRUCache(64), lambda graph, _: graph.forward_digest, threading.Lock())
 def _convert(graph: graphs.Graph, n_values: int) -> onnx_engine.Model | str:
-    from rollgrad._core import onnx_models  # Here, since it takes a while to import.
+    from rollgrad._onnx import onnx_models  # Here, since it takes a while to import.
 
     weights = {f"weight_{index}": index for index in range(n_values)}
     inputs = tuple(f"argument_{index}" for index in range(len(graph.specs) - n_values))

@@ -11,12 +11,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from rollgrad._acting.plan import Plan, Start, Starts
-from rollgrad._core import packing, spaces, trees
-from rollgrad._core.records import EpisodeBatch, Steps
-from rollgrad._core.trees import Tree
-from rollgrad._core.visits import Visited
-from rollgrad.batch_env.backends.protocol import Infos, Layout
-from rollgrad.batch_env.watching import EndedEpisode, entries_of
+from rollgrad._batches.backends.protocol import Infos, Layout
+from rollgrad._batches.watching import EndedEpisode, entries_of
+from rollgrad._records import packing
+from rollgrad._records.records import EpisodeBatch, Steps
+from rollgrad._records.visits import Visited
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 
 # The state of open episodes: by name, the leaves of something that has a row for each slot.
 Standing = dict[str, tuple[np.ndarray, ...]]

@@ -8,10 +8,12 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import graph_spaces, trees
-from rollgrad._core.conversions import Conversions
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv, watching
+from rollgrad._batches import watching
+from rollgrad._spaces import graph_spaces
+from rollgrad._spaces.conversions import Conversions
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
+from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs import NativeEnv
 from rollgrad.native_envs import calls as native
 from rollgrad.native_envs.group import NativeGroup

@@ -19,9 +19,9 @@ from typing import Any
 from absl import flags
 
 from rollgrad._cli import own_policy, run_flags
-from rollgrad._core.errors import message_of
-from rollgrad._core.recipes import Recipe
-from rollgrad.training import settings
+from rollgrad._runs import settings
+from rollgrad._support.errors import message_of
+from rollgrad._support.recipes import Recipe
 
 _TASKS = {
     "delayed_reward": "delayed_reward_mdp",
@@ -61,7 +61,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
     on_a_task = not arguments and flag_values.env is None
     _check_combination(flag_values, arguments, on_a_task)
-    from rollgrad._core import reports
+    from rollgrad._reports import reports
 
     run_flags.import_modules(flag_values)
     if flag_values.out is not None:

@@ -16,8 +16,8 @@ from absl import flags
 
 import rollgrad
 from rollgrad._cli import own_modules, quiet
-from rollgrad._core.errors import NonFiniteError, WeightsError, WorkerError, message_of
-from rollgrad.training import flag_files, settings_flags
+from rollgrad._runs import flag_files, settings_flags
+from rollgrad._support.errors import NonFiniteError, WeightsError, WorkerError, message_of
 
 COMMANDS = {
     "train": "Train a policy on a Gymnasium environment.",

@@ -14,7 +14,7 @@ from typing import Any
 from absl import flags
 
 from rollgrad._cli import labelled_runs
-from rollgrad.training import run_search
+from rollgrad.studies import run_search
 
 _OPTIONS = ("metric", "last", "failed_score", "confidence", "n_resamples", "seed")
 
@@ -43,7 +43,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
 
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     from rollgrad import studies
-    from rollgrad._core import reports
+    from rollgrad._reports import reports
 
     outs = flag_values.out or []
     for path in filter(None, [*outs, flag_values.profiles]):

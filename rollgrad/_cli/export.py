@@ -21,8 +21,8 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     with run_flags.load(flag_values, arguments, n_envs=1) as saved:
         import onnx
 
-        from rollgrad._core import action_masks
-        from rollgrad.policies import onnx_export
+        from rollgrad._runs import onnx_export
+        from rollgrad._spaces import action_masks
         from rollgrad.trajectory_collector import Collector
 
         env = saved.env

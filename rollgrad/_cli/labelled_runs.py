@@ -3,7 +3,7 @@
 import pathlib
 from collections.abc import Sequence
 
-from rollgrad.training import run_search
+from rollgrad.studies import run_search
 
 
 def parse(arguments: Sequence[str]) -> dict[str, list[pathlib.Path]]:

@@ -20,8 +20,8 @@ from typing import Any
 from absl import flags
 
 from rollgrad._cli import run_flags
-from rollgrad.training import run_folder
-from rollgrad.wrappers.blueprint import Blueprint
+from rollgrad._runs import run_folder
+from rollgrad._runs.blueprint import Blueprint
 
 _SHAPE_FLAGS = {
     "random_directions": ("n_directions", "radius"),
@@ -54,7 +54,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     options = _shape_options(flag_values, kind)
     first, *others = (_policy_file(argument, flag_values) for argument in arguments)
     folder, choice = _run_of(first)
-    from rollgrad._core import reports
+    from rollgrad._reports import reports
 
     reports.check_file_name(flag_values.out)
     with run_flags.load(flag_values, [folder], **choice) as saved:

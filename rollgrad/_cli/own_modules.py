@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from absl import flags
 
-from rollgrad.training import run_code, run_folder
+from rollgrad._runs import run_code, run_folder
 
 
 def is_of_run(flag_file: pathlib.Path) -> bool:

@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from rollgrad._core.recipes import Recipe
+from rollgrad._support.recipes import Recipe
 
 _SPEC = ("spec", "env_spec", "env")
 _ACTION_SIZE = (

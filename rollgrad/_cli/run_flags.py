@@ -7,9 +7,9 @@ from typing import Any
 from absl import flags
 
 from rollgrad._cli import own_policy
-from rollgrad._core import recipes
-from rollgrad._core.recipes import Recipe
-from rollgrad.training import saved_runs, settings
+from rollgrad._runs import saved_runs, settings
+from rollgrad._support import recipes
+from rollgrad._support.recipes import Recipe
 
 
 def define(flag_values: flags.FlagValues, *, n_episodes: int) -> None:

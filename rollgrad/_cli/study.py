@@ -15,9 +15,9 @@ from typing import Any
 from absl import flags
 
 from rollgrad._cli import train, varied_flags
-from rollgrad._core import checks
-from rollgrad.training import settings_flags
-from rollgrad.training.learner_choice import LearnerClass
+from rollgrad._runs import settings_flags
+from rollgrad._runs.learner_choice import LearnerClass
+from rollgrad._support import checks
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:

@@ -13,13 +13,13 @@ from absl import flags
 from gymnasium import spaces
 
 from rollgrad._cli import own_policy
-from rollgrad._core import extras
-from rollgrad._core.recipes import Recipe
+from rollgrad._runs import run_code, run_folder, settings_flags
+from rollgrad._runs import settings as settings_module
+from rollgrad._runs.learner_choice import LearnerClass
+from rollgrad._runs.settings import Settings
+from rollgrad._support import extras
+from rollgrad._support.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
-from rollgrad.training import run_code, run_folder, settings_flags
-from rollgrad.training import settings as settings_module
-from rollgrad.training.learner_choice import LearnerClass
-from rollgrad.training.settings import Settings
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:

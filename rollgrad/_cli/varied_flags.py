@@ -7,8 +7,8 @@ from typing import Any
 from absl import flags
 
 from rollgrad._cli import train
-from rollgrad.training import settings, settings_flags
-from rollgrad.training.learner_choice import LearnerClass
+from rollgrad._runs import settings, settings_flags
+from rollgrad._runs.learner_choice import LearnerClass
 
 _CLOSING = {"(": ")", "[": "]", "{": "}", '"': '"', "'": "'"}
 

@@ -1,1 +1,1 @@
-"""The part of scoring that needs graphs but no policy, and so also runs in workers."""
+"""The pass that scores a record, its backward pass, and where it runs."""

@@ -1,46 +1,15 @@
 """Episodes side by side, for a policy whose state goes from each step to the next."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import loops, packing, records, trees
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.trees import Tree
-
-
-class Spans(NamedTuple):
-    """How packed rows belong together.
-
-    Attributes:
-        lengths: Of the episodes or fragments.
-        is_carried: Which go on from an earlier call; `None` if none does.
-        states: The leaves of a recurrent state before each.
-        slots: For a whole segment, the slot of each fragment. A slot is then a lane.
-    """
-
-    lengths: np.ndarray
-    is_carried: np.ndarray | None = None
-    states: tuple[np.ndarray, ...] = ()
-    slots: np.ndarray | None = None
-
-    @staticmethod
-    def of(batch: EpisodeBatch) -> "Spans":
-        is_carried = batch.first_steps > 0
-        slots = None if batch.n_ticks is None else batch.slots
-        carried = is_carried if is_carried.any() else None
-        return Spans(batch.lengths, carried, batch.first_states, slots)
-
-    @staticmethod
-    def loose(rows: Tree) -> "Spans":
-        """For rows that need no state from each other."""
-        return Spans(np.array([len(trees.leaves(rows)[0])]))
-
-    def select(self, chosen: Any) -> "Spans":
-        lengths, is_carried, states = trees.take(self[:3], chosen)
-        return Spans(lengths, is_carried if np.any(is_carried) else None, states)
+from rollgrad._records import packing, records
+from rollgrad._scoring.rows import Spans
+from rollgrad._support import trees
+from rollgrad._tensorflow import loops
 
 
 class Lanes:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._scoring.lanes import Lanes, Spans
-from rollgrad._scoring.rows import Rows, even_slices, joined
+from rollgrad._scoring.lanes import Lanes
+from rollgrad._scoring.rows import Rows, Spans, even_slices, joined
 
 # A scan of this many ticks or more is compiled, for windows of this length.
 FEWEST_COMPILED, WINDOW = 40, 100

@@ -1,18 +1,54 @@
-"""A record's rows as a step's graph takes them, a chunk at a time."""
+"""A record's rows as a step's graph takes them, and how they belong together."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import graphs, trees
-from rollgrad._core.records import Steps
-from rollgrad._core.trees import Tree
-from rollgrad._scoring.features import Features
+from rollgrad._records.records import EpisodeBatch, Steps
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
+from rollgrad._tensorflow import graphs
+from rollgrad._tracing.features import Features
+
+
+class Spans(NamedTuple):
+    """How packed rows belong together.
+
+    Attributes:
+        lengths: Of the episodes or fragments.
+        is_carried: Which go on from an earlier call; `None` if none does.
+        states: The leaves of a recurrent state before each.
+        slots: For a whole segment, the slot of each fragment. A slot is then a lane.
+    """
+
+    lengths: np.ndarray
+    is_carried: np.ndarray | None = None
+    states: tuple[np.ndarray, ...] = ()
+    slots: np.ndarray | None = None
+
+    @staticmethod
+    def of(batch: EpisodeBatch) -> "Spans":
+        is_carried = batch.first_steps > 0
+        slots = None if batch.n_ticks is None else batch.slots
+        carried = is_carried if is_carried.any() else None
+        return Spans(batch.lengths, carried, batch.first_states, slots)
+
+    @staticmethod
+    def loose(rows: Tree) -> "Spans":
+        """For rows that need no state from each other."""
+        return Spans(np.array([len(trees.leaves(rows)[0])]))
+
+    def select(self, chosen: Any) -> "Spans":
+        lengths, is_carried, states = trees.take(self[:3], chosen)
+        return Spans(lengths, is_carried if np.any(is_carried) else None, states)
 
 
 class Rows:
+    """Observations and other columns, whose slices are what a step's graph takes."""
+
     def __init__(self, features: Features, observations: Tree, columns: Tree) -> None:
         self.features, self._observations, self._columns = features, observations, columns
         self.example = self[:1]

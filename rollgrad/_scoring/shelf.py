@@ -13,12 +13,13 @@ import cachetools
 import numpy as np
 
 from rollgrad._acting import jobs, open_episodes
-from rollgrad._core import remote_records, trees
-from rollgrad._core.records import EpisodeBatch, Steps
-from rollgrad._core.trees import Tree
+from rollgrad._records import remote_records
+from rollgrad._records.records import EpisodeBatch, Steps
 from rollgrad._scoring import drift
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 from rollgrad._tensorflow import loading
-from rollgrad.batch_env.backends.workers.transport import Addend
+from rollgrad._workers.transport import Addend
 
 _RECORDS, _ROUTES = "records", "routes"
 _MOST_ROUTES = 8
@@ -95,8 +96,7 @@ class KeptRecord:
         if (key := (terms.token, form)) not in routes and given is None:
             return NeedsRoute(form, batch.packed[:1], is_long)
         tf = loading.in_worker()
-        from rollgrad._scoring.lanes import Spans
-        from rollgrad._scoring.rows import Rows, columns_of
+        from rollgrad._scoring.rows import Rows, Spans, columns_of
 
         route = routes[key] = routes.get(key) or pickle.loads(given or b"")
         rows = Rows(pickle.loads(terms.features), steps["observations"], columns_of(batch.packed))

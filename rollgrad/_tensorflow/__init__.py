@@ -1,1 +1,1 @@
-"""Every call into a private part of TensorFlow, Keras or TensorFlow Probability."""
+"""Graphs and tapes, and every private call into TensorFlow, Keras or TensorFlow Probability."""

@@ -21,3 +21,11 @@ def inside(layer: keras.Layer) -> list[Any]:
 def own_trainable_weights(layer: keras.Layer) -> list[Any]:
     """Returns those that it made as trainable, frozen since or not, without its layers' weights."""
     return layer._trainable_variables
+
+
+def check_keras_backend() -> None:
+    if (backend := keras.config.backend()) != "tensorflow":
+        raise RuntimeError(
+            f"Keras runs on {backend} here, but rollgrad needs its tensorflow backend. Set "
+            "KERAS_BACKEND=tensorflow before Keras is imported."
+        )

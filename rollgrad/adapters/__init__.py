@@ -4,7 +4,7 @@ from typing import Any
 
 from gymnasium import vector
 
-from rollgrad._core import extras
+from rollgrad._support import extras
 from rollgrad.adapters._auto_reset import AutoResetEnv, AutoResetStep
 from rollgrad.adapters._gymnasium import GymnasiumAdapter
 from rollgrad.batch_env import BatchEnv

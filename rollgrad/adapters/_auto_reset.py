@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollgrad._core import trees
-from rollgrad._core.trees import Tree
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 from rollgrad.batch_env import BatchEnv
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import vector
 
-from rollgrad._core import checks, trees
+from rollgrad._support import checks, trees
 from rollgrad.adapters._auto_reset import AutoResetEnv
 from rollgrad.batch_env import BatchEnv
 

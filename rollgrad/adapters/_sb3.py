@@ -8,10 +8,10 @@ from gymnasium.wrappers import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
-from rollgrad._core import trees
+from rollgrad._batches.backends import attributes
+from rollgrad._support import trees
 from rollgrad.adapters._auto_reset import AutoResetEnv
 from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends import attributes
 
 
 class SB3Adapter(VecEnv):

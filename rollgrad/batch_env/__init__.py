@@ -1,9 +1,14 @@
 """Batches of environments in which an ended episode never comes back to life."""
 
-from rollgrad._core.errors import NonFiniteError, WorkerDiedError, WorkerError, WorkerTimeoutError
-from rollgrad.batch_env._batch import BatchEnv
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._batches.stepping import Transition
+from rollgrad._support.errors import (
+    NonFiniteError,
+    WorkerDiedError,
+    WorkerError,
+    WorkerTimeoutError,
+)
 from rollgrad.batch_env._factory import make_batch_env
-from rollgrad.batch_env.stepping import Transition
 
 __all__ = [
     "BatchEnv",

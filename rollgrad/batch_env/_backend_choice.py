@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 from gymnasium.envs import registration
 
-from rollgrad._core import checks, seeding
-from rollgrad._core.seeding import Seed
-from rollgrad.batch_env import _sources
-from rollgrad.batch_env.backends import envpool_group, local
-from rollgrad.batch_env.backends.protocol import Backend
-from rollgrad.batch_env.backends.workers import pool, process_transport, ray_transport
-from rollgrad.batch_env.description import Request
+from rollgrad._batches import env_sources
+from rollgrad._batches.backends import envpool_group, local
+from rollgrad._batches.backends.protocol import Backend
+from rollgrad._batches.description import Request
+from rollgrad._support import checks, seeding
+from rollgrad._support.seeding import Seed
+from rollgrad._workers import pool, process_transport, ray_transport
 
 BACKENDS = ("serial", "process", "ray", "envpool", "tensorflow")
 
@@ -51,11 +51,13 @@ def make_backend(request: Request, hosting: Hosting) -> Backend:
         return group.make(
             request.env, hosting.n_envs, request.env_kwargs, request.max_episode_steps
         )
-    source = _sources.resolve(request.env)
+    source = env_sources.resolve(request.env)
     if name != "serial":
-        source = _sources.for_workers(source)
+        source = env_sources.for_workers(source)
     factories = hosting.n_envs * [
-        _sources.EnvFactory(source, request.env_kwargs, request.wrappers, request.max_episode_steps)
+        env_sources.EnvFactory(
+            source, request.env_kwargs, request.wrappers, request.max_episode_steps
+        )
     ]
     if name == "serial":
         return local.make_group(factories)

@@ -7,13 +7,13 @@ from typing import Any
 
 from gymnasium import spaces
 
-from rollgrad._core import checks, seeding
-from rollgrad._core.files import PathLike
-from rollgrad._core.seeding import Seed
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._batches.core import Core
+from rollgrad._batches.description import Description, Request
+from rollgrad._files.files import PathLike
+from rollgrad._support import checks, seeding
+from rollgrad._support.seeding import Seed
 from rollgrad.batch_env import _backend_choice
-from rollgrad.batch_env._batch import BatchEnv
-from rollgrad.batch_env.core import Core
-from rollgrad.batch_env.description import Description, Request
 
 
 def make_batch_env(

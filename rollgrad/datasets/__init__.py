@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from rollgrad._core import checks, records, seeding, trees
-from rollgrad._core.seeding import Seed
+from rollgrad._records import records
+from rollgrad._support import checks, seeding, trees
+from rollgrad._support.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.datasets._dataset import Dataset, Episode, Transitions
 from rollgrad.datasets._file import load, save

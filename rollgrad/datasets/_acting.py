@@ -3,8 +3,10 @@
 import itertools
 from typing import Any
 
-from rollgrad._core import array_files, spaces, trees
-from rollgrad._core.array_files import Arrays
+from rollgrad._files import array_files
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
+from rollgrad._support.trees import Arrays
 from rollgrad.datasets._dataset import Dataset
 
 _COLUMNS, _SAMPLES = ("log_probs", "action_masks"), ("raw_actions", "unsquashed_actions")

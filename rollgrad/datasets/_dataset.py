@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rollgrad._core import packing, spaces, trees
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.trees import Tree
+from rollgrad._records import packing
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 from rollgrad.datasets import _record
 
 BY_STEP = ("observations", "actions", "rewards")

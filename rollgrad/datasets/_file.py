@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import array_files, space_config, spaces, trees
-from rollgrad._core.files import PathLike
+from rollgrad._files import array_files
+from rollgrad._files.files import PathLike
+from rollgrad._spaces import space_config, spaces
+from rollgrad._support import trees
 from rollgrad.datasets import _acting
 from rollgrad.datasets._dataset import Dataset
 
@@ -83,7 +85,7 @@ def _check_header_size(size: int) -> None:
         )
 
 
-def _assemble(arrays: array_files.Arrays) -> Dataset:
+def _assemble(arrays: trees.Arrays) -> Dataset:
     _check_header_size(arrays["header"].nbytes)
     header = json.loads(arrays["header"].tobytes())
     # A file from a machine of the other byte order is as good as any.

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import array_files, spaces, trees
-from rollgrad._core.extras import import_extra
+from rollgrad._files import array_files
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
+from rollgrad._support.extras import import_extra
 from rollgrad.datasets import _acting
 from rollgrad.datasets._dataset import Dataset
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import spaces, trees
-from rollgrad._core.records import EpisodeBatch, Steps
+from rollgrad._records.records import EpisodeBatch, Steps
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
 
 
 def record_of(dataset: Any, spec: Any) -> EpisodeBatch:

@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import spaces, trees
-from rollgrad._core.action_masks import for_observations
-from rollgrad._core.trees import Tree
+from rollgrad._distributions import distributions
+from rollgrad._spaces import spaces
+from rollgrad._spaces.action_masks import for_observations
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
+from rollgrad._tracing.view import PolicyView
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import PolicyLike, distributions
-from rollgrad.policies.view import PolicyView
+from rollgrad.policies import PolicyLike
 
 
 def action_probability(

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from rollgrad._core import checks, worlds
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.seeding import Seed
-from rollgrad._core.statistics import check_confidence, standard_error
+from rollgrad._records import worlds
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._support import checks
+from rollgrad._support.seeding import Seed
+from rollgrad._support.statistics import check_confidence, standard_error
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.evaluation import final_infos

@@ -6,7 +6,7 @@ the entries that were true or false when last seen.
 
 import numpy as np
 
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records.records import EpisodeBatch
 
 
 def note_flags(batch: EpisodeBatch, flag_names: set[str]) -> None:

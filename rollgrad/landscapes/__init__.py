@@ -28,8 +28,8 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import checks
-from rollgrad._core.files import PathLike
+from rollgrad._files.files import PathLike
+from rollgrad._support import checks
 from rollgrad.batch_env import BatchEnv
 from rollgrad.landscapes._results import Directions, Landscape, Line, Plane
 from rollgrad.landscapes._surveyor import Spot, Surveyor, check_n_points

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import spaces, trees
-from rollgrad._rollout.dense import Normalization
-from rollgrad.policies import PolicyLike, variables
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
+from rollgrad._tracing import variables
+from rollgrad._tracing.dense import Normalization
+from rollgrad.policies import PolicyLike
 
 Mover = Callable[[Sequence[float], Any], None]
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import figures, statistics
-from rollgrad._core.reports import Report
+from rollgrad._reports import figures
+from rollgrad._reports.reports import Report
+from rollgrad._support import statistics
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

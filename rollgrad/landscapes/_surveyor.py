@@ -9,15 +9,16 @@ import numpy as np
 import tqdm
 
 from rollgrad import param_utils
-from rollgrad._core import checks, seeding, worlds
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.seeding import Seed
+from rollgrad._records import worlds
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._support import checks, seeding
+from rollgrad._support.seeding import Seed
+from rollgrad._tracing import protocols, variables
+from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.landscapes import ends
 from rollgrad.landscapes._blending import Blender
-from rollgrad.policies import protocols, variables
-from rollgrad.policies.view import PolicyView
 from rollgrad.trajectory_collector import Collector, score_trajectories
 
 MAX_POINTS = 100_000

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import checks
-from rollgrad._core.files import PathLike
-from rollgrad.policies import PolicyLike, policy_files
+from rollgrad._files.files import PathLike
+from rollgrad._runs import policy_files
+from rollgrad._support import checks
+from rollgrad.policies import PolicyLike
 
 End = PolicyLike | PathLike | np.ndarray
 _SAYS_NOTHING = ("policy", "best_policy", "snapshots")

@@ -4,7 +4,7 @@
 change it.
 """
 
-from rollgrad._core.options import Schedule, option
+from rollgrad._support.options import Schedule, option
 from rollgrad.learners._critic import Critic, Estimates
 from rollgrad.learners._critic_fit import CriticFit
 from rollgrad.learners._minibatch_update import MinibatchUpdate

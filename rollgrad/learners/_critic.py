@@ -6,18 +6,20 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, packing, records, trees
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.trees import Tree
-from rollgrad._scoring.lanes import Spans
+from rollgrad._records import packing, records
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import row_passes
+from rollgrad._scoring.rows import Spans
+from rollgrad._support import checks, trees
+from rollgrad._support.trees import Tree
+from rollgrad._tracing import variables
+from rollgrad._tracing.view import PolicyView, Snapshot
 from rollgrad.env_spec import EnvSpec
 from rollgrad.learners import value_networks
 from rollgrad.learners._critic_memory import CriticMemory
 from rollgrad.learners._minibatches import Minibatch
-from rollgrad.policies import Capabilities, PolicyLike, variables
-from rollgrad.policies.view import PolicyView, Snapshot
+from rollgrad.policies import Capabilities, PolicyLike
 from rollgrad.rl_utils import recurrence
-from rollgrad.trajectory_collector import row_passes
 
 # One pass over a copy of the steps and the final observations is quicker than two.
 _MOST_BYTES_JOINED = 2**22

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records.records import EpisodeBatch
 from rollgrad.learners._critic import Critic, Estimates
 from rollgrad.learners._minibatch_update import MinibatchUpdate
 from rollgrad.learners._minibatches import minibatches

@@ -8,9 +8,9 @@ import cachetools
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import trees
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._scoring.lanes import Spans
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring.rows import Spans
+from rollgrad._support import trees
 
 _CUTS_KEPT = 2**13
 

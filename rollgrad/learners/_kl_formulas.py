@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._distributions import distributions
 from rollgrad._tensorflow import structure
 from rollgrad._tensorflow.structure import is_a, is_plain, tfb, tfd
-from rollgrad.policies import distributions
 
 Formula = Callable[[Any], tf.Tensor | None]
 

@@ -10,19 +10,18 @@ import cachetools
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import graphs, trees
-from rollgrad._core.errors import one_line
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._scoring.features import Features
-from rollgrad._scoring.lanes import Spans
-from rollgrad._scoring.rows import columns_of
-from rollgrad._tensorflow import optimizers
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import scoring
+from rollgrad._scoring.rows import Spans, columns_of
+from rollgrad._support import trees
+from rollgrad._support.errors import one_line
+from rollgrad._tensorflow import graphs, optimizers
+from rollgrad._tracing.features import Features
+from rollgrad._tracing.view import PolicyView
 from rollgrad.learners import _critic, _weight_rules, added_losses
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.learners._sample_loss import Data, Sample, SampleLoss, UpdateSetup, named
 from rollgrad.learners.descent import Descent
-from rollgrad.policies.view import PolicyView
-from rollgrad.trajectory_collector import scoring
 
 # One graph of all the updates takes a copy of the observations.
 _MOST_BYTES_COPIED = 2**26

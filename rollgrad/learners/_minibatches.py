@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, packing, records
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._scoring.lanes import Spans
-from rollgrad.policies import PolicyLike, protocols
-from rollgrad.policies.view import PolicyView
-from rollgrad.trajectory_collector import scoring
+from rollgrad._records import packing, records
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import scoring
+from rollgrad._scoring.rows import Spans
+from rollgrad._support import checks
+from rollgrad._tracing import protocols
+from rollgrad._tracing.view import PolicyView
+from rollgrad.policies import PolicyLike
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

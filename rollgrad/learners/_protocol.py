@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records.records import EpisodeBatch
 from rollgrad.trajectory_collector import PackedTrajectories
 
 

@@ -9,13 +9,13 @@ import cachetools
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import graphs
-from rollgrad._core.errors import one_line
-from rollgrad._scoring.features import Features
-from rollgrad._scoring.lanes import Spans
+from rollgrad._scoring import scoring
+from rollgrad._scoring.rows import Spans
+from rollgrad._support.errors import one_line
+from rollgrad._tensorflow import graphs
+from rollgrad._tracing.features import Features
+from rollgrad._tracing.view import Snapshot
 from rollgrad.learners import descent
-from rollgrad.policies.view import Snapshot
-from rollgrad.trajectory_collector import scoring
 
 _MANY_TRACES = 4
 

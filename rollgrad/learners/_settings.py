@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
-from rollgrad._core import options
-from rollgrad._core.options import Schedule
-from rollgrad.policies import protocols
+from rollgrad._support import options
+from rollgrad._support.options import Schedule
+from rollgrad._tracing import protocols
 
 
 def scheduled(setting: Schedule, share_done: float) -> float:

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rollgrad._core import graphs
+from rollgrad._tensorflow import graphs
 
 
 def key_of(trained: Sequence[Any], name: str) -> tuple[Any, ...]:

@@ -8,14 +8,15 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rollgrad._core import trees
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.trees import Tree
-from rollgrad._scoring.lanes import Spans
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import row_passes
+from rollgrad._scoring.rows import Spans
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 from rollgrad._tensorflow import substitution
-from rollgrad.policies import PolicyLike, variables
-from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import row_passes
+from rollgrad._tracing import variables
+from rollgrad._tracing.view import PolicyView, Snapshot
+from rollgrad.policies import PolicyLike
 
 # Before 3.14 an activity regulariser is a sum over the rows, so it would grow with the batch.
 _KERAS_SUMS_ACTIVITY = tuple(map(int, keras.version().split(".")[:2])) < (3, 14)

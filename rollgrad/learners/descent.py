@@ -9,13 +9,15 @@ import cachetools
 import keras
 import tensorflow as tf
 
-from rollgrad._core import checks, graphs, remote_records
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._tensorflow import optimizers
+from rollgrad._records import remote_records
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._support import checks
+from rollgrad._tensorflow import graphs, optimizers
+from rollgrad._tracing import variables
+from rollgrad._tracing.view import PolicyView
 from rollgrad.learners import _weight_rules, added_losses
 from rollgrad.learners._critic import Critic
-from rollgrad.policies import PolicyLike, variables
-from rollgrad.policies.view import PolicyView
+from rollgrad.policies import PolicyLike
 
 _NAMED = ("adam", "sgd", "rmsprop")
 

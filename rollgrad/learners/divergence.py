@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import records, trees
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.trees import Tree
-from rollgrad._scoring.lanes import Spans
-from rollgrad._scoring.rows import columns_of
+from rollgrad._distributions import distributions, supports
+from rollgrad._records import records
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import row_passes, scoring
+from rollgrad._scoring.rows import Spans, columns_of
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
+from rollgrad._tracing import variables
+from rollgrad._tracing.view import PolicyView, Snapshot
 from rollgrad.learners import _kl_formulas
-from rollgrad.policies import PolicyLike, distributions, supports, variables
-from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import row_passes, scoring
+from rollgrad.policies import PolicyLike
 
 # Of the features that are taken at once.
 _MOST_NUMBERS = 2**22

@@ -9,7 +9,7 @@ import tensorflow as tf
 from rollgrad import objectives, rl_utils
 from rollgrad.learners import padding
 from rollgrad.rl_utils import recurrence
-from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
+from rollgrad.trajectory_collector import PackedTrajectories, Trajectories
 
 LossFn = Callable[[Trajectories], Any]
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollgrad._core import packing
+from rollgrad._records import packing
 
 # Up to this many places, one block is quicker than several.
 _FEW_PLACES = 2**18

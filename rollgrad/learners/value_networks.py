@@ -8,9 +8,10 @@ from typing import Any, Self
 import keras
 import tensorflow as tf
 
-from rollgrad._core import spaces
+from rollgrad._spaces import spaces
+from rollgrad._tracing import protocols
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, image_network, protocols
+from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, image_network
 
 _LEAST_WIDTH = 64
 

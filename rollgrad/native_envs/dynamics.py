@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import agreement, forks, spaces
-from rollgrad._core.graphs import Graph, any_rows
-from rollgrad._core.visits import MANY, Visits
+from rollgrad._records.visits import MANY, Visits
+from rollgrad._spaces import spaces
+from rollgrad._support import forks
+from rollgrad._tensorflow import agreement
+from rollgrad._tensorflow.graphs import Graph, any_rows
 from rollgrad.native_envs import calls
 from rollgrad.native_envs._protocol import NativeEnv
 

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends import attributes, protocol
-from rollgrad.batch_env.backends.protocol import Infos, Layout, Outcome, Result
+from rollgrad._batches.backends import attributes, protocol
+from rollgrad._batches.backends.protocol import Infos, Layout, Outcome, Result
+from rollgrad._support.trees import Tree
 from rollgrad.native_envs import _classic_control, calls
 from rollgrad.native_envs._protocol import NativeEnv
 from rollgrad.native_envs.alarm import Alarm

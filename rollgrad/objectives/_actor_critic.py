@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from rollgrad import rl_utils
-from rollgrad._core import checks
+from rollgrad._support import checks
 from rollgrad.objectives._reinforce import REDUCTIONS, REINFORCE, add_entropy_bonus, reduce_steps
 from rollgrad.rl_utils import time_major
 

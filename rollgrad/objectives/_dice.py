@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rollgrad._core import checks
+from rollgrad._support import checks
 from rollgrad.objectives._reinforce import reduce_steps
 from rollgrad.rl_utils import time_major
 

@@ -7,8 +7,8 @@ from typing import Any
 import tensorflow as tf
 
 from rollgrad import rl_utils
-from rollgrad._core import checks
-from rollgrad._core.worlds import carried_by
+from rollgrad._records.worlds import carried_by
+from rollgrad._support import checks
 from rollgrad.rl_utils import time_major
 
 BASELINES = ("none", "mean", "leave_one_out")

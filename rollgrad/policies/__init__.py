@@ -3,6 +3,13 @@
 Importing this module lets `keras.saving.load_model` read the built-in policies.
 """
 
+from rollgrad._tracing.protocols import (
+    Capabilities,
+    FeedForwardPolicy,
+    OpaquePolicy,
+    PolicyLike,
+    RecurrentPolicy,
+)
 from rollgrad.policies._builtin import (
     CategoricalPolicy,
     FactoredPolicy,
@@ -14,13 +21,6 @@ from rollgrad.policies._factory import make_policy
 from rollgrad.policies._reference import RandomPolicy, ZeroPolicy
 from rollgrad.policies.base import Policy
 from rollgrad.policies.image_network import JoinedCNN, SmallCNN
-from rollgrad.policies.protocols import (
-    Capabilities,
-    FeedForwardPolicy,
-    OpaquePolicy,
-    PolicyLike,
-    RecurrentPolicy,
-)
 
 CONTINUOUS = (NormalPolicyFixedStd, NormalPolicyLearnedStd, SquashedNormalPolicy)
 """The classes for Box actions, for `isinstance`."""

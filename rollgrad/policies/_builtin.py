@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import checks, space_config, spaces, trees
-from rollgrad._rollout import families, heads
-from rollgrad.policies import distributions
-from rollgrad.policies._network_policy import NetworkPolicy
+from rollgrad._distributions import distributions, families, heads
+from rollgrad._spaces import space_config, spaces
+from rollgrad._support import checks, trees
+from rollgrad.policies.network_policy import NetworkPolicy
 
 LayerArguments = Mapping[str, Any] | None
 NumpyHead = tuple[heads.Head, list[slice | np.ndarray], float]

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import spaces, trees
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
 from rollgrad.env_spec import EnvSpec, SpaceEnum
 from rollgrad.policies import _builtin, image_network
-from rollgrad.policies._network_policy import EnvInterface, NetworkPolicy
+from rollgrad.policies.network_policy import EnvInterface, NetworkPolicy
 
 # Between bounds this many standard deviations apart, the far one only stands for infinity.
 _FAR = 1e4

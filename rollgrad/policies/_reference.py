@@ -9,10 +9,11 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import space_config, spaces, trees
-from rollgrad.policies import distributions
+from rollgrad._distributions import distributions
+from rollgrad._distributions.distributions import tfd
+from rollgrad._spaces import space_config, spaces
+from rollgrad._support import trees
 from rollgrad.policies.base import Policy
-from rollgrad.policies.distributions import tfd
 
 # Makes each choice so much less likely than the one before that it is never drawn.
 _STEEP = -1e4

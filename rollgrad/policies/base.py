@@ -1,7 +1,6 @@
 """The base class of policies."""
 
 import contextlib
-import contextvars
 import functools
 import inspect
 from collections.abc import Iterator
@@ -11,17 +10,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import conversions, forks, spaces, trees
+from rollgrad._distributions import distributions
+from rollgrad._distributions.stateless_seeds import draw_seed, sampling_generator
+from rollgrad._spaces import conversions, spaces
+from rollgrad._support import forks, trees
 from rollgrad._tensorflow import keras_layers
-from rollgrad.policies import distributions, own_classes
-from rollgrad.policies.protocols import Capabilities
+from rollgrad._tracing.protocols import Capabilities
+from rollgrad.policies import own_classes
 
 FORMAT_VERSION = 2
-
-# Set by the collector, so that a policy called inside an opaque function follows its seed.
-sampling_generator: contextvars.ContextVar[np.random.Generator | None] = contextvars.ContextVar(
-    "sampling_generator", default=None
-)
 
 # What Keras adds to every config, though a subclass's constructor need not take it.
 _KERAS_KEYS = ("name", "trainable", "dtype")
@@ -31,19 +28,6 @@ _DISTS = frozenset({"get_dist", "get_dist_and_state"})
 _HARMLESS = frozenset(
     {"__init__", "__repr__", "__str__", "get_config", "from_config", "copy", "capabilities"}
 )
-
-
-def check_keras_backend() -> None:
-    if (backend := keras.config.backend()) != "tensorflow":
-        raise RuntimeError(
-            f"Keras runs on {backend} here, but rollgrad needs its tensorflow backend. Set "
-            "KERAS_BACKEND=tensorflow before Keras is imported."
-        )
-
-
-def draw_seed(generator: np.random.Generator) -> np.ndarray:
-    """Returns a seed for TensorFlow's stateless samplers."""
-    return generator.integers(2**31 - 1, size=2, dtype=np.int32)
 
 
 class Policy(keras.Model):
@@ -71,7 +55,7 @@ class Policy(keras.Model):
             cls._described = cls
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        check_keras_backend()
+        keras_layers.check_keras_backend()
         forks.TENSORFLOW.claim()
         # Past keras.Model, which drops the arguments: a subclass would load with its defaults.
         named = {name: own_classes.encode(value) for name, value in kwargs.items()}

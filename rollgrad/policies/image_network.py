@@ -10,7 +10,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import conversions, spaces, trees
+from rollgrad._spaces import conversions, spaces
+from rollgrad._support import trees
 
 # (filters, kernel size, stride). The large stack is that of Mnih et al. (2015).
 _LARGE = ((32, 8, 4), (64, 4, 2), (64, 3, 1))

@@ -9,7 +9,8 @@ import keras
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import recipes, space_config
+from rollgrad._spaces import space_config
+from rollgrad._support import recipes
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core.worlds import carried_by
+from rollgrad._records.worlds import carried_by
 from rollgrad.rl_utils import recurrence, time_major
 from rollgrad.rl_utils._off_policy import VTrace, compute_vtrace, importance_weights
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from rollgrad._core import checks
+from rollgrad._support import checks
 from rollgrad.rl_utils import recurrence, time_major
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, shapes
+from rollgrad._support import checks
 from rollgrad._tensorflow import tapes
 
 
@@ -18,7 +18,7 @@ def read(masks: Any, **arrays: Any) -> list[tf.Tensor]:
     dtype = tf.float64 if tf.is_tensor(first) and first.dtype == tf.float64 else tf.float32
     values = {name: cast(array, dtype) for name, array in arrays.items()}
     given = values if masks is None else {**values, "masks": cast(masks, tf.bool)}
-    shapes.check_time_major(**{name: _static_shape(value, 2) for name, value in given.items()})
+    checks.check_time_major(**{name: _static_shape(value, 2) for name, value in given.items()})
     if not all(value.shape.is_fully_defined() for value in given.values()):
         tf.debugging.assert_shapes([(value, ("T", "N")) for value in given.values()])
     if masks is None:
@@ -30,7 +30,7 @@ def read(masks: Any, **arrays: Any) -> list[tf.Tensor]:
 def read_per_episode(name: str, array: Any, like: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
     """Returns an `[N]` argument that goes with the `[T, N]` tensor `like`."""
     value = cast(array, dtype)
-    shapes.check_per_episode(name, _static_shape(value, 1), _static_shape(like, 2))
+    checks.check_per_episode(name, _static_shape(value, 1), _static_shape(like, 2))
     if not (value.shape.is_fully_defined() and like.shape.is_fully_defined()):
         tf.debugging.assert_shapes([(like, ("T", "N")), (value, ("N",))])
     return value
@@ -94,5 +94,5 @@ def cast(array: Any, dtype: tf.DType) -> tf.Tensor:
     return tf.constant(np.asarray(array, dtype.as_numpy_dtype))
 
 
-def _static_shape(value: tf.Tensor, rank: int) -> shapes.Shape:
+def _static_shape(value: tf.Tensor, rank: int) -> checks.Shape:
     return [None] * rank if value.shape.rank is None else value.shape.as_list()

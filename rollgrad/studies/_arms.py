@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad.training import study_folder
-from rollgrad.training.study_folder import StudyPlan
+from rollgrad._runs import study_folder
+from rollgrad._runs.study_folder import StudyPlan
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 120

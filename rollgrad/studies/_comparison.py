@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import checks, figures, statistics, tables
-from rollgrad._core.files import PathLike
-from rollgrad._core.reports import Report
+from rollgrad._files.files import PathLike
+from rollgrad._reports import figures, tables
+from rollgrad._reports.reports import Report
+from rollgrad._support import checks, statistics
 from rollgrad.studies import _estimates, _scores
 from rollgrad.studies._estimates import Bootstrap, Estimate
 from rollgrad.studies._profiles import Profiles

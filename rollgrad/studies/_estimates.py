@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollgrad._core import statistics
+from rollgrad._support import statistics
 
 
 class Estimate(float):

@@ -15,9 +15,9 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from rollgrad._core.errors import summary_of
-from rollgrad.training import study_folder
-from rollgrad.training.study_folder import RunOutcome
+from rollgrad._runs import study_folder
+from rollgrad._runs.study_folder import RunOutcome
+from rollgrad._support.errors import summary_of
 
 ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
 _FOREIGN = re.compile(r"[\\/](tensorflow|tensorflow_probability|tf_keras)[\\/]")

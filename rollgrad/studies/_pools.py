@@ -7,13 +7,13 @@ import sys
 import time
 from typing import Any, Protocol
 
-from rollgrad._core import files
-from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel, ProcessTransport
-from rollgrad.batch_env.backends.workers.ray_connection import RayConnection
-from rollgrad.batch_env.backends.workers.transport import SINGLE_THREADED, WorkerLost
+from rollgrad._files import files
+from rollgrad._runs import run_folder, study_folder
+from rollgrad._workers.process_transport import ProcessChannel, ProcessTransport
+from rollgrad._workers.ray_connection import RayConnection
+from rollgrad._workers.transport import SINGLE_THREADED, WorkerLost
 from rollgrad.studies import _job
 from rollgrad.studies._job import Answer, JobCall
-from rollgrad.training import run_folder, study_folder
 
 _POLL_SECONDS = 0.2
 _SECONDS_TO_SAVE = 10.0

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad.training import run_logs, run_search, study_folder
-from rollgrad.training.run_logs import Curve
+from rollgrad._runs import study_folder
+from rollgrad.studies import run_logs, run_search
+from rollgrad.studies.run_logs import Curve
 
 MAX_SCORES = 20_000
 _RETURNED = "what the study's function returned"

@@ -14,14 +14,14 @@ from typing import Any
 import cloudpickle
 import tqdm
 
-from rollgrad._core import checks
-from rollgrad._core.files import PathLike
-from rollgrad.studies import _arms
+from rollgrad._files.files import PathLike
+from rollgrad._runs import run_folder, study_folder
+from rollgrad._runs.study_folder import RunOutcome
+from rollgrad._support import checks
+from rollgrad.studies import _arms, run_search
 from rollgrad.studies._comparison import Comparison, compare
 from rollgrad.studies._job import Answer, JobCall
 from rollgrad.studies._pools import LocalPool, Pool, RayPool
-from rollgrad.training import run_folder, run_search, study_folder
-from rollgrad.training.study_folder import RunOutcome
 
 _OUR_ARGUMENTS = {"out", "seed", "resume"}
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from rollgrad import gradient_checks
-from rollgrad._core import shapes
+from rollgrad._support import checks
 from rollgrad.gradient_checks import CheckReport, EstimatorReport, SignalToNoiseReport
 from rollgrad.policies import PolicyLike
 
@@ -71,7 +71,7 @@ class GradientAssertions:
     def assertMasksValid(self, masks: Any) -> None:
         """Fails unless each column of `[T, N]` masks is ones and then zeros."""
         masks = np.asarray(masks, np.float64)
-        shapes.check_time_major(masks=masks.shape)
+        checks.check_time_major(masks=masks.shape)
         lengths = np.maximum(np.count_nonzero(masks, axis=0), 1)
         is_wrong = masks != (np.arange(len(masks))[:, None] < lengths)
         for episode in np.flatnonzero(is_wrong.any(axis=0))[:1]:

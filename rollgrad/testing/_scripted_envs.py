@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from rollgrad._core import checks
+from rollgrad._support import checks
 
 Step = tuple[Any, float, bool, bool, dict[str, Any]]
 

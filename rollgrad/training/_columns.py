@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.statistics import standard_error
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._runs import options
+from rollgrad._runs.run_history import Row
+from rollgrad._support.statistics import standard_error
 from rollgrad.evaluation import Evaluation, final_infos
-from rollgrad.training import options
-from rollgrad.training._history import Row
 
 
 def of_episodes(batch: EpisodeBatch, evaluation: Evaluation | None) -> Row:

@@ -4,10 +4,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from rollgrad._core import global_random
-from rollgrad.batch_env import BatchEnv, batch_state, open_files, watching
-from rollgrad.batch_env.backends.protocol import StageFactory
-from rollgrad.batch_env.core import Core
+from rollgrad._batches import batch_state, open_files, watching
+from rollgrad._batches.backends.protocol import StageFactory
+from rollgrad._batches.core import Core
+from rollgrad._support import global_random
+from rollgrad.batch_env import BatchEnv
 from rollgrad.wrappers import BatchWrapper, GraphStage
 
 

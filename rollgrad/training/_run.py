@@ -13,18 +13,19 @@ from typing import Any, NoReturn
 import numpy as np
 import tqdm
 
-from rollgrad._core import worlds
-from rollgrad._core.errors import NonFiniteError
-from rollgrad._core.state import State
+from rollgrad._records import worlds
+from rollgrad._runs import migrations, run_dials, run_folder, run_state, run_task
+from rollgrad._runs.checkpoints import Checkpoint
+from rollgrad._runs.options import Options
+from rollgrad._runs.run_description import ResumeCheck, RunDescription
+from rollgrad._runs.run_history import History, Row
+from rollgrad._runs.run_state import LiveRun
+from rollgrad._support.errors import NonFiniteError
+from rollgrad._support.state import State
 from rollgrad.evaluation.evaluate import Evaluation
-from rollgrad.training import _columns, _dials, _migrations, _state, _task, run_folder
-from rollgrad.training._checkpoints import Checkpoint
-from rollgrad.training._description import ResumeCheck, RunDescription
-from rollgrad.training._history import History, Row
+from rollgrad.training import _columns
 from rollgrad.training._run_writer import RunWriter
-from rollgrad.training._state import LiveRun
-from rollgrad.training.options import Options
-from rollgrad.trajectory_collector.trajectories import PackedTrajectories
+from rollgrad.trajectory_collector import PackedTrajectories
 
 # The fewest that leave-one-out and a standard error can work with. With steps_per_iteration the
 # first collection takes no more, since it has no lengths to go by.
@@ -70,10 +71,10 @@ class Run:
             return
         saved = Checkpoint.read(path)
         check = ResumeCheck(folder, saved.description, prefix)
-        as_saved = _state.dials_in(saved.state)
+        as_saved = run_state.dials_in(saved.state)
         check.check_options(self._description)
         check.check_settings(live.dials["learner"], as_saved["learner"])
-        _task.check_same(folder, saved.description.task, self._description.task)
+        run_task.check_same(folder, saved.description.task, self._description.task)
         given = dict(self._description.dials)
 
         def rehearse_and_look() -> None:
@@ -81,10 +82,10 @@ class Run:
             given["learner"] = live.dials["learner"].read() | given["learner"]
 
         with _blaming(path):
-            saved = _migrations.with_named_variables(saved, live, rehearse_and_look)
+            saved = migrations.with_named_variables(saved, live, rehearse_and_look)
             live.resume(saved.state, rehearse_and_look)
         for owner, at_start in saved.description.dials.items():
-            turned = _dials.turned(given[owner], at_start, as_saved[owner])
+            turned = run_dials.turned(given[owner], at_start, as_saved[owner])
             live.dials[owner].write(turned)
             self._description.dials[owner] = at_start | turned
         scores = [row["eval_return"] for row in saved.metrics if row["eval_return"] is not None]
@@ -208,7 +209,7 @@ class Run:
             self._writer.end_row(history.metrics, has_grown=bool(added))
         counts = len(history.metrics), len(history.evaluations)
         self._marks = self._mark, _Mark(state, *counts, *self._pending_best)
-        for owner, values in _state.dials_in(state).items() if counts[0] == 1 else ():
+        for owner, values in run_state.dials_in(state).items() if counts[0] == 1 else ():
             # A learner may make an optimiser only in its first update.
             self._description.dials[owner] = values | self._description.dials[owner]
         if self._writer is not None and self._writer.is_waiting:
@@ -273,7 +274,7 @@ class Run:
 def _blaming(path: pathlib.Path) -> Iterator[None]:
     try:
         yield
-    except _state.MALFORMED as error:
+    except run_state.MALFORMED as error:
         cause = f"It lacks {error}." if isinstance(error, KeyError) else error
         raise ValueError(
             f"{path} is from another set-up, or damaged. {cause} Resume with the same policy, "

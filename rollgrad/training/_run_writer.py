@@ -9,13 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import array_files, files
+from rollgrad._files import array_files, files
+from rollgrad._runs import metrics_file, policy_files, run_folder
+from rollgrad._runs.checkpoints import Checkpoint
+from rollgrad._runs.run_history import Row
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import PolicyLike, policy_files
-from rollgrad.training import _curves, _metrics_file, run_folder, run_logs
-from rollgrad.training._checkpoints import Checkpoint
-from rollgrad.training._history import Row
+from rollgrad.policies import PolicyLike
+from rollgrad.studies import curves, run_logs
 from rollgrad.wrappers import EpisodeMonitor, Normalize
 
 # evaluations.npz cannot be added to. Waiting until it lags by this share keeps its cost flat.
@@ -102,7 +103,7 @@ class RunWriter:
             has_own_loss = state.description.dials["learner"].get("loss_fn")
             label = "own loss" if has_own_loss else state.description.learner
             runs = {label: self._folder / run_folder.METRICS}
-            _curves.plot_runs(runs, self._folder / run_folder.CURVE)
+            curves.plot_runs(runs, self._folder / run_folder.CURVE)
         else:
             (self._folder / run_folder.CURVE).unlink(missing_ok=True)
 
@@ -178,16 +179,16 @@ class RunWriter:
                 partial.write_bytes(content)
 
     def _write_metrics(self, metrics: Sequence[Row]) -> None:
-        _metrics_file.write(self._folder / run_folder.METRICS, metrics)
-        self._columns = _metrics_file.columns_of(metrics)
+        metrics_file.write(self._folder / run_folder.METRICS, metrics)
+        self._columns = metrics_file.columns_of(metrics)
 
     def _append_row(self, metrics: Sequence[Row]) -> None:
         path, row = self._folder / run_folder.METRICS, metrics[-1]
         if row.keys() - set(self._columns) or not path.exists():
-            self._columns = _metrics_file.columns_of(metrics)
-            _metrics_file.write(path, metrics[:-1], self._columns)
+            self._columns = metrics_file.columns_of(metrics)
+            metrics_file.write(path, metrics[:-1], self._columns)
         self._last_row_start = path.stat().st_size
-        _metrics_file.append(path, dict.fromkeys(self._columns) | row)
+        metrics_file.append(path, dict.fromkeys(self._columns) | row)
 
     def _write_evaluations(self, evaluations: Sequence[Row]) -> None:
         path, self._n_evaluations = self._folder / run_folder.EVALUATIONS, len(evaluations)

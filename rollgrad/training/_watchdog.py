@@ -10,13 +10,17 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import conversions, remote_records, spaces, trees
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._distributions import distributions
+from rollgrad._records import remote_records
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._runs.options import Options
+from rollgrad._spaces import conversions, spaces
+from rollgrad._support import trees
+from rollgrad._tracing import variables
+from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import PolicyLike, SmallCNN, distributions, variables
-from rollgrad.policies.view import PolicyView
-from rollgrad.training.options import Options
+from rollgrad.policies import PolicyLike, SmallCNN
 from rollgrad.wrappers import Normalize
 
 _N_PROBES = 32

@@ -11,34 +11,29 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from rollgrad._core import extras, global_random, seeding, spaces
-from rollgrad._core.errors import WeightsError
-from rollgrad._core.files import PathLike
-from rollgrad._core.seeding import Seed
+from rollgrad._files.files import PathLike
+from rollgrad._runs import learner_choice, policy_files, run_folder, run_task
+from rollgrad._runs import options as options_module
+from rollgrad._runs.checkpoints import Checkpoint
+from rollgrad._runs.run_description import Networks, RunDescription
+from rollgrad._runs.run_state import LiveRun
+from rollgrad._spaces import spaces
+from rollgrad._support import extras, global_random, seeding
+from rollgrad._support.errors import WeightsError
+from rollgrad._support.seeding import Seed
+from rollgrad._tracing import protocols
+from rollgrad._tracing import variables as variable_utils
+from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.evaluation import Evaluation, evaluate_policy, final_infos
 from rollgrad.learners import Context, Learner, Sample, added_losses, descent
-from rollgrad.policies import PolicyLike, policy_files, protocols
-from rollgrad.policies import variables as variable_utils
-from rollgrad.policies.view import PolicyView
-from rollgrad.training import (
-    _columns,
-    _evaluation_env,
-    _task,
-    _watchdog,
-    learner_choice,
-    run_folder,
-)
-from rollgrad.training import options as options_module
-from rollgrad.training._checkpoints import Checkpoint
-from rollgrad.training._description import Networks, RunDescription
+from rollgrad.policies import PolicyLike
+from rollgrad.training import _columns, _evaluation_env, _watchdog
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
-from rollgrad.training._state import LiveRun
 from rollgrad.training.results import Progress, TrainingResult
-from rollgrad.trajectory_collector import Collector, Trajectories
-from rollgrad.trajectory_collector.trajectories import PackedTrajectories
+from rollgrad.trajectory_collector import Collector, PackedTrajectories, Trajectories
 from rollgrad.wrappers import Normalize
 
 # Added to (seed, iteration), which seeds the collection, for an iteration's other streams.
@@ -183,7 +178,7 @@ class Trainer:
             options=vars(options) | {"seed": self._seed},
             learner=type(self._learner).__name__,
             dials={owner: each.read() for owner, each in live.dials.items()},
-            task=_task.describe(env, policy, self._spec),
+            task=run_task.describe(env, policy, self._spec),
             networks=networks,
         )
         self._run = Run(live, options, description)

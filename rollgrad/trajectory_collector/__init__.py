@@ -8,20 +8,21 @@ from typing import Any, Protocol, runtime_checkable
 
 import tensorflow as tf
 
-from rollgrad._core import checks, graphs, records
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.seeding import Seed
-from rollgrad._scoring import drift
-from rollgrad._scoring.lanes import Spans
+from rollgrad._records import records
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import drift, scoring
+from rollgrad._scoring.drift import DriftError
+from rollgrad._scoring.rows import Spans
+from rollgrad._scoring.tensor_batch import TensorBatch
+from rollgrad._support import checks
+from rollgrad._support.seeding import Seed
+from rollgrad._tensorflow import graphs
+from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike
-from rollgrad.policies.view import PolicyView
-from rollgrad.trajectory_collector import _collector, scoring, trajectories
+from rollgrad.trajectory_collector import _collector, _in_function, trajectories
 from rollgrad.trajectory_collector._collector import Collector
-from rollgrad.trajectory_collector._compiled import collection
-from rollgrad.trajectory_collector._compiled.record import TensorBatch
-from rollgrad.trajectory_collector._drift import DriftError
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
 __all__ = [
@@ -125,7 +126,7 @@ def score_trajectories(
         raise ValueError("env_spec is for a dataset: a record has its own.")
     view = PolicyView(policy)
     if isinstance(of_graph := getattr(batch, "batch", batch), TensorBatch):
-        return collection.score(view.at(of_graph.spec, weights), of_graph)
+        return _in_function.score(view.at(of_graph.spec, weights), of_graph)
     batch = records.record_of(batch)
     if not view.capabilities.has_dist:
         raise TypeError(

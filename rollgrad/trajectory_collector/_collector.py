@@ -8,31 +8,27 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import choice, jobs, open_episodes, replay
+from rollgrad._acting import choice, fitting_state, jobs, normalizing_once, open_episodes, replay
 from rollgrad._acting.audit import Audit
 from rollgrad._acting.open_episodes import OpenEpisodes
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.unroll import NO_LIMIT
-from rollgrad._core import (
-    action_masks,
-    checks,
-    forks,
-    global_random,
-    graphs,
-    seeding,
-)
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._core.seeding import Seed
-from rollgrad._scoring import drift
-from rollgrad._scoring.lanes import Spans
-from rollgrad.batch_env import BatchEnv, action_spaces, watching
+from rollgrad._batches import action_spaces, watching
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import drift, scoring
+from rollgrad._scoring.rows import Spans
+from rollgrad._scoring.spread import Spread, check_backend
+from rollgrad._spaces import action_masks
+from rollgrad._support import checks, forks, global_random, seeding
+from rollgrad._support.seeding import Seed
+from rollgrad._tensorflow import graphs
+from rollgrad._tracing import protocols
+from rollgrad._tracing.view import PolicyView, Snapshot
+from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.native_envs.group import NativeGroup
-from rollgrad.policies import PolicyLike, policy_files, protocols
-from rollgrad.policies.view import PolicyView, Snapshot
-from rollgrad.trajectory_collector import _drift, _fitting_state, scoring, trajectories
-from rollgrad.trajectory_collector._compiled import collection, seeds
-from rollgrad.trajectory_collector._spread import Spread, check_backend
+from rollgrad.policies import PolicyLike
+from rollgrad.trajectory_collector import _in_function, _tensor_seeds, trajectories
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
 _MAX_STEPS = 1500
@@ -110,13 +106,13 @@ class Collector:
         if drift_tolerance is not None:
             checks.check_positive("drift_tolerance", drift_tolerance)
         self.env, self.policy, self.spec = env, policy, fitting_spec(env, env_spec)
-        policy_files.check_normalizes_once(policy, env)
+        normalizing_once.check(policy, env)
         self._max_steps = None if max_steps is None else checks.check_count("max_steps", max_steps)
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
         self._action_space = env.action_space
         self._open: OpenEpisodes | None = None
-        is_symbolic = seeds.is_tensor(seed) and not tf.executing_eagerly()
-        self._seed: Any = seed if seed is None or is_symbolic else seeds.for_python(seed)
+        is_symbolic = _tensor_seeds.is_tensor(seed) and not tf.executing_eagerly()
+        self._seed: Any = seed if seed is None or is_symbolic else _tensor_seeds.for_python(seed)
         self._n_seeded = 0
         self._actor, self._drift_tolerance = actor, drift_tolerance
         self._keep_infos, self._use_action_masks = keep_infos, use_action_masks
@@ -205,7 +201,7 @@ class Collector:
         try:
             opened = OpenEpisodes.from_state(state) if state else None
             if opened is not None:
-                _fitting_state.check(opened, self.env, PolicyView(self.policy))
+                fitting_state.check(opened, self.env, PolicyView(self.policy))
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"The state of the open episodes is damaged: {cause}.") from None
@@ -258,7 +254,7 @@ class Collector:
         if not isinstance(self.env.batch_core.backend, NativeGroup):
             _check_eager()
         self._check_action_space()
-        key = seeds.for_graph(self._seed if seed is None else seed)
+        key = _tensor_seeds.for_graph(self._seed if seed is None else seed)
         if seed is None:
             key = (
                 tf.random.fold_in(key, tf.constant(self._n_seeded, tf.int64))
@@ -267,7 +263,7 @@ class Collector:
             )
             self._n_seeded += 1
         policy = PolicyView(self.policy).at(self.spec, weights)
-        return collection.collect(
+        return _in_function.collect(
             self.env,
             policy,
             key,
@@ -304,7 +300,7 @@ class Collector:
     ) -> _Acted:
         core = self.env.batch_core
         goes_on = seed is None and self._seed is not None
-        seed = self._seed if seed is None else seeds.for_python(seed)
+        seed = self._seed if seed is None else _tensor_seeds.for_python(seed)
         core.warn_if_ignored(seed)
         with core.collecting():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
@@ -398,8 +394,8 @@ class Collector:
         self, policy: Snapshot, batch: EpisodeBatch
     ) -> tuple[EpisodeBatch, scoring.Scores, drift.Narrowness | None]:
         scores = scoring.score(policy, batch.packed, Spans.of(batch))
-        if found := drift.find(batch, scores, _drift.tolerance_of(policy, self._drift_tolerance)):
-            _drift.refuse(policy, found)
+        if found := drift.find(batch, scores, drift.tolerance_of(policy, self._drift_tolerance)):
+            drift.refuse(policy, found)
         return batch, scores, drift.find_narrowness(scores)
 
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, Self
 
 import tensorflow as tf
 
-from rollgrad._core import tensor_rows
-from rollgrad._core.constants import Constant
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records import tensor_rows
+from rollgrad._records.constants import Constant
+from rollgrad._records.records import EpisodeBatch
 from rollgrad._scoring import drift
 from rollgrad._tensorflow import tapes
-from rollgrad.trajectory_collector import _drift
 
 
 class _Arrays(NamedTuple):
@@ -87,7 +86,7 @@ def guarded(log_probs: tf.Tensor, narrowness: drift.Narrowness | None) -> tf.Ten
     """Returns the log-probabilities, which object if they are differentiated and should not be."""
     if narrowness is None:
         return log_probs
-    return _when_differentiated(log_probs, lambda: _drift.refuse_gradient(narrowness))
+    return _when_differentiated(log_probs, lambda: drift.refuse_gradient(narrowness))
 
 
 def warning_of_modes(log_probs: tf.Tensor) -> tf.Tensor:

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 
-from rollgrad._core import checks
-from rollgrad._core.files import PathLike
-from rollgrad._core.seeding import Seed
+from rollgrad._files.files import PathLike
+from rollgrad._support import checks
+from rollgrad._support.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.video import _camera, _opengl, _writer
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core.trees import Tree
+from rollgrad._batches.backends.protocol import Infos, Outcome, StageFactory, Stepper
+from rollgrad._support.trees import Tree
 from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory, Stepper
 from rollgrad.video import _writer
 from rollgrad.wrappers import BatchWrapper, Stage
 

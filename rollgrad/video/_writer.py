@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import files
-from rollgrad._core.extras import import_extra
+from rollgrad._files import files
+from rollgrad._support.extras import import_extra
 
 FORMATS = ("mp4", "gif")
 # A gif counts time in hundredths of a second, and viewers slow down any frame shorter than two.

@@ -4,8 +4,8 @@ They give the same results on every backend. For resizing, grey scale or Atari p
 pass Gymnasium's own wrappers to `make_batch_env(..., wrappers=[...])`.
 """
 
-from rollgrad.batch_env.backends.protocol import Outcome
-from rollgrad.batch_env.watching import EndedEpisode
+from rollgrad._batches.backends.protocol import Outcome
+from rollgrad._batches.watching import EndedEpisode
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._check_finite import CheckFinite
 from rollgrad.wrappers._episode_monitor import EpisodeMonitor

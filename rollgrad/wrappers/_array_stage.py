@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import trees
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends.protocol import Infos, Outcome, Stepper
+from rollgrad._batches.backends.protocol import Infos, Outcome, Stepper
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
 

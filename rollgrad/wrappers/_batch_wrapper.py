@@ -7,12 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from rollgrad._core import spaces
-from rollgrad._core import state as states
-from rollgrad._core.recipes import Recipe
-from rollgrad.batch_env import BatchEnv, description
-from rollgrad.batch_env.backends.protocol import StageFactory
-from rollgrad.batch_env.watching import EndedEpisode
+from rollgrad._batches import description
+from rollgrad._batches.backends.protocol import StageFactory
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._batches.watching import EndedEpisode
+from rollgrad._spaces import spaces
+from rollgrad._support import state as states
+from rollgrad._support.recipes import Recipe
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
 

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from rollgrad._core import checks
-from rollgrad.batch_env import BatchEnv, finite_check
-from rollgrad.batch_env.backends.protocol import StageFactory
+from rollgrad._batches import finite_check
+from rollgrad._batches.backends.protocol import StageFactory
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._support import checks
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import checks
-from rollgrad._core.array_files import Arrays
-from rollgrad._core.files import PathLike
-from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.watching import EndedEpisode
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._batches.watching import EndedEpisode
+from rollgrad._files.files import PathLike
+from rollgrad._support import checks
+from rollgrad._support.trees import Arrays
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._monitor_file import MonitorFile
 

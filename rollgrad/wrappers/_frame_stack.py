@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import arithmetic, checks, spaces, trees
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import StageFactory
+from rollgrad._batches.backends.protocol import StageFactory
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._spaces import spaces
+from rollgrad._support import arithmetic, checks, trees
+from rollgrad._support.trees import Tree
 from rollgrad.wrappers._array_stage import ArrayStage
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core.trees import Tree
+from rollgrad._support.trees import Tree
 
 
 class GraphStage:

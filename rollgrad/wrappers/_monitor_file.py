@@ -8,7 +8,7 @@ import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rollgrad._core import files, text_files
+from rollgrad._files import files, text_files
 
 FORMAT_VERSION = 1
 _MAX_HEADER_CHARACTERS = 2**16

@@ -9,12 +9,13 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import array_files, checks, spaces, trees, value_texts
-from rollgrad._core.array_files import Arrays
-from rollgrad._core.files import PathLike
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import StageFactory
+from rollgrad._batches.backends.protocol import StageFactory
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._files import array_files
+from rollgrad._files.files import PathLike
+from rollgrad._spaces import spaces
+from rollgrad._support import checks, trees, value_texts
+from rollgrad._support.trees import Arrays, Tree
 from rollgrad.wrappers import stored_statistics
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage

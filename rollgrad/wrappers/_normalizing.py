@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import arithmetic, spaces, trees
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends.protocol import Stepper
+from rollgrad._batches.backends.protocol import Stepper
+from rollgrad._spaces import spaces
+from rollgrad._support import arithmetic, trees
+from rollgrad._support.trees import Tree
 from rollgrad.wrappers._array_stage import ArrayStage
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._statistics import Statistics, merged

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import spaces
+from rollgrad._spaces import spaces
 
 # An image is dark below this share of its scale; or, if it holds whole numbers, below this value.
 _DARK_SHARE, _MOST_CODES = 1 / 4, 64

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env.backends.protocol import Infos, Outcome, Stepper
+from rollgrad._batches.backends.protocol import Infos, Outcome, Stepper
+from rollgrad._support.trees import Tree
 
 
 class Stage:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import spaces, trees
-from rollgrad._core.trees import Tree
+from rollgrad._spaces import spaces
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._pixel_range import PixelRange
 

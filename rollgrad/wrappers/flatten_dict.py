@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
-from rollgrad._core import trees
-from rollgrad._core.trees import Tree
-from rollgrad.batch_env import BatchEnv
-from rollgrad.batch_env.backends.protocol import Infos, Outcome, StageFactory
+from rollgrad._batches.backends.protocol import Infos, Outcome, StageFactory
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._support import trees
+from rollgrad._support.trees import Tree
 from rollgrad.wrappers._batch_wrapper import BatchWrapper
 from rollgrad.wrappers._graph_stage import GraphStage
 from rollgrad.wrappers._stage import Stage
@@ -33,7 +33,7 @@ class _FlatteningInGraph(GraphStage):
         self._space, self._dtype = space, dtype
 
     def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
-        from rollgrad._core import graph_spaces
+        from rollgrad._spaces import graph_spaces
 
         return graph_spaces.flatten(self._space, trees.leaves(observations), self._dtype), state
 

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import array_files, trees
-from rollgrad._core.array_files import Arrays
+from rollgrad._files import array_files
+from rollgrad._support import trees
+from rollgrad._support.trees import Arrays
 from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._statistics import Rules, Statistics, Summary
 

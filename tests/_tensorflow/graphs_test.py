@@ -4,8 +4,7 @@ import keras
 import tensorflow as tf
 from absl.testing import absltest
 
-from rollgrad._core import graphs
-from rollgrad._tensorflow import substitution
+from rollgrad._tensorflow import graphs, substitution
 
 SCALAR = tf.TensorSpec((), tf.float32)
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as array_strategies
 
 from rollgrad import batch_env, policies, trajectory_collector, wrappers
-from rollgrad._core import state
-from rollgrad.batch_env import batch_state
+from rollgrad._batches import batch_state
+from rollgrad._support import state
 from tests import envs
 
 make = batch_env.make_batch_env

@@ -15,7 +15,7 @@ import pytest
 from absl.testing import absltest
 
 from rollgrad._cli import cli
-from rollgrad.training._checkpoints import Checkpoint
+from rollgrad._runs.checkpoints import Checkpoint
 from tests.training import runs
 
 FLAGS = [

@@ -12,7 +12,7 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, wrappers
-from rollgrad._core.recipes import Recipe
+from rollgrad._support.recipes import Recipe
 from tests.cli.run_commands_test import command
 from tests.training import runs
 from tests.training.trainer_test import train

@@ -11,9 +11,9 @@ import pytest
 from absl.testing import parameterized
 
 from rollgrad import training
+from rollgrad._batches.description import Origin
 from rollgrad._cli import evaluate
-from rollgrad.batch_env.description import Origin
-from rollgrad.wrappers.blueprint import Blueprint
+from rollgrad._runs.blueprint import Blueprint
 from tests.cli.run_commands_test import command
 
 STORED = pathlib.Path(__file__).parents[1] / "data" / "run-v2"

@@ -18,7 +18,7 @@ from PIL import Image
 
 from rollgrad import training
 from rollgrad._cli import cli
-from rollgrad.training._checkpoints import Checkpoint
+from rollgrad._runs.checkpoints import Checkpoint
 from tests.training import runs
 
 OLD_RUN = pathlib.Path(__file__).parents[1] / "data" / "run-v1"

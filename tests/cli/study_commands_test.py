@@ -14,7 +14,7 @@ import pytest
 from absl.testing import parameterized
 
 from rollgrad._cli import varied_flags
-from rollgrad.training import _metrics_file
+from rollgrad._runs import metrics_file
 from tests.cli.run_commands_test import command
 from tests.training import runs
 
@@ -121,7 +121,7 @@ class StudyCommandsTest(parameterized.TestCase):
             (self.folder / name).mkdir()
             (self.folder / name / "params.json").write_text(json.dumps({"env": env}))
             rows = [{"env_steps": i + 1, "mean_return": x} for i, x in enumerate(returns)]
-            _metrics_file.write(self.folder / name / "metrics.csv", rows)
+            metrics_file.write(self.folder / name / "metrics.csv", rows)
         ranges = "--normalize=X-v0=0,40", "--normalize=Y-v0=1,3"
         status, printed = command("compare", f"lr=1={self.folder}/*", *ranges)
         self.assertEqual(status, 0, printed)

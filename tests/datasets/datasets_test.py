@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from examples import behaviour_cloning
 from rollgrad import batch_env, datasets, policies, rl_utils, trajectory_collector, wrappers
-from rollgrad._core import array_files
+from rollgrad._files import array_files
 from tests import envs
 
 VERSION_1 = pathlib.Path(__file__).parents[1] / "data" / "dataset_v1.npz"

@@ -6,7 +6,7 @@ from absl.testing import parameterized
 from scipy import special
 
 from rollgrad import batch_env, gradient_checks, policies, trajectory_collector
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from tests import custom_policies, envs
 
 BOX, DISCRETE = envs.SPACES["box"], envs.SPACES["discrete"]

@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 from examples import maml
 from rollgrad import datasets, gradient_checks, objectives, param_utils, policies, rl_utils
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector, score_trajectories
 
 DISCOUNT = 0.9

@@ -8,7 +8,7 @@ import tensorflow_probability as tfp
 from absl.testing import parameterized
 
 from rollgrad import batch_env, gradient_checks, policies, trajectory_collector, wrappers
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.gradient_checks._checks import signal_to_noise
 from tests import custom_policies, envs
 

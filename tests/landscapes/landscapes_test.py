@@ -15,7 +15,7 @@ from rollgrad import (
     trajectory_collector,
     wrappers,
 )
-from rollgrad.policies import policy_files
+from rollgrad._runs import policy_files
 from tests import custom_policies, envs
 
 EXACT = {"deterministic": True, "n_episodes": 2, "progress": False, "seed": 0}

@@ -9,9 +9,9 @@ from absl.testing import parameterized
 from gymnasium import spaces
 
 from rollgrad import gradient_checks, learners
-from rollgrad._core import global_random
+from rollgrad._distributions import distributions
+from rollgrad._support import global_random
 from rollgrad.learners import _kl_formulas
-from rollgrad.policies import distributions
 from rollgrad.trajectory_collector import Collector
 from tests.tiny import Halved, Own, Unit, Wide, pay, tfb, tfd
 

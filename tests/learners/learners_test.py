@@ -13,7 +13,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, gradient_checks, learners, param_utils, policies, rl_utils
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.learners import _minibatch_update
 from rollgrad.trajectory_collector import Collector
 from tests import custom_policies, envs, own_policies

@@ -12,7 +12,7 @@ from scipy import stats
 
 from rollgrad import batch_env, gradient_checks, native_envs, param_utils, policies, wrappers
 from rollgrad._acting import graph_executor
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.native_envs import _classic_control as classic_control
 from rollgrad.trajectory_collector import Collector
 from tests.batch_env.backends.contract import assert_same_episodes, collect

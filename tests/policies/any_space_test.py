@@ -22,7 +22,7 @@ from rollgrad import (
     wrappers,
 )
 from rollgrad import trajectory_collector as collectors
-from rollgrad._core import global_random, trees
+from rollgrad._support import global_random, trees
 from tests import envs
 from tests.custom_policies import tfd
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from rollgrad.policies import distributions
+from rollgrad._distributions import distributions
 from tests.tiny import Halved, NotFirst, Unit, Wide, tfb, tfd
 
 N_ROWS = 4000

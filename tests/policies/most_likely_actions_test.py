@@ -9,7 +9,7 @@ from absl.testing import parameterized
 from gymnasium import spaces
 
 from rollgrad import batch_env, evaluation, training
-from rollgrad.policies.onnx_export import export_policy
+from rollgrad._runs.onnx_export import export_policy
 from rollgrad.trajectory_collector import Collector
 from tests.envs import Pay
 from tests.policies.closed_forms_test import mixture

@@ -8,7 +8,7 @@ import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, training, trajectory_collector, wrappers
-from rollgrad._core import trees
+from rollgrad._support import trees
 from rollgrad.wrappers.flatten_dict import FlattenDict
 from tests import custom_policies, envs, own_policies
 from tests.own_policies import VECTOR, FromOutputs, tfd

@@ -12,8 +12,8 @@ from gymnasium import spaces
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, evaluation, native_envs, training
-from rollgrad._acting import onnx_engine
-from rollgrad._core import graphs, onnx_models, onnx_operations
+from rollgrad._onnx import onnx_engine, onnx_models, onnx_operations
+from rollgrad._tensorflow import graphs
 from rollgrad.trajectory_collector import Collector
 from tests.own_policies import tfb, tfd
 from tests.policies import operations

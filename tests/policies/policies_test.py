@@ -9,9 +9,9 @@ from absl.testing import parameterized
 from gymnasium import spaces
 
 from rollgrad import batch_env, env_spec, param_utils, policies, trajectory_collector
-from rollgrad._core import global_random, trees
-from rollgrad._core import spaces as space_tools
-from rollgrad._rollout import dense
+from rollgrad._spaces import spaces as space_tools
+from rollgrad._support import global_random, trees
+from rollgrad._tracing import dense
 from tests import custom_policies, envs
 
 FEATURES = np.array([[0.5, -1.0], [2.0, 0.0], [0.0, 1.0]], np.float32)

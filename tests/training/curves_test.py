@@ -3,9 +3,8 @@ import pathlib
 import numpy as np
 from absl.testing import parameterized
 
-from rollgrad.training import _curves as curves
-from rollgrad.training import _metrics_file as metrics_file
-from rollgrad.training import study_folder
+from rollgrad._runs import metrics_file, study_folder
+from rollgrad.studies import curves
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
 CLEAN = "env_steps,mean_return\n10,1.5\n20,-2\n"

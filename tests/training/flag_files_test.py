@@ -2,7 +2,7 @@ import pathlib
 
 from absl.testing import parameterized
 
-from rollgrad.training import settings, settings_flags
+from rollgrad._runs import settings, settings_flags
 
 DATA = pathlib.Path(__file__).parents[1] / "data"
 CLEAN = "--env=CartPole-v1\n--seed=3\n--noanneal\n"

@@ -11,8 +11,8 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, policies, trajectory_collector
-from rollgrad._core import global_random
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._support import global_random
 from rollgrad.learners import _minibatch_update, padding
 from tests import envs
 from tests.training.trainer_test import train

@@ -14,7 +14,7 @@ import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, evaluation, training, trajectory_collector, wrappers
-from rollgrad.batch_env import open_files
+from rollgrad._batches import open_files
 from tests import envs
 from tests.cli.run_commands_test import command
 from tests.training import runs

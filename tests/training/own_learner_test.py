@@ -15,8 +15,8 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, learners, policies, training, trajectory_collector, wrappers
-from rollgrad._core import global_random
-from rollgrad.training._checkpoints import Checkpoint
+from rollgrad._runs.checkpoints import Checkpoint
+from rollgrad._support import global_random
 from tests import envs
 from tests.cli.run_commands_test import command
 from tests.training import runs

@@ -14,7 +14,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, env_spec, evaluation, policies, training, wrappers
-from rollgrad.wrappers import blueprint
+from rollgrad._runs import blueprint
 from tests import envs, own_policies
 from tests.training.trainer_test import train
 from tests.wrappers import helpers

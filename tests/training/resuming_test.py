@@ -19,8 +19,9 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, policies, training, wrappers
-from rollgrad._core import array_files, global_random
-from rollgrad.training._checkpoints import FORMAT_VERSION, Checkpoint
+from rollgrad._files import array_files
+from rollgrad._runs.checkpoints import FORMAT_VERSION, Checkpoint
+from rollgrad._support import global_random
 from tests import envs, tiny
 from tests.cli.run_commands_test import command
 from tests.learners.present_networks_test import Summed

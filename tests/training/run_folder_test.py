@@ -22,9 +22,9 @@ from hypothesis import strategies as st
 
 import rollgrad
 from rollgrad import batch_env, evaluation, policies, training, wrappers
-from rollgrad._core import array_files
-from rollgrad.training import _history
-from rollgrad.training._checkpoints import Checkpoint
+from rollgrad._files import array_files
+from rollgrad._runs import run_history
+from rollgrad._runs.checkpoints import Checkpoint
 from tests import envs
 from tests.cli.run_commands_test import command
 from tests.training import runs
@@ -246,7 +246,7 @@ def runs_episodes(folder):
 @pytest.mark.slow
 class LongRunTest(FolderTestCase):
     def test_a_checkpoint_does_not_grow_with_the_run_and_all_of_the_history_comes_back(self):
-        self.enter_context(mock.patch.object(_history, "_BLOCK", 4))
+        self.enter_context(mock.patch.object(run_history, "_BLOCK", 4))
         env, sizes = batch_env.make_batch_env(PaysForOne), []
         options = {"n_trajectories": 1, "eval_every": 2, "eval_episodes": 1, "anneal": False}
 

@@ -9,7 +9,7 @@ import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, evaluation, landscapes, param_utils, policies, training
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from tests.cli.run_commands_test import command
 
 

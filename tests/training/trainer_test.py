@@ -8,7 +8,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, evaluation, objectives, policies, training, wrappers
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from tests import custom_policies, envs
 from tests.training import runs
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, wrappers
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from tests import envs
 from tests.cli.run_commands_test import command
 from tests.envs import remembering

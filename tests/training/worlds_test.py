@@ -23,8 +23,8 @@ from rollgrad import (
     rl_utils,
     trajectory_batch_stats,
 )
-from rollgrad._core import worlds
-from rollgrad.training import run_logs
+from rollgrad._records import worlds
+from rollgrad.studies import run_logs
 from tests.training import runs
 from tests.training.nothing_lost_test import Still
 from tests.training.trainer_test import train

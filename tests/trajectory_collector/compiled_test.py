@@ -25,7 +25,7 @@ from rollgrad import (
     trajectory_collector,
     wrappers,
 )
-from rollgrad._core.records import EpisodeBatch, Steps
+from rollgrad._records.records import EpisodeBatch, Steps
 from rollgrad.trajectory_collector import Collector, score_trajectories
 from tests import own_policies, tiny
 from tests.native_envs.native_envs_test import NativeTable, RandomWalk, make

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rollgrad._core import trees
+from rollgrad._support import trees
 
 
 def ended_episodes(batches):

@@ -16,7 +16,7 @@ from rollgrad import (
     rl_utils,
     trajectory_collector,
 )
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from tests import custom_policies, envs
 from tests.own_policies import FromOutputs, tfd
 

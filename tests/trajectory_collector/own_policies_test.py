@@ -13,8 +13,8 @@ from gymnasium import spaces
 from scipy import stats
 
 from rollgrad import batch_env, env_spec, gradient_checks, param_utils, trajectory_collector
-from rollgrad._core import global_random
-from rollgrad.trajectory_collector import row_passes
+from rollgrad._scoring import row_passes
+from rollgrad._support import global_random
 from tests import custom_policies, envs, own_policies
 from tests.own_policies import FromOutputs, tfb, tfd
 

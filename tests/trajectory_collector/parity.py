@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import batch_env, policies, wrappers
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector
 from tests.trajectory_collector import fragments, spread
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rollgrad import batch_env, evaluation, policies, testing, trajectory_collector, wrappers
 from rollgrad._acting import replay
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.trajectory_collector import fragments

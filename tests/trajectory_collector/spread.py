@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import batch_env, objectives, param_utils, policies, rl_utils
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.own_policies import tfd

@@ -15,11 +15,12 @@ from absl.testing import parameterized
 from hypothesis import strategies as st
 
 from rollgrad import batch_env, learners, param_utils, policies, training, wrappers
-from rollgrad._core import global_random
-from rollgrad.batch_env.backends.workers.process_transport import ProcessChannel, ProcessTransport
-from rollgrad.batch_env.backends.workers.transport import WorkerLost
-from rollgrad.trajectory_collector import Collector, DriftError, _spread, score_trajectories
-from rollgrad.trajectory_collector._placement import Placement
+from rollgrad._scoring import spread
+from rollgrad._scoring.placement import Placement
+from rollgrad._support import global_random
+from rollgrad._workers.process_transport import ProcessChannel, ProcessTransport
+from rollgrad._workers.transport import WorkerLost
+from rollgrad.trajectory_collector import Collector, DriftError, score_trajectories
 from tests import envs, own_policies
 from tests.own_policies import tfd
 from tests.trajectory_collector import fragments
@@ -147,7 +148,7 @@ class SpreadTest(parameterized.TestCase):
         for _ in range(5):
             collector.episodes()
         self.assertEqual(n_kept(), [2, 2])
-        with mock.patch.object(_spread, "MOST_KEPT", 3):
+        with mock.patch.object(spread, "MOST_KEPT", 3):
             held = [collector.episodes() for _ in range(4)]
             for read in (gradient, lambda: result.batch.observations, held[0].batch.features):
                 with self.assertRaisesRegex(ValueError, "dropped .* the latest 3 collections"):
@@ -216,7 +217,7 @@ class SpreadTest(parameterized.TestCase):
             returns = [row["mean_return"] for row in result.metrics]
             return np.append(param_utils.get_flat_params(policy.trainable_variables), returns)
 
-        with mock.patch.object(_spread.Spread, "fetch", side_effect=AssertionError):
+        with mock.patch.object(spread.Spread, "fetch", side_effect=AssertionError):
             found = train("workers")
         np.testing.assert_allclose(found, train("parent"), rtol=1e-4, atol=1e-6)
 

@@ -12,7 +12,7 @@ from absl.testing import parameterized
 from gymnasium import spaces
 
 from rollgrad import batch_env, evaluation, learners, native_envs, policies, training, wrappers
-from rollgrad._core import global_random
+from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector, score_trajectories
 from tests.envs import Pay
 from tests.own_policies import tfd

@@ -10,9 +10,10 @@ from rollgrad._acting import jobs, samplers, stages
 from rollgrad._acting.actor import Actor
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.python_executor import PythonExecutor
-from rollgrad._core import conversions, spaces
-from rollgrad._rollout import dense, families, heads
-from rollgrad.batch_env import watching
+from rollgrad._batches import watching
+from rollgrad._distributions import families, heads
+from rollgrad._spaces import conversions, spaces
+from rollgrad._tracing import dense
 from tests import envs
 
 

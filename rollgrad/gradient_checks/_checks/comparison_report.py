@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._core import figures
-from rollgrad._core.reports import Report
+from rollgrad._reports import figures
+from rollgrad._reports.reports import Report
 from rollgrad.gradient_checks._checks.estimator_report import TOO_FEW_SAMPLES, EstimatorReport
 
 

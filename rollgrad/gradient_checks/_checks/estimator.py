@@ -10,8 +10,9 @@ import tensorflow as tf
 import tqdm
 
 from rollgrad import param_utils, trajectory_collector
-from rollgrad._core import checks, seeding
-from rollgrad._core.seeding import Seed
+from rollgrad._support import checks, seeding
+from rollgrad._support.seeding import Seed
+from rollgrad._tracing import variables
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._checks import intervals
@@ -20,7 +21,7 @@ from rollgrad.gradient_checks._checks.estimator_report import TOO_FEW_SAMPLES, E
 from rollgrad.gradient_checks._gradients import sampling
 from rollgrad.gradient_checks._tasks import tabular
 from rollgrad.gradient_checks._tasks.task import Task
-from rollgrad.policies import PolicyLike, variables
+from rollgrad.policies import PolicyLike
 from rollgrad.trajectory_collector import Trajectories
 
 GradientFn = Callable[[BatchEnv, Any, int], Any]

@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import trajectory_collector
-from rollgrad._core import checks
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._support import checks
+from rollgrad._tracing import variables
 from rollgrad.gradient_checks._checks.findings import CheckReport, Finding, ratio
 from rollgrad.gradient_checks._gradients import sampling
 from rollgrad.learners import reinforce_loss
-from rollgrad.policies import PolicyLike, variables
-from rollgrad.trajectory_collector.trajectories import Trajectories
+from rollgrad.policies import PolicyLike
+from rollgrad.trajectory_collector import Trajectories
 
 # Long steps suffer from curvature and short ones from float32 rounding; the best one counts.
 _STEPS = (1e-2, 1e-1, 1e-3, 1e-4)

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._tracing import variables
 from rollgrad.gradient_checks._checks.findings import CheckReport, Finding
 from rollgrad.gradient_checks._gradients import flatten, sampling
-from rollgrad.policies import PolicyLike, variables
+from rollgrad.policies import PolicyLike
 
 _UNUSED = "A variable without a gradient is unused, or is behind a stop_gradient or NumPy code."
 _ZERO = (

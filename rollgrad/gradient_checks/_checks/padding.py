@@ -6,14 +6,14 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import trajectory_collector
-from rollgrad._core.constants import Constant
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records.constants import Constant
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._tracing import variables
 from rollgrad.gradient_checks._checks.findings import CheckReport, Finding, ratio
 from rollgrad.gradient_checks._gradients import flatten, sampling
 from rollgrad.learners import reinforce_loss
-from rollgrad.policies import PolicyLike, variables
-from rollgrad.trajectory_collector import trajectories
-from rollgrad.trajectory_collector.trajectories import Trajectories
+from rollgrad.policies import PolicyLike
+from rollgrad.trajectory_collector import Trajectories, trajectories
 
 _TOLERANCE = 1e-3
 _COUNTS_PADDING = (

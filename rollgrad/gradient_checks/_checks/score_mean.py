@@ -3,13 +3,14 @@
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core.seeding import Seed
+from rollgrad._support.seeding import Seed
+from rollgrad._tracing import variables
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._checks import intervals
 from rollgrad.gradient_checks._checks.findings import CheckReport, Finding, ratio
 from rollgrad.gradient_checks._gradients import sampling
-from rollgrad.policies import PolicyLike, variables
+from rollgrad.policies import PolicyLike
 
 _N_BATCHES_TO_AIM = 10
 _N_BATCHES_TO_TEST = 30

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from rollgrad._core import checks, figures
-from rollgrad._core.reports import Report
-from rollgrad._core.seeding import Seed
+from rollgrad._reports import figures
+from rollgrad._reports.reports import Report
+from rollgrad._support import checks
+from rollgrad._support.seeding import Seed
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._gradients import sampling

@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from rollgrad._core.seeding import Seed
+from rollgrad._support.seeding import Seed
+from rollgrad._tracing import protocols
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._checks import finite_differences, flow, padding, score_mean
 from rollgrad.gradient_checks._checks.findings import CheckReport
 from rollgrad.gradient_checks._gradients import sampling
 from rollgrad.learners import reinforce_loss
-from rollgrad.policies import PolicyLike, protocols
+from rollgrad.policies import PolicyLike
 
 
 def check_policy(

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import records
-from rollgrad._core.records import EpisodeBatch
+from rollgrad._records import records
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._tracing import variables
 from rollgrad.gradient_checks._gradients import flatten
 from rollgrad.learners import TrustRegion
-from rollgrad.policies import PolicyLike, variables
-from rollgrad.trajectory_collector.trajectories import Trajectories
+from rollgrad.policies import PolicyLike
+from rollgrad.trajectory_collector import Trajectories
 
 
 def mean_kl(

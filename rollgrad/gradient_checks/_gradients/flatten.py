@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from rollgrad.policies.variables import names, trainable
+from rollgrad._tracing.variables import names, trainable
 
 OFF_TAPE = (
     "No variable gets a gradient: the trajectories were collected outside the tape, or the loss "

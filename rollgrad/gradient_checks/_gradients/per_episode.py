@@ -6,14 +6,15 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import trajectory_collector
-from rollgrad._core import trees
-from rollgrad._core.records import EpisodeBatch
-from rollgrad._scoring.lanes import Spans
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._scoring import scoring
+from rollgrad._scoring.rows import Spans
+from rollgrad._support import trees
+from rollgrad._tracing import variables
+from rollgrad._tracing.view import PolicyView
 from rollgrad.gradient_checks._gradients import flatten, sampling
-from rollgrad.policies import PolicyLike, variables
-from rollgrad.policies.view import PolicyView
-from rollgrad.trajectory_collector import scoring, trajectories
-from rollgrad.trajectory_collector.trajectories import Trajectories
+from rollgrad.policies import PolicyLike
+from rollgrad.trajectory_collector import Trajectories, trajectories
 
 
 def per_episode_gradients(

@@ -5,16 +5,17 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks, worlds
-from rollgrad._core.errors import NonFiniteError
+from rollgrad._records import worlds
+from rollgrad._support import checks
+from rollgrad._support.errors import NonFiniteError
+from rollgrad._tracing import protocols
+from rollgrad._tracing import variables as variable_utils
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._gradients import flatten
 from rollgrad.learners.loss import LossFn
-from rollgrad.policies import PolicyLike, protocols
-from rollgrad.policies import variables as variable_utils
-from rollgrad.trajectory_collector import Collector
-from rollgrad.trajectory_collector.trajectories import Trajectories
+from rollgrad.policies import PolicyLike
+from rollgrad.trajectory_collector import Collector, Trajectories
 
 MAX_STORED_VALUES = 2**27
 

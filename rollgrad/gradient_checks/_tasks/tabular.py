@@ -9,9 +9,10 @@ import tensorflow as tf
 from gymnasium import spaces
 
 from rollgrad import policies
-from rollgrad._core import checks
+from rollgrad._distributions import distributions
+from rollgrad._support import checks
 from rollgrad.gradient_checks._tasks.task import Task, read_array, with_weights
-from rollgrad.policies import PolicyLike, distributions
+from rollgrad.policies import PolicyLike
 
 MAX_TRANSITIONS = 10**7
 

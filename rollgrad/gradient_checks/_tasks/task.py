@@ -7,12 +7,13 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._core import checks
+from rollgrad._distributions import distributions
+from rollgrad._support import checks
+from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._gradients import sampling
-from rollgrad.policies import Policy, PolicyLike, distributions
-from rollgrad.policies.view import PolicyView
+from rollgrad.policies import Policy, PolicyLike
 
 
 class Task(gym.Env[Any, Any]):

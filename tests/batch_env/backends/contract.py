@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 from rollgrad import batch_env, policies, trajectory_collector
-from rollgrad._core import global_random, trees
+from rollgrad._support import global_random, trees
 from tests import envs
 from tests.trajectory_collector import fragments
 

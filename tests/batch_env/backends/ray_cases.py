@@ -16,8 +16,8 @@ from ray.cluster_utils import Cluster
 
 from benchmarks import loopback
 from rollgrad import batch_env, policies, studies
-from rollgrad.batch_env.backends.workers.ray_transport import RayChannel
-from rollgrad.batch_env.backends.workers.transport import Addend
+from rollgrad._workers.ray_transport import RayChannel
+from rollgrad._workers.transport import Addend
 from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.batch_env.backends import contract

@@ -1,0 +1,1 @@
+"""`BatchEnv`, with its description, its state and its backends."""

@@ -1,0 +1,167 @@
+"""Reads and writes what lasts in one environment. These functions run where it lives."""
+
+import collections
+import contextlib
+import copy
+import enum
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rollgrad._batches.backends import attributes
+from rollgrad._support import state
+from rollgrad._support.state import State
+from rollgrad._support.trees import Arrays
+
+# A layer's name, and an attribute's name in it, such as `pay` or `config.pay`.
+Place = tuple[str, str]
+
+_INNERMOST = "environment"
+_MOMENTS = ("mean", "var", "count")
+_MOST_BYTES = 2**16
+_NO_SETTINGS = (type, gym.Space, gym.envs.registration.EnvSpec)
+
+
+def read(env: Any) -> State:
+    """Returns the state of each wrapper, and the environment's own variables, by layer.
+
+    The environment's numbers are left out, since they are mostly its episode, or handles.
+    """
+    found = {name: state.of(layer) for name, layer in _stateful_layers(env).items()}
+    return {name: each for name, each in found.items() if state.flatten({name: each})}
+
+
+def write(by_layer: State, env: Any) -> None:
+    """Puts back what `read` gave, in the layers that both environments have."""
+    for name, layer in _stateful_layers(env).items():
+        if name in by_layer:
+            state.restore(layer, by_layer[name])
+
+
+def may_have_state(env: Any) -> bool:
+    return bool(_stateful_layers(env))
+
+
+@contextlib.contextmanager
+def left_as_found(group: Any) -> Iterator[list[bool]]:
+    """Undoes what the block does to the wrappers of a group's environments, as in a replay.
+
+    It gives, for each slot, whether running statistics shape its observations, which then do not
+    repeat.
+    """
+    slots = range(group.layout.n_slots)
+    before, statistics = (group.apply(slots, each) for each in (read, read_statistics))
+    yield [any(not name.startswith("return_rms") for name in each) for each in statistics]
+    for slot, by_layer in enumerate(before):
+        if by_layer:
+            group.apply([slot], lambda env, by_layer=by_layer: write(by_layer, env))
+
+
+def read_statistics(env: Any) -> Arrays:
+    """Returns only the running statistics, such as `obs_rms/0/mean`, whichever layer has them."""
+    return {key: np.array(getattr(owner, name)) for key, owner, name in _statistics(env)}
+
+
+def write_statistics(statistics: Arrays, env: Any) -> None:
+    for key, owner, name in _statistics(env):
+        if (values := statistics.get(key)) is not None:
+            is_sound = values.dtype.kind in "if" and np.isfinite(values).all()
+            if not is_sound or values.size != np.size(getattr(owner, name)):
+                raise ValueError(f"The running statistic {key} does not fit the environments.")
+            # A NumPy float64 count would widen float32 means, as a Python number does not.
+            setattr(owner, name, values.item() if name == "count" else values.copy())
+
+
+def plain_attributes(env: Any) -> tuple[list[Any], dict[Place, bytes]]:
+    """Returns where the episode stands, and each small attribute that is plain data, pickled."""
+    found = {}
+    for layer_name, layer in _named_layers(env).items():
+        for path, value in _attributes_of(layer):
+            with contextlib.suppress(pickle.PicklingError, TypeError, RecursionError):
+                _PlainPickler(file := _SmallFile()).dump(value)
+                found[layer_name, path] = bytes(file)
+    return attributes.episode_mark(env), found
+
+
+def assign(place: Place, value: Any, env: Any) -> None:
+    """Sets an attribute that `plain_attributes` named, if the environment has its owner."""
+    holder, _, name = place[1].rpartition(".")
+    owner = _named_layers(env).get(place[0])
+    owner = getattr(owner, "__dict__", {}).get(holder) if holder else owner
+    if hasattr(owner, "__dict__"):
+        vars(owner)[name] = copy.deepcopy(value)
+
+
+def _named_layers(env: Any) -> dict[str, Any]:
+    """Innermost first. A second wrapper of one class gets a `+`."""
+    if isinstance(env, attributes.ReadOnlyMember):
+        return {}
+    *wrappers, innermost = attributes.layers(env)
+    named = {_INNERMOST: innermost}
+    for wrapper in reversed(wrappers):
+        name = type(wrapper).__name__
+        if name not in attributes.ADDED_BY_GYM | attributes.OBSERVERS:
+            while name in named:
+                name += "+"
+            named[name] = wrapper
+    return named
+
+
+def _stateful_layers(env: Any) -> dict[str, Any]:
+    layers = _named_layers(env)
+    own = getattr(layers.pop(_INNERMOST, None), "__dict__", {})
+    kept = {name: x for name, x in own.items() if state.is_variable(x) or state.are_moments(x)}
+    return ({_INNERMOST: _Environment(kept)} if kept else {}) | layers
+
+
+class _Environment:
+    """Stands for an environment, with only those of its attributes that change in place."""
+
+    def __init__(self, kept: dict[str, Any]) -> None:
+        vars(self).update(kept)
+
+
+def _statistics(env: Any) -> Iterator[tuple[str, Any, str]]:
+    """Yields each statistic's key, the object that holds it, and its name there."""
+    n_seen = collections.Counter[str]()
+    for layer in _named_layers(env).values():
+        for name, value in list(getattr(layer, "__dict__", {}).items()):
+            if state.are_moments(value):
+                prefix = f"{name}/{n_seen[name]}"
+                n_seen[name] += 1
+                yield from ((f"{prefix}/{part}", value, part) for part in _MOMENTS)
+                if name == "return_rms" and "discounted_reward" in vars(layer):
+                    yield f"{prefix}/sum", layer, "discounted_reward"
+
+
+def _attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
+    """Goes one level into objects, such as a configuration."""
+    for name, value in list(getattr(layer, "__dict__", {}).items()):
+        if not hasattr(value, "__dict__") or isinstance(value, enum.Enum):
+            yield name, value
+        elif name not in ("env", "aec_env") and not isinstance(value, _NO_SETTINGS):
+            is_data = not (callable(value) or state.is_variable(value) or state.are_moments(value))
+            inside = list(vars(value).items()) if is_data else []
+            yield from ((f"{name}.{inner}", each) for inner, each in inside)
+
+
+class _SmallFile(bytearray):
+    def write(self, data: Any) -> None:
+        if len(self) + memoryview(data).nbytes > _MOST_BYTES:
+            raise pickle.PicklingError
+        self.extend(data)
+
+
+class _PlainPickler(pickle.Pickler):
+    """Takes Python's own values and containers, arrays and enums, and nothing else."""
+
+    def reducer_override(self, value: Any) -> Any:
+        is_data = isinstance(value, np.ndarray | np.generic | np.dtype | enum.Enum | enum.EnumType)
+        module = str(getattr(value, "__module__", "")).partition(".")[0]
+        is_maker = callable(value) and module in ("numpy", "builtins")
+        if not (is_data or is_maker) or (is_data and np.size(value) > _MOST_BYTES):
+            raise pickle.PicklingError
+        return NotImplemented

@@ -1,0 +1,141 @@
+"""What every backend provides."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from rollgrad._spaces.spaces import Space
+from rollgrad._support.trees import Tree
+
+Result = TypeVar("Result")
+Infos = Sequence[dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The shape of a group of slots.
+
+    Attributes:
+        n_slots: How many there are.
+        observation_space: Of one slot.
+        action_space: Of one slot.
+        first_slot: Where the group starts in the whole batch.
+        world_size: Each run of this many slots holds the agents of one world.
+        reset_size: Each run of this many slots can only be reset together.
+        takes_seeds: Whether a reset can be given a seed.
+        by_hand: Whether the caller steps it, and not a collection.
+        members_declare_spaces: Whether `apply` reaches environments whose spaces are the slots'.
+        has_raw_rewards: False if a `NormalizeReward` scales them where they cannot be reached.
+    """
+
+    n_slots: int
+    observation_space: Space
+    action_space: Space
+    first_slot: int = 0
+    world_size: int = 1
+    reset_size: int = 1
+    takes_seeds: bool = True
+    by_hand: bool = False
+    members_declare_spaces: bool = True
+    has_raw_rewards: bool = True
+
+
+class Outcome(NamedTuple):
+    """What a step gave, one row for each slot stepped. No later call may change the arrays.
+
+    Attributes:
+        observations: In the observation space's structure and dtypes.
+        rewards: float64.
+        raw_rewards: As the environments gave them, before any `NormalizeReward`. A wrapper
+            leaves these alone.
+        terminated: bool.
+        truncated: bool.
+        infos: A dict for each row.
+    """
+
+    observations: Tree
+    rewards: np.ndarray
+    raw_rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    infos: Infos
+
+
+class Stepper(Protocol):
+    """Slots that can be reset and stepped. `slots` ascend, and count from the group's start."""
+
+    layout: Layout
+
+    def reset(
+        self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
+    ) -> tuple[Tree, Infos]: ...
+
+    def step(self, slots: np.ndarray, actions: Tree) -> Outcome: ...
+
+
+class ReportingStepper(Stepper, Protocol):
+    """A `Stepper` around another, with something to tell the parent."""
+
+    def report(self) -> Any: ...
+
+
+StageFactory = Callable[[Stepper], ReportingStepper]
+SomeStepper = TypeVar("SomeStepper", bound=Stepper)
+
+
+def showing(stepper: SomeStepper, observation_space: Space) -> SomeStepper:
+    """Tells a wrapper's stage, and so those around it, which observations the wrapper gives."""
+    stepper.layout = dataclasses.replace(stepper.layout, observation_space=observation_space)
+    return stepper
+
+
+class Group(Stepper, Protocol):
+    """A `Stepper` that owns its environments."""
+
+    def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
+        """Returns `function(environment)` for each slot."""
+
+    @property
+    def close(self) -> Callable[[], Any]: ...
+
+
+class Backend(Group, Protocol):
+    """The whole batch: one group to its caller, and perhaps several behind the scenes."""
+
+    def run(self, function: Callable[[Stepper], Result]) -> list[Result]:
+        """Returns `function(group)` for each group, computed where the group lives.
+
+        The function may leave things for its next call in the dict `group.kept`.
+        """
+
+    def environment(self, slot: int) -> Any:
+        """Returns a slot's environment, or a stand-in for it."""
+
+
+class LocalBackend:
+    """What makes a backend of a single group in this process."""
+
+    @functools.cached_property
+    def kept(self) -> dict[str, Any]:
+        return {}
+
+    def run(self: Any, function: Callable[[Stepper], Result]) -> list[Result]:
+        return [function(self)]
+
+    def environment(self: Any, slot: int) -> Any:
+        return self.apply([slot], lambda env: env)[0]
+
+
+def check_same_spaces(spaces_by_slot: dict[int, tuple[Space, Space]]) -> None:
+    """Raises unless all slots have the first one's observation and action space."""
+    (first, expected), *others = spaces_by_slot.items()
+    for slot, found in others:
+        for kind, wanted, got in zip(("observation", "action"), expected, found, strict=True):
+            if wanted != got:
+                raise ValueError(
+                    f"envs[{slot}] has the {kind} space {got}, but envs[{first}] has {wanted}. "
+                    "A batch needs equal spaces: wrap the environments, or make two batches."
+                )

@@ -1,1 +1,0 @@
-"""What all packages build on: checks, spaces, records, files. Only `graphs` needs TensorFlow."""

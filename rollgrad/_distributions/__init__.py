@@ -1,0 +1,1 @@
+"""Distributions over actions: scoring and sampling them in TensorFlow, and in NumPy."""

@@ -1,0 +1,1 @@
+"""From a TensorFlow graph to an ONNX model, and running that."""

@@ -1,1 +1,0 @@
-"""The rollout loop, its schedule, and the actors that need no TensorFlow."""

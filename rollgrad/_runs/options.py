@@ -1,0 +1,149 @@
+"""The trainer's own options. Those of an algorithm are its learner's fields. No TensorFlow."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from rollgrad._support import options
+from rollgrad._support.options import option
+
+DEFAULT_ITERATIONS, DEFAULT_EPISODES = 100, 16
+# The class in `learners` that each name stands for.
+ALGORITHMS = {"reinforce": "Reinforce", "a2c": "A2C", "ppo": "PPO", "trpo": "TRPO"}
+# The trainer's own columns of metrics.csv, which nothing else may be named as.
+COLUMNS = (
+    *("iteration", "env_steps", "wall_time", "mean_return", "stderr_return", "eval_return"),
+    *("n_episodes", "mean_length", "format_version"),
+)
+_SIZES = ("n_trajectories", "steps_per_iteration", "segment_steps")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """What `train` takes as keywords, and `rollgrad train` as flags, besides a learner's fields."""
+
+    algorithm: str | None = option(
+        None, "reinforce (the default), a2c, ppo or trpo.", choices=tuple(ALGORITHMS)
+    )
+    iterations: int | None = option(
+        None,
+        "Stop after this many collections; 100 unless total_steps is given.",
+        at_least=1,
+        may_change=True,
+    )
+    total_steps: int | None = option(
+        None,
+        "Stop after the iteration that reaches this many environment steps.",
+        at_least=1,
+        may_change=True,
+    )
+    stop_at_return: float | None = option(
+        None,
+        "Stop once the mean return is at least this: that of an evaluation if there are any, or "
+        "else that of an iteration's own episodes.",
+        may_change=True,
+    )
+    n_trajectories: int | None = option(
+        None, "Episodes in each iteration; 16 for reinforce and a2c.", at_least=1
+    )
+    steps_per_iteration: int | None = option(
+        None,
+        "In place of n_trajectories, collect as many episodes as take about this many steps, "
+        "judged by the last iteration's; 2048 for ppo and trpo.",
+        at_least=1,
+    )
+    segment_steps: int | None = option(
+        None,
+        "In place of whole episodes, take this many steps in each environment, and carry the "
+        "episodes on in the next iteration.",
+        at_least=1,
+    )
+    max_steps: int = option(10_000, "Where an episode is truncated.", at_least=1)
+    scoring: str | None = option(
+        None,
+        "parent (the default); or workers, which keeps the observations in the workers of the "
+        "process or ray backend. That takes a learner with no value network.",
+        choices=("parent", "workers"),
+        may_change=True,
+    )
+    actor: str = option(
+        "auto", "numpy, graph, taped or xla; or auto, the fastest that fits.", may_change=True
+    )
+    use_action_masks: bool = option(
+        True, "Obey the action masks that the environment gives.", may_change=True
+    )
+    drift_tolerance: float | None = option(
+        None,
+        "How far a scored log-probability may lie from the acting one; by default 0.001 in "
+        "float32.",
+        above=0,
+        may_change=True,
+    )
+    info_keywords: tuple[str, ...] = option(
+        (),
+        "An entry of each episode's last info, such as is_success, whose mean becomes a column. "
+        "Repeat it, or use commas, for more.",
+    )
+    eval_every: int = option(
+        0,
+        "Evaluate after every this many iterations and after the last, and keep the best policy; "
+        "0 never does.",
+        at_least=0,
+    )
+    eval_episodes: int = option(20, "Episodes in each evaluation.", at_least=1)
+    eval_deterministic: bool = option(
+        True, "Evaluate with the most likely action in place of a sample."
+    )
+    checkpoint_every: int = option(
+        10,
+        "Save after every this many iterations, and always at the end.",
+        at_least=1,
+        may_change=True,
+    )
+    snapshot_every: int = option(
+        0,
+        "Keep the first policy, and that after every this many iterations; 0 keeps none.",
+        at_least=0,
+        may_change=True,
+    )
+    tensorboard: bool = option(
+        False,
+        "Also write the metrics for TensorBoard. It needs the tensorboard extra.",
+        may_change=True,
+    )
+
+
+TABLE = options.of(Options)
+
+
+def resolve(given: Mapping[str, Any], learner: Any) -> Options:
+    """Returns the trainer's options among those given, checked, with the defaults filled in.
+
+    Args:
+        given: Options by name. `None` stands for the default.
+        learner: A learner or its class, which may say how large a collection it wants.
+    """
+    own = {name: given[name] for name in TABLE if given.get(name) is not None}
+    if len(sizes := [name for name in _SIZES if name in own]) > 1:
+        raise ValueError(f"Give {sizes[0]} or {sizes[1]}, not both.")
+    if not sizes:
+        steps = getattr(learner, "steps_per_iteration", None)
+        own |= {"steps_per_iteration": steps} if steps else {"n_trajectories": DEFAULT_EPISODES}
+    if "total_steps" not in own:
+        own.setdefault("iterations", DEFAULT_ITERATIONS)
+    own = options.check_all(TABLE, own)
+    own["info_keywords"] = split_keywords(own.get("info_keywords", ()))
+    return Options(**own)
+
+
+def split_keywords(given: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns each of the `info_keywords` once, if its columns of `metrics.csv` are free."""
+    parts = (part.strip() for name in given for part in name.split(","))
+    keywords = tuple(dict.fromkeys(filter(None, parts)))
+    for keyword in keywords:
+        of_others = (f"eval_{other}" for other in keywords if other != keyword)
+        if {keyword, f"eval_{keyword}"} & {*COLUMNS, "entropy", *of_others}:
+            raise ValueError(
+                f"info_keywords names {keyword!r}, whose column is taken. Rename that entry."
+            )
+    return keywords

@@ -1,0 +1,201 @@
+"""A run's state: one tree of arrays, with all that decides how the run goes on.
+
+| branch | holds |
+|---|---|
+| `policy` | its variables by their place, and its `dials` |
+| `learner` | its `own` state, and its `dials` |
+| `env` | what `batch_state.of` gives |
+| `open_episodes` | what `Collector.get_state` gives |
+| `random` | Python's and NumPy's global generators, which serve the user's code |
+
+The trainer's own random streams need none: each is seeded by the iteration's number.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollgrad._batches import batch_state
+from rollgrad._runs.run_dials import Dials, Values
+from rollgrad._support import checks, global_random, state
+from rollgrad._support.errors import WorkerError
+from rollgrad._support.state import State
+from rollgrad._tensorflow import graphs, optimizers
+from rollgrad._tracing import variables as variable_utils
+from rollgrad.trajectory_collector import Collector
+
+# What JSON, and the code that takes its values, raise at those of the wrong kind.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+
+
+class LiveRun:
+    """The objects that training changes.
+
+    Attributes:
+        env: The batch.
+        learner: The learner.
+        policy_variables: All of the policy's, frozen ones too, by their place.
+        dials: Those of the `policy` and of the `learner`.
+    """
+
+    def __init__(self, collector: Collector, learner: Any) -> None:
+        self._collector, self.env, self.learner = collector, collector.env, learner
+        _check_declared(getattr(learner, "variables", ()))
+        policy = collector.policy
+        held = getattr(policy, "variables", variable_utils.trainable(policy))
+        self.policy_variables = {str(place): each for place, each in enumerate(held)}
+        self._reader = graphs.Reader()
+        self.dials = {
+            "policy": Dials.of_policy(policy, self.policy_variables),
+            "learner": Dials.of_learner(learner, policy, self.learner_variables),
+        }
+
+    def learner_variables(self) -> dict[str, Any]:
+        found = state.variables_of(self.learner, without=self.policy_variables.values())
+        retired = set(map(id, optimizers.retired()))
+        return {path: each for path, each in found.items() if id(each) not in retired}
+
+    def get_state(self) -> State:
+        held = {"policy": self.policy_variables, "learner": self.learner_variables()}
+        dials = {owner: as_bytes(each.read(held[owner])) for owner, each in self.dials.items()}
+        every = [variable_utils.as_tf(x) for group in held.values() for x in group.values()]
+        values = map(np.array, self._reader(every))
+        weights, variables = ({path: next(values) for path in group} for group in held.values())
+        if state.has_own(self.learner):
+            own = state.of(self.learner)
+        else:
+            own = state.with_plain_attributes(self.learner, variables)
+        return {
+            "policy": weights | {"dials": dials["policy"]},
+            "learner": {"own": own, "dials": dials["learner"]},
+            "env": batch_state.of(self.env),
+            "open_episodes": self._collector.get_state(),
+            "random": as_bytes(global_random.get_state()),
+        }
+
+    def go_back_to(self, tree: State) -> None:
+        """Puts back an earlier state of this run. Variables that were made since then stay."""
+        self._set_dials(tree)
+        own = tree["learner"]["own"]
+        if not state.has_own(self.learner):
+            earlier, present = own.get("variables", {}), self.learner_variables()
+            values = {x: earlier[x] if x in earlier else present[x].numpy() for x in present}
+            own = own | {"variables": {path: np.asarray(each) for path, each in values.items()}}
+        state.restore(self.learner, own, without=self._not_learners())
+        self._set_weights(tree)
+        with contextlib.suppress(WorkerError):  # A run is also saved after its workers are lost.
+            self._set_episodes(tree)
+        global_random.set_state(from_bytes(tree["random"]))
+
+    def resume(self, tree: State, rehearse: Callable[[], None]) -> None:
+        """Puts in a stored state, or else says what is wrong with it and changes no weight.
+
+        Args:
+            tree: From a file, and so not to be trusted.
+            rehearse: Has the learner take an update, in which it may make variables.
+        """
+        present = self.get_state()
+        try:
+            self._check_weights(tree["policy"])
+            _check_generators(tree["random"])
+            self._set_dials(tree)  # First, since an optimiser's state follows what is trainable.
+            own = tree["learner"].get("own", {})
+            if self._lacks_variables_of(own):
+                rehearse()
+            state.restore(self.learner, own, without=self._not_learners())
+            if name := self.spoilt_variable(tree, present):
+                raise ValueError(f"It holds a NaN or an infinity in {name}.")
+            self._set_episodes(tree)
+        except MALFORMED:
+            self._set_dials(present)
+            with contextlib.suppress(ValueError):  # A rehearsal may have made more variables.
+                own = present["learner"]["own"]
+                state.restore(self.learner, own, without=self._not_learners())
+            raise
+        self._set_weights(tree)
+        global_random.set_state(from_bytes(tree["random"]))
+
+    def spoilt_variable(self, tree: State, before: State) -> str | None:
+        """Names a variable that has a NaN or an infinity where it had none. Logits may be -inf."""
+        earlier = self._variables_in(before)
+        for name, values in self._variables_in(tree).items():
+            if not checks.all_finite(values):
+                old = earlier.get(name)
+                is_new = old is None or old.shape != values.shape or values != old
+                if (~np.isfinite(values) & is_new).any():
+                    owner, _, path = name.partition("/")
+                    held = self.policy_variables if owner == "policy" else self.learner_variables()
+                    return f"{name} ({held[path].name})"
+        return None
+
+    def _variables_in(self, tree: State) -> dict[str, np.ndarray]:
+        found = {f"policy/{place}": tree["policy"][place] for place in self.policy_variables}
+        if not state.has_own(self.learner):
+            own = tree["learner"].get("own", {}).get("variables", {})
+            found |= {f"learner/{path}": values for path, values in own.items()}
+        return found
+
+    def _lacks_variables_of(self, own: State) -> bool:
+        if state.has_own(self.learner):
+            return False
+        return bool(own.get("variables", {}).keys() - self.learner_variables().keys())
+
+    def _not_learners(self) -> list[Any]:
+        self.learner_variables()  # Looking at an optimiser may rebuild it.
+        return [*self.policy_variables.values(), *optimizers.retired()]
+
+    def _set_dials(self, tree: State) -> None:
+        for owner, values in dials_in(tree).items():
+            self.dials[owner].write(values)
+
+    def _set_weights(self, tree: State) -> None:
+        for place, variable in self.policy_variables.items():
+            variable.assign(tree["policy"][place])
+
+    def _set_episodes(self, tree: State) -> None:
+        self._collector.set_state(tree["open_episodes"])
+        batch_state.restore(self.env, tree["env"])  # Last, since a monitor cuts its files.
+
+    def _check_weights(self, stored: Mapping[str, np.ndarray]) -> None:
+        def outline(array: Any) -> str:
+            is_text = isinstance(array, np.ndarray) and array.dtype.kind in "SUMm"
+            found = "not numbers" if is_text else f"of shape {tuple(getattr(array, 'shape', ()))}"
+            return "missing" if array is None else found
+
+        for place in sorted((stored.keys() | self.policy_variables.keys()) - {"dials"}):
+            found, needed = (outline(each.get(place)) for each in (stored, self.policy_variables))
+            if found != needed and not (place in stored and "None" in needed):  # An open axis.
+                raise ValueError(f"Its policy/{place} is {found}, but this run's is {needed}.")
+
+
+def dials_in(tree: State) -> dict[str, Values]:
+    """Returns those of the `policy` and of the `learner`."""
+    return {owner: dict(from_bytes(tree[owner]["dials"])) for owner in ("policy", "learner")}
+
+
+def as_bytes(value: Any) -> np.ndarray:
+    """Returns JSON as a leaf of a state."""
+    return np.frombuffer(json.dumps(value, default=np.ndarray.tolist).encode(), np.uint8)
+
+
+def from_bytes(leaf: np.ndarray) -> Any:
+    return json.loads(leaf.tobytes())
+
+
+def _check_generators(leaf: np.ndarray) -> None:
+    try:
+        with global_random.left_as_found():
+            global_random.set_state(from_bytes(leaf))
+    except MALFORMED as error:
+        raise ValueError(f"Its random state is unreadable ({error}).") from None
+
+
+def _check_declared(declared: Any) -> None:
+    if not isinstance(declared, Sequence) or not all(map(state.is_variable, declared)):
+        raise TypeError(
+            "A learner's variables must be a list of the variables that a checkpoint must hold, "
+            f"besides those among its attributes; got {declared!r}."
+        )

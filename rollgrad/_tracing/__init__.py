@@ -1,0 +1,1 @@
+"""From a policy of any kind to its step as a pure function."""

@@ -1,1 +1,0 @@
-"""Collecting and scoring inside a user's `tf.function`, where all shapes are fixed."""
