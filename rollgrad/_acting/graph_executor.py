@@ -18,7 +18,7 @@ from rollgrad._acting.audit import Redo
 from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
 from rollgrad._acting.graph_reports import GraphReports, rows_of
 from rollgrad._acting.plan import Plan, Start
-from rollgrad._acting.unroll import Earlier, Slots, Stretch
+from rollgrad._acting.unroll import NO_LIMIT, Earlier, Slots, Stretch
 from rollgrad._acting.world import LaneStates, World
 from rollgrad._distributions import distributions
 from rollgrad._records import packing, records, visits
@@ -148,7 +148,9 @@ class GraphExecutor:
         )
         tick_bytes = 2 * sum(leaf.nbytes for leaf in trees.leaves(self._lanes))
         n_ticks = min(plan.n_ticks or _MOST_TICKS, _MOST_TICKS, max(_MOST_BYTES // tick_bytes, 1))
-        self._n_ticks = 1 << (n_ticks - 1).bit_length()
+        self._n_ticks = min(
+            1 << (n_ticks - 1).bit_length(), self._env.max_episode_steps or NO_LIMIT
+        )
         self._is_new = np.zeros(n_lanes, bool)
         self._sources: list[Any] = [None] * n_lanes
         self._reports = GraphReports(world, plan.n_slots)

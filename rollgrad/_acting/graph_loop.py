@@ -30,7 +30,7 @@ class Inputs(NamedTuple):
         first: What an episode starts with, but for its states and observations.
         lanes: Before the run. Where an episode starts, only the states count.
         is_new: Where one does; `None` for everywhere.
-        budgets: The most steps that each lane takes.
+        budgets: The most steps that each lane takes; `None` for as many as there is noise for.
         action_noise: `[ticks, lanes, size]` for a step with a head; else `[ticks, 2]` seeds.
         env_noise: `[ticks, lanes, size]`.
     """
@@ -83,27 +83,40 @@ class GraphLoop:
         lanes, seen = self.world.start(inputs.values, inputs.first, inputs.lanes.states)
         if inputs.is_new is not None:
             lanes = _where(inputs.is_new, lanes, inputs.lanes)
-        noise = inputs.action_noise, inputs.env_noise
-        advance = graphs.Graph(
-            lambda *arguments: self._advance(inputs, *arguments), (lanes, *(x[0] for x in noise))
-        )
+        noise, places = (inputs.action_noise, inputs.env_noise), dict[str, Tree]()
+
+        def with_distinct_logs(*arguments: Any) -> tuple[LaneStates, tf.Tensor, list[tf.Tensor]]:
+            """One tensor often stands under several names, and each log costs time at each tick."""
+            after, ends, row = self._advance(inputs, *arguments)
+            distinct = {id(each): each for each in (after.observations, *trees.leaves(row))}
+            places.update(trees.map_leaves(lambda each: list(distinct).index(id(each)), row))
+            return after, ends, list(distinct.values())[1:]
+
+        advance = graphs.Graph(with_distinct_logs, (lanes, *(each[0] for each in noise)))
+
+        def is_live(tick: tf.Tensor, terminated: tf.Tensor) -> tf.Tensor:
+            return ~terminated if inputs.budgets is None else ~terminated & (tick < inputs.budgets)
 
         def body(tick: tf.Tensor, state: Any) -> tuple[Any, Tree]:
-            lanes, live, taken, terminated = state
+            lanes, taken, terminated = state
             after, ends, row = advance(lanes, *(tf.gather(each, tick) for each in noise))
-            goes_on = live & ~ends & (tick + 1 < inputs.budgets)
+            live = is_live(tick, terminated)
             counts = taken + tf.cast(live, tf.int32), terminated | (live & ends)
-            return (_where(live, after, lanes), goes_on, *counts), row
+            return (_where(live, after, lanes), *counts), row
 
-        none = tf.zeros(lanes.states.shape[0], tf.int32)
-        (lanes, _, taken, terminated), logs = loops.logged(
+        n_ticks, none = inputs.env_noise.shape[0], tf.zeros(lanes.states.shape[0], tf.int32)
+        (lanes, taken, terminated), logs = loops.logged(
             body,
-            (lanes, none < inputs.budgets, none, none > 0),
-            lambda _, state: tf.reduce_any(state[1]),
+            (lanes, none, tf.zeros_like(none, tf.bool)),
+            lambda tick, state: (tick < n_ticks) & tf.reduce_any(is_live(tick, state[2])),
             advance.nest(advance.outputs)[2],
-            inputs.env_noise.shape[0],
+            n_ticks,
         )
-        return Outputs(lanes, taken, terminated, seen, logs)
+        # Each step's next observations follow from the others, and so need no log.
+        is_last = tf.range(1, n_ticks + 1)[:, None] >= taken
+        later, finals = tf.roll(logs[places["observations"] - 1], -1, 0), lanes.observations
+        logs = [tf.where(_widened(is_last, later), finals, later), *logs]
+        return Outputs(lanes, taken, terminated, seen, trees.map_leaves(logs.__getitem__, places))
 
     def _advance(
         self, inputs: Inputs, lanes: LaneStates, action_noise: tf.Tensor, env_noise: tf.Tensor
@@ -119,11 +132,8 @@ class GraphLoop:
             "next_memory": memory,
         }
         row |= {name: each for name, each in extras.items() if name in self.extra_logs}
-        return (
-            after._replace(memory=memory),
-            ends,
-            {"observations": lanes.observations, **row, **moved},
-        )
+        row |= {"observations": lanes.observations, **moved}
+        return after._replace(memory=memory), ends, row
 
     def _choose(self, view: PolicyView, lanes: LaneStates, noise: tf.Tensor) -> tuple[Any, ...]:
         """Returns the raw actions, what to log of them, and the policy's next state."""
@@ -148,7 +158,11 @@ class GraphLoop:
 
 def _where(flags: tf.Tensor, new: LaneStates, old: LaneStates) -> LaneStates:
     def choose(yes: tf.Tensor, no: tf.Tensor) -> tf.Tensor:
-        rows = tf.reshape(flags, [-1] + [1] * (no.shape.rank - 1))
-        return tf.where(rows, tf.ensure_shape(tf.cast(yes, no.dtype), no.shape), no)
+        return tf.where(_widened(flags, no), tf.ensure_shape(tf.cast(yes, no.dtype), no.shape), no)
 
     return LaneStates(*trees.map_leaves(choose, new, old))
+
+
+def _widened(flags: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    """Returns the flags with axes of size 1 at the end, so that they broadcast to the values."""
+    return tf.reshape(flags, (*flags.shape, *[1] * (values.shape.rank - flags.shape.rank)))

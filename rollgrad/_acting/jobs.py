@@ -1,5 +1,6 @@
 """Runs `unroll` on each shard of a batch, and joins what they return."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -57,6 +58,7 @@ class Attempt:
             backend as one shard.
         learn: Whether the wrappers take in the episodes.
         check: Takes each shard's `visited`. If it raises, no wrapper hears of the episodes.
+        in_graph: Whether the executor is the graph's.
     """
 
     env: BatchEnv
@@ -65,6 +67,7 @@ class Attempt:
     runner: Runner | None
     learn: bool = True
     check: Callable[[Sequence[Visited]], None] = lambda _: None
+    in_graph: bool = False
 
     def episodes(self) -> EpisodeBatch:
         """Returns the plan's whole episodes, in order."""
@@ -75,7 +78,7 @@ class Attempt:
         return batch[batch.worlds.argsort(kind="stable")[: self.plan.n_episodes]]
 
     def run(self, job: Job, again: Callable[[], Job]) -> list[Any]:
-        with blas.one_thread():
+        with contextlib.nullcontext() if self.in_graph else blas.one_thread():
             return self.runner(job, again) if self.runner else [job(self.env.batch_core.backend)]
 
     def finish(self, shares: list[Share]) -> EpisodeBatch:

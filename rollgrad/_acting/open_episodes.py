@@ -63,9 +63,9 @@ class OpenEpisodes:
         self._generator.bit_generator.state = self._generator_state
         return self._generator
 
-    def run(self, call: jobs.Attempt, *, in_graph: bool) -> EpisodeBatch:
+    def run(self, call: jobs.Attempt) -> EpisodeBatch:
         """Returns the next segment."""
-        if self.are_in_graph not in (None, in_graph):
+        if self.are_in_graph not in (None, call.in_graph):
             cause = "they began with the xla actor and go on without it, or the other way round"
             warn_of_loss(self.n_slots, cause)
             self.first_episode, self.standing, self._actions = self.n_used, {}, []

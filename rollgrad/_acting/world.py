@@ -87,9 +87,9 @@ class World:
         actions = graph_spaces.as_action(self.env.action_space, raw_actions)
         states, raw_rewards, terminated = native.step(self.env, lanes.states, actions, noise)
         taken, stages = self._observe(values, states, lanes.stages)
-        rewards, totals = [tf.cast(raw_rewards, tf.float64)], []
+        rewards, totals = [raw_rewards], []
         for stage, own, before in zip(self.stages, values, lanes.totals, strict=True):
-            given, after = stage.reward(own, before, rewards[-1])
+            given, after = stage.reward(own, before, tf.cast(rewards[-1], tf.float64))
             rewards.append(given)
             totals.append(after)
         return LaneStates(states, taken[-1], lanes.memory, stages, tuple(totals)), {

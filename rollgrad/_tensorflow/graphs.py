@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import operator
 import uuid
 import weakref
 from collections.abc import Callable, MutableMapping, Sequence
@@ -60,7 +61,7 @@ class Graph:
             # A user's code branches on a tensor. AutoGraph is too slow and noisy to use unasked.
             self.concrete = trace(autograph=True)
         self.outputs, self._called = list(self.concrete.outputs), self.concrete
-        self._result_form = result_forms[-1]
+        self._nested = _builder(like(result_forms[-1], range(len(self.outputs))))
         self._captured, self._jit_compile = self.concrete.captured_inputs, jit_compile
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -82,7 +83,7 @@ class Graph:
 
     def nest(self, outputs: Sequence[Any]) -> Any:
         """Returns flat outputs in the structure of the function's result."""
-        return like(self._result_form, outputs)
+        return self._nested(outputs)
 
     @functools.cached_property
     def operations(self) -> set[str]:
@@ -215,6 +216,20 @@ def _imported(
         context.context().add_function_def(each)
         weakref.finalize(graph, context.remove_function, each.signature.name).atexit = False
     return graph
+
+
+def _builder(places: Any) -> Callable[[Sequence[Any]], Any]:
+    """Returns what fills a nest of indices from a list, several times faster than `tf.nest`."""
+    if places is None or isinstance(places, int):
+        return (lambda _: None) if places is None else operator.itemgetter(places)
+    kind = type(places)
+    if kind is dict:
+        by_key = {key: _builder(each) for key, each in places.items()}
+        return lambda flat: {key: build(flat) for key, build in by_key.items()}
+    if not isinstance(places, list | tuple):
+        return lambda flat: tf.nest.map_structure(lambda i: i if i is None else flat[i], places)
+    parts, make = list(map(_builder, places)), getattr(kind, "_make", kind)
+    return lambda flat: make([build(flat) for build in parts])
 
 
 def _form(nest: Any) -> Any:

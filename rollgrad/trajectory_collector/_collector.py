@@ -353,7 +353,7 @@ class Collector:
             (opened or plan).shared_generator,
             began_in_python=opened is not None and opened.are_in_graph is False,
         ).make(self._actor)
-        runner = None
+        runner, in_graph = None, chosen.actor == "xla"
         if chosen.stays_because is None:
             runner = spread.run if spread else jobs.plain_runner(env)
         elif spread:
@@ -361,10 +361,12 @@ class Collector:
                 'scoring="workers" needs the policy to act in the workers, but '
                 f'{chosen.stays_because}. Change that, or use scoring="parent".'
             )
-        call = jobs.Attempt(env, chosen.make_executor, plan, runner, self._learn, audit.check)
+        call = jobs.Attempt(
+            env, chosen.make_executor, plan, runner, self._learn, audit.check, in_graph
+        )
         # init_scope hides what TensorFlow does from the caller's tape.
         with contextlib.nullcontext() if chosen.taping else tf.init_scope():
-            batch = opened.run(call, in_graph=chosen.actor == "xla") if opened else call.episodes()
+            batch = opened.run(call) if opened else call.episodes()
         steps = chosen.taping.take_rows(batch.packed) if chosen.taping else batch.packed
         steps = dataclasses.replace(steps, rewards=conversions.convert_rewards(steps.rewards))
         batch = dataclasses.replace(

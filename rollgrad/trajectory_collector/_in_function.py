@@ -151,7 +151,7 @@ def _inputs(
     memory = tuple(tf.ensure_shape(x, (n_lanes, *x.shape[1:])) for x in tf.nest.flatten(state))
     first = trees.map_leaves(tf.convert_to_tensor, loop.world.first_lanes(memory, n_lanes))
     lanes = LaneStates(*first)._replace(states=native.reset_from_noise(loop.world.env, of_reset))
-    return Inputs(weights, values, lanes, lanes, None, n_ticks, of_actions, of_env)
+    return Inputs(weights, values, lanes, lanes, None, None, of_actions, of_env)
 
 
 def _values_of_wrappers(env: BatchEnv, world: World) -> Tree:
