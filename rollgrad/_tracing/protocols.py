@@ -47,9 +47,7 @@ class Capabilities:
         has_dist: It gives distributions. Otherwise it is an `OpaquePolicy`.
         is_recurrent: It is a `RecurrentPolicy`.
         is_pure: Its forward pass reads nothing but its features, its state and its own
-            attributes, and XLA can compile it. Its trace is then not compared with it at each
-            collection, and on `backend="tensorflow"` it is compiled with the environment unasked.
-        compiles: It is compiled so even if it is not pure.
+            attributes. Its trace is then not compared with it at each collection.
         normalizes: It starts by normalising, and takes features in float64 where float32 would
             round them.
         choice_dtype: Of whole-numbered actions in a record; by default the distribution's.
@@ -59,7 +57,6 @@ class Capabilities:
     has_dist: bool = True
     is_recurrent: bool = False
     is_pure: bool = False
-    compiles: bool = False
     normalizes: bool = False
     choice_dtype: str | None = None
     in_numpy: Callable[[], tuple[dense.DenseEngine, heads.Head] | None] | None = None

@@ -122,7 +122,6 @@ class NetworkPolicy(Policy, described=True):
         return Capabilities(
             is_recurrent=self.is_recurrent,
             is_pure=has_known_layers and all(map(variables.is_stock, layers)),
-            compiles=has_known_layers,
             normalizes=bool(self._normalizations),
             choice_dtype="int64",
             in_numpy=self._in_numpy,

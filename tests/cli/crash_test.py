@@ -57,7 +57,7 @@ cli.main(sys.argv[1:])
 WAITS_AT_ROWS = """
 import sys
 from rollgrad._cli import cli
-from rollgrad.training import _metrics_file as metrics_file
+from rollgrad._runs import metrics_file
 
 append, stops = metrics_file.append, sys.argv.pop().split(",")
 
