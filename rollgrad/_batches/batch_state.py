@@ -21,7 +21,6 @@ from rollgrad._batches.backends import attributes, member_state
 from rollgrad._batches.batch import BatchEnv
 from rollgrad._batches.changes import Changes, Setting
 from rollgrad._batches.core import Core
-from rollgrad._files import array_files
 from rollgrad._spaces import json_values
 from rollgrad._support import checks, state
 from rollgrad._support.state import State
@@ -75,17 +74,6 @@ def restore(env: BatchEnv, tree: State) -> None:
     core.flag_names.update(map(str, np.ravel(tree.get("flag_names", ()))))
 
 
-def from_checkpoint_4(arrays: Arrays) -> State:
-    """Returns the tree for the arrays of a checkpoint of version 4 or older."""
-    wrappers: dict[str, Arrays] = collections.defaultdict(dict)
-    for path, array in array_files.under_prefix("wrappers", arrays).items():
-        depth, _, name = path.partition("/")
-        wrappers[depth][name] = array
-    statistics = array_files.under_prefix("running_statistics", arrays)
-    flags = {"flag_names": arrays["flag_names"]} if "flag_names" in arrays else {}
-    return {"wrappers": dict(wrappers), "statistics": statistics, **flags}
-
-
 def read_statistics(core: Core, indices: Any = None) -> Arrays:
     """Returns the environments' running statistics, with a row for each slot that has them."""
     rows = collections.defaultdict(list)
@@ -114,15 +102,14 @@ def settings_as_state(settings: Sequence[Setting], n_slots: int) -> State:
     if not settings:
         return {}
     listed = [vars(each) | {"value": json_values.dump(each.value)} for each in settings]
-    text = json.dumps({"n_slots": n_slots, "settings": listed})
-    return {"settings": np.frombuffer(text.encode(), np.uint8)}
+    return {"settings": state.as_leaf({"n_slots": n_slots, "settings": listed})}
 
 
 def settings_in(tree: State, n_slots: int) -> list[Setting]:
     """The inverse of `settings_as_state`, for a batch of any size. A missing value is `...`."""
     if "settings" not in tree:
         return []
-    stored, found = json.loads(tree["settings"].tobytes()), []
+    stored, found = state.from_leaf(tree["settings"]), []
     n_stored = checks.check_count("n_slots", stored["n_slots"])
     for each in stored["settings"]:
         slots = np.flatnonzero(np.isin(np.arange(n_slots) % n_stored, each["slots"]))

@@ -78,7 +78,9 @@ class Description:
         if self.known_texts is None:
             requested = {} if self.request is None else _texts_of_request(self.request)
             ask = functools.partial(_texts_of_environment, requested=requested)
-            self.known_texts = distinct(backend.apply(self._slots_to_ask(backend), ask))
+            n_slots = 1 if self.request else backend.layout.n_slots
+            slots = np.linspace(0, n_slots - 1, min(n_slots, _MOST_ASKED), dtype=int).tolist()
+            self.known_texts = distinct(backend.apply(slots, ask))
         return self.known_texts
 
     def origin(self, backend: Backend) -> Origin | None:
@@ -88,10 +90,6 @@ class Description:
         slots = range(min(backend.layout.n_slots, _MOST_ASKED))
         first, *others = distinct(backend.apply(slots, _origin_of_environment))
         return None if others else first
-
-    def _slots_to_ask(self, backend: Backend) -> list[int]:
-        n_slots = 1 if self.request else backend.layout.n_slots
-        return np.linspace(0, n_slots - 1, min(n_slots, _MOST_ASKED), dtype=int).tolist()
 
 
 def distinct(values: Iterable[Any]) -> list[Any]:
@@ -133,21 +131,19 @@ def _texts_of_environment(env: Any, requested: Texts) -> Texts:
     if isinstance(spec := getattr(innermost, "spec", None), registration.EnvSpec):
         found = {name: text for name, text in found.items() if not name.startswith("factory")}
         found |= _of_id(spec.id, {**spec.kwargs, _LIMIT: _limit_of(layers)})
-    left_out = attributes.ADDED_BY_GYM | attributes.OBSERVERS
-    wrappers = [each for each in layers[::-1] if type(each).__name__ not in left_out]
-    names, are_recorded = [type(each).__name__ for each in wrappers], True
-    for index, (name, wrapper) in enumerate(zip(names, wrappers, strict=True)):
+    wrappers, are_recorded = attributes.acting_wrappers(env), True
+    for name, wrapper in attributes.by_class_name(wrappers).items():
         recorded = vars(wrapper).get("_saved_kwargs")
         parameters = list(inspect.signature(type(wrapper)).parameters)[1:]
         if recorded is not None and recorded.keys() <= set(parameters):
-            found.pop(f"{name}'s given argument", None)
-            found[f"{name}{'+' * names[:index].count(name)}'s argument"] = _texts(recorded)
+            found.pop(f"{type(wrapper).__name__}'s given argument", None)
+            found[f"{name}'s argument"] = _texts(recorded)
         elif parameters:
             are_recorded = False
     idle = {f"{name}'s given argument" for name in attributes.OBSERVERS}
     idle |= {"wrapping function"} if are_recorded else set()
     found = {name: text for name, text in found.items() if name not in idle}
-    return {"wrappers": ", ".join(names) or "none", **found}
+    return {"wrappers": ", ".join(type(each).__name__ for each in wrappers) or "none", **found}
 
 
 def texts_of_origin(stored: Origin) -> Texts:
@@ -228,7 +224,7 @@ def _origin_of_request(request: Request) -> Origin | None:
 def _origin_of_environment(env: Any) -> Origin | None:
     """Returns what the `spec` of an environment from `gym.make` tells. It runs where that lives."""
     spec = getattr(env, "spec", None)
-    if not isinstance(env, gym.Env) or not isinstance(spec, gym.envs.registration.EnvSpec):
+    if not isinstance(env, gym.Env) or not isinstance(spec, registration.EnvSpec):
         return None
     bare = dataclasses.replace(spec, kwargs={}, max_episode_steps=None)
     registered = gym.registry.get(spec.id, bare)
@@ -238,7 +234,7 @@ def _origin_of_environment(env: Any) -> Origin | None:
         if name not in registered.kwargs or repr(value) != repr(registered.kwargs[name])
     }
     if spec.max_episode_steps not in (None, registered.max_episode_steps):
-        kwargs["max_episode_steps"] = spec.max_episode_steps
+        kwargs[_LIMIT] = spec.max_episode_steps
     kinds = {type(layer).__name__: type(layer) for layer in attributes.layers(env)}
     n_registered = len(registered.additional_wrappers) if spec.id in gym.registry else 0
     added = spec.additional_wrappers[n_registered:]

@@ -151,10 +151,8 @@ def _resumed(out: pathlib.Path, given: dict[str, Any]) -> dict[str, Any]:
     after = settings_module.as_given({**vars(before), **given})
     for name in settings_module.differences(before, after):
         if not settings_module.TABLE[name].may_change:
-            raise ValueError(
-                f"The run in {out} has --{name}={getattr(before, name)}, so it cannot be resumed "
-                f"with --{name}={getattr(after, name)}. Start a new run for other settings."
-            )
+            old, new = getattr(before, name), getattr(after, name)
+            run_folder.refuse_to_resume(out, f"--{name}", old, new)
     if {"iterations", "total_steps"} & given.keys():
         saved |= {"iterations": None, "total_steps": None}
     if "backend" in given:

@@ -4,11 +4,10 @@ import ast
 import contextlib
 import dataclasses
 import io
-import json
 import pickle
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -24,6 +23,9 @@ from rollgrad._support.state import State
 from rollgrad._support.trees import Arrays
 from rollgrad.batch_env import BatchEnv
 from rollgrad.wrappers import BatchWrapper, EpisodeMonitor, Normalize
+
+if TYPE_CHECKING:
+    from rollgrad.env_spec import EnvSpec
 
 FORMAT_VERSION = 3
 MEMBER = "environment.npz"
@@ -62,12 +64,13 @@ class Blueprint:
     own_spec: str | None = None
 
     @classmethod
-    def of(cls, env: BatchEnv, **fields: Any) -> Self:
-        """Asks the environments. `with_state_of` adds all that changes in training."""
+    def of(cls, env: BatchEnv, spec: "EnvSpec | None", max_steps: int | None = None) -> Self:
+        """Returns the part that stays the same in training. `with_state_of` adds the rest."""
         origin = None
         with contextlib.suppress(*_UNREACHABLE):  # A closed batch, or one that hides its members.
             origin = env.batch_core.origin()
-        return cls(origin, **fields)
+        is_plain = spec is None or spec.numpy_conversions().follow_from_spaces
+        return cls(origin, max_steps=max_steps, own_spec=None if is_plain else type(spec).__name__)
 
     def with_state_of(self, env: BatchEnv, folded: Collection[BatchWrapper]) -> Self:
         """Takes the batch wrappers, but for those that the policy has `folded` in."""
@@ -139,9 +142,9 @@ class Blueprint:
             "max_steps": self.max_steps,
             "own_spec": self.own_spec,
         }
-        arrays = {"description": np.frombuffer(json.dumps(description).encode(), np.uint8)}
+        arrays = {"description": state.as_leaf(description), **self._arrays()}
         content = io.BytesIO()
-        array_files.dump(content, path, "environment", FORMAT_VERSION, arrays | self._arrays())
+        array_files.dump(content, path, "environment", FORMAT_VERSION, arrays)
         with zipfile.ZipFile(path, "a") as archive:
             archive.writestr(MEMBER, content.getvalue())
 
@@ -168,7 +171,7 @@ class Blueprint:
     def _from_arrays(cls, arrays: Arrays) -> Self:
         if arrays["description"].nbytes > _MAX_DESCRIPTION_BYTES:
             raise ValueError(f"its description is over {_MAX_DESCRIPTION_BYTES:,} bytes")
-        stored = json.loads(arrays["description"].tobytes())
+        stored = state.from_leaf(arrays["description"])
         if found := stored["origin"]:
             wrappers = tuple(map(Recipe.parse, found["wrappers"]))
             found = Origin(str(found["id"]), dict(ast.literal_eval(found["kwargs"])), wrappers)

@@ -48,14 +48,14 @@ class Checkpoint:
             arrays["best_policy"] = np.frombuffer(self.best_policy, np.uint8)
         stored = self.history.store(path.with_name(run_folder.HISTORY))
         stored |= {"description": dataclasses.asdict(self.description), "arrays": list(arrays)}
-        arrays["history"] = run_state.as_bytes(stored)
+        arrays["history"] = state.as_leaf(stored)
         array_files.write(path, "checkpoint", FORMAT_VERSION, arrays)
 
     @staticmethod
     def read(path: pathlib.Path) -> "Checkpoint":
         arrays = array_files.read(path, "checkpoint", FORMAT_VERSION)
         try:
-            stored = run_state.from_bytes(arrays.pop("history"))
+            stored = state.from_leaf(arrays.pop("history"))
             history = History.load(path.with_name(run_folder.HISTORY), stored)
             arrays, stored = migrations.upgraded(arrays, stored, path.parent)
             for name in stored["arrays"]:

@@ -8,6 +8,7 @@
 | 2 | belongs to a run with the first image networks, and left the best policy to its own file |
 """
 
+import collections
 import contextlib
 import dataclasses
 import pathlib
@@ -17,9 +18,9 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from rollgrad._batches import batch_state
+from rollgrad._batches.description import texts_of_origin
 from rollgrad._files import array_files
-from rollgrad._runs import options, run_dials, run_folder, run_state, run_task
+from rollgrad._runs import options, run_dials, run_folder, run_state
 from rollgrad._runs.blueprint import Blueprint
 from rollgrad._runs.learner_choice import StraightLine
 from rollgrad._support import checks, state
@@ -45,7 +46,8 @@ def upgraded(arrays: Arrays, stored: Any, folder: pathlib.Path) -> tuple[Arrays,
     checks.check_choice("started_in", began_in, range(1, 5))
     task = stored.get("task")
     if task is None:
-        task, arrays = run_task.of_policy_file(folder), arrays | _statistics_in(folder)
+        task, statistics = _left_to_policy_file(folder)
+        arrays = arrays | array_files.with_prefix("running_statistics", statistics)
     best, has_evaluated = folder / run_folder.BEST_POLICY, bool(stored["evaluations"])
     if "best_policy" not in arrays and has_evaluated and best.exists():
         arrays = arrays | {"best_policy": np.frombuffer(best.read_bytes(), np.uint8)}
@@ -112,29 +114,39 @@ def _settings_in(flat: dict[str, Any]) -> run_dials.Values:
 
 def _as_tree(arrays: Arrays) -> Arrays:
     try:
-        n_drawn, *generators = run_state.from_bytes(arrays["random"])
+        n_drawn, *generators = state.from_leaf(arrays["random"])
     except run_state.MALFORMED as error:
         raise ValueError(f"its random state is unreadable ({error})") from None
     by_place = {owner: array_files.under_prefix(owner, arrays) for owner in _OWNERS}
-    no_dials = run_state.as_bytes({})
+    wrappers: dict[str, Arrays] = collections.defaultdict(dict)
+    for path, array in array_files.under_prefix("wrappers", arrays).items():
+        depth, _, name = path.partition("/")
+        wrappers[depth][name] = array
+    no_dials = state.as_leaf({})
     tree = {
         "policy": {"dials": no_dials},
         # An empty branch would vanish.
         "learner": {_BY_PLACE: by_place | {"none": np.zeros(0)}, "dials": no_dials},
-        "env": batch_state.from_checkpoint_4(arrays) | {"n_seeds_drawn": np.array(n_drawn)},
-        "random": run_state.as_bytes(generators),
+        "env": {
+            "wrappers": wrappers,
+            "statistics": array_files.under_prefix("running_statistics", arrays),
+            "flag_names": arrays.get("flag_names"),
+            "n_seeds_drawn": np.array(n_drawn),
+        },
+        "random": state.as_leaf(generators),
     }
     unchanged = ("policy/", "segments/", "best_policy")
     return state.flatten(tree) | {n: x for n, x in arrays.items() if n.startswith(unchanged)}
 
 
-def _statistics_in(folder: pathlib.Path) -> Arrays:
-    """Returns those of a Gymnasium `NormalizeObservation`, from one slot."""
-    stored = None
+def _left_to_policy_file(folder: pathlib.Path) -> tuple[dict[str, Any], Arrays]:
+    """Returns what that file knows of the task, and one slot's running statistics."""
+    stored = Blueprint()
     with contextlib.suppress(ValueError):  # A run can go on without its policy's file.
-        stored = Blueprint.read(folder / run_folder.POLICY)
-    found = {} if stored is None else stored.environments.get("statistics", {})
-    return array_files.with_prefix("running_statistics", found)
+        stored = Blueprint.read(folder / run_folder.POLICY) or stored
+    known = [texts_of_origin(stored.origin)] if stored.origin else []
+    task = {"n_slots": None, "environments": known, "around": {}}
+    return task, stored.environments.get("statistics", {})
 
 
 def _by_place(live: run_state.LiveRun) -> dict[str, Any]:

@@ -57,15 +57,8 @@ def save_policy(
     if not str(path).endswith(".keras"):
         raise ValueError(f"A policy's file name must end in .keras, got {path}.")
     normalizing_once.check(policy, env)
-    if _needs_normalizer(write(policy, path, env, env_spec, blueprint_of(env, env_spec))):
+    if _needs_normalizer(write(policy, path, env, env_spec, Blueprint.of(env, env_spec))):
         warnings.warn(f"The saved policy {_UNFOLDED}", UserWarning, stacklevel=2)
-
-
-def blueprint_of(env: BatchEnv, spec: EnvSpec | None, max_steps: int | None = None) -> Blueprint:
-    is_plain = spec is None or spec.numpy_conversions().follow_from_spaces
-    return Blueprint.of(
-        env, max_steps=max_steps, own_spec=None if is_plain else type(spec).__name__
-    )
 
 
 def write(

@@ -3,14 +3,19 @@
 import dataclasses
 import json
 import pathlib
-from typing import Any, NoReturn, Self
+from collections.abc import Iterator
+from typing import Any, Self
 
-from rollgrad._runs import options, run_dials, run_task
+from rollgrad._batches import description
+from rollgrad._batches.backends import attributes
+from rollgrad._runs import options, run_dials, run_folder
 from rollgrad._runs.run_dials import Dials, Values
+from rollgrad._support import value_texts
 from rollgrad._tracing import variables
+from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.learners import value_networks
-from rollgrad.policies import JoinedCNN, SmallCNN
+from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +47,46 @@ class Networks:
 
 
 @dataclasses.dataclass(frozen=True)
+class RunTask:
+    """What a run trains on, as texts.
+
+    Attributes:
+        n_slots: The size of the batch, if it is known.
+        environments: Each kind of environment among the slots.
+        around: The batch wrappers, the spec, and any normaliser inside the policy.
+    """
+
+    n_slots: int | None
+    environments: list[description.Texts]
+    around: description.Texts
+
+    @classmethod
+    def of(cls, env: BatchEnv, policy: PolicyLike, spec: EnvSpec) -> Self:
+        wrappers = env.batch_wrappers[::-1]
+        around: description.Texts = {
+            "batch wrappers": ", ".join(type(each).__name__ for each in wrappers) or "none",
+            "env_spec": type(spec).__name__,
+        }
+        for name, wrapper in attributes.by_class_name(wrappers).items():
+            around[f"{name}'s argument"] = wrapper.batch_arguments
+        # The checkpoint has only the weights, so a policy must come with the same normaliser.
+        held = getattr(getattr(policy, "env_interface", None), "normalizations", ())
+        around["normaliser inside the policy"] = value_texts.text_of(held) if held else "none"
+        return cls(len(env), env.batch_core.texts(), around)
+
+    def differences(self, now: Self) -> Iterator[tuple[str, str, str]]:
+        """Yields the name and the two values of each part that differs."""
+        for old, new in zip(self.environments, now.environments, strict=False):
+            yield from description.differences(old, new)
+        yield from description.differences(self.around, now.around)
+        n_before, n_now = len(self.environments), len(now.environments)
+        if self.n_slots == now.n_slots and n_before != n_now:
+            yield "number of different environments", str(n_before), str(n_now)
+
+
+@dataclasses.dataclass(frozen=True)
 class RunDescription:
-    """All of it can be written as JSON.
+    """What a run is, in values that JSON can hold.
 
     Attributes:
         options: The trainer's, and the `seed`.
@@ -56,49 +99,49 @@ class RunDescription:
     options: dict[str, Any]
     learner: str
     dials: dict[str, Values]
-    task: run_task.Task
-    networks: Networks = dataclasses.field(default_factory=Networks)
+    task: RunTask
+    networks: Networks
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
         dials = {owner: dict(stored["dials"][owner]) for owner in ("policy", "learner")}
-        task, networks = run_task.as_read(stored["task"]), Networks(**stored["networks"])
+        task, networks = stored["task"], Networks(**stored["networks"])
+        task = RunTask(task["n_slots"], list(map(dict, task["environments"])), dict(task["around"]))
         return cls(dict(stored["options"]), str(stored["learner"]), dials, task, networks)
 
+    def check_resumes_as(
+        self, now: Self, dials: Dials, as_saved: Values, folder: pathlib.Path, prefix: str
+    ) -> None:
+        """Raises if this stored run would be resumed as something else.
 
-@dataclasses.dataclass(frozen=True)
-class ResumeCheck:
-    """Refuses to resume a stored run as something else.
+        Args:
+            now: The run that the caller asks for.
+            dials: Those of its learner.
+            as_saved: Their values at the checkpoint.
+            folder: Of the stored run.
+            prefix: What errors put before the name of an option: `--` for a command.
+        """
+        for name, old, new in self._changed_settings(now, dials, as_saved):
+            run_folder.refuse_to_resume(folder, prefix + name, old, new)
+        for name, old, new in self.task.differences(now.task):
+            raise ValueError(
+                f"The run in {folder} cannot be resumed with another {name}: it has {old}, and "
+                f"this call has {new}. Start a new run for another task."
+            )
 
-    Attributes:
-        folder: Of the run.
-        stored: Its description.
-        prefix: What errors put before the name of an option: `--` for a command.
-    """
-
-    folder: pathlib.Path
-    stored: RunDescription
-    prefix: str = ""
-
-    def check_options(self, now: RunDescription) -> None:
-        if self.stored.learner != now.learner:
-            self._refuse("learner", self.stored.learner, now.learner)
+    def _changed_settings(
+        self, now: Self, dials: Dials, as_saved: Values
+    ) -> Iterator[tuple[str, Any, Any]]:
+        """Yields the name and the two values of each setting that differs, and may not."""
+        if self.learner != now.learner:
+            yield "learner", self.learner, now.learner
         # An option that came after the run has its default there.
-        before = vars(options.Options()) | self.stored.options
+        before = vars(options.Options()) | self.options
         free = {"algorithm", *(name for name, each in options.TABLE.items() if each.may_change)}
         for name, value in now.options.items():
             if name not in free and json.dumps(before.get(name)) != json.dumps(value):
-                self._refuse(name, before.get(name), json.loads(json.dumps(value)))
-
-    def check_settings(self, dials: Dials, as_saved: Values) -> None:
-        """Takes the learner's, and their values at the checkpoint."""
-        at_start = self.stored.dials["learner"]
+                yield name, before.get(name), json.loads(json.dumps(value))
+        at_start = self.dials["learner"]
         turned = run_dials.turned(dials.read(), at_start, as_saved)
         for name in dials.fixed_among(turned, at_start):
-            self._refuse(name, at_start[name], turned[name])
-
-    def _refuse(self, name: str, before: Any, now: Any) -> NoReturn:
-        raise ValueError(
-            f"The run in {self.folder} has {self.prefix}{name}={before}, so it cannot be resumed "
-            f"with {self.prefix}{name}={now}. Start a new run for other settings."
-        )
+            yield name, at_start[name], turned[name]

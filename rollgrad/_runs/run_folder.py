@@ -6,6 +6,7 @@ import pathlib
 import shutil
 import sys
 from collections.abc import Iterator
+from typing import Any, NoReturn
 
 from rollgrad._files.files import PathLike
 from rollgrad._runs import study_folder
@@ -93,6 +94,14 @@ def check(out: PathLike, *, resume: bool, overwrite: bool) -> None:
             f"{folder} already holds a run. Choose another folder, go on with --resume "
             "(resume=True), or replace it with --overwrite (overwrite=True)."
         )
+
+
+def refuse_to_resume(folder: PathLike, name: str, before: Any, now: Any) -> NoReturn:
+    """Raises for a setting that a run must keep, but that has been given another value."""
+    raise ValueError(
+        f"The run in {folder} has {name}={before}, so it cannot be resumed with {name}={now}. "
+        "Start a new run for other settings."
+    )
 
 
 class Claim:

@@ -12,7 +12,6 @@ The trainer's own random streams need none: each is seeded by the iteration's nu
 """
 
 import contextlib
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -60,20 +59,18 @@ class LiveRun:
 
     def get_state(self) -> State:
         held = {"policy": self.policy_variables, "learner": self.learner_variables()}
-        dials = {owner: as_bytes(each.read(held[owner])) for owner, each in self.dials.items()}
+        dials = {owner: state.as_leaf(each.read(held[owner])) for owner, each in self.dials.items()}
         every = [variable_utils.as_tf(x) for group in held.values() for x in group.values()]
         values = map(np.array, self._reader(every))
         weights, variables = ({path: next(values) for path in group} for group in held.values())
-        if state.has_own(self.learner):
-            own = state.of(self.learner)
-        else:
-            own = state.with_plain_attributes(self.learner, variables)
+        has_own = state.has_own(self.learner)
+        own = state.of(self.learner) if has_own else state.default_of(self.learner, variables)
         return {
             "policy": weights | {"dials": dials["policy"]},
             "learner": {"own": own, "dials": dials["learner"]},
             "env": batch_state.of(self.env),
             "open_episodes": self._collector.get_state(),
-            "random": as_bytes(global_random.get_state()),
+            "random": state.as_leaf(global_random.get_state()),
         }
 
     def go_back_to(self, tree: State) -> None:
@@ -84,11 +81,11 @@ class LiveRun:
             earlier, present = own.get("variables", {}), self.learner_variables()
             values = {x: earlier[x] if x in earlier else present[x].numpy() for x in present}
             own = own | {"variables": {path: np.asarray(each) for path, each in values.items()}}
-        state.restore(self.learner, own, without=self._not_learners())
+        self._set_learner(own)
         self._set_weights(tree)
         with contextlib.suppress(WorkerError):  # A run is also saved after its workers are lost.
             self._set_episodes(tree)
-        global_random.set_state(from_bytes(tree["random"]))
+        global_random.set_state(state.from_leaf(tree["random"]))
 
     def resume(self, tree: State, rehearse: Callable[[], None]) -> None:
         """Puts in a stored state, or else says what is wrong with it and changes no weight.
@@ -102,21 +99,19 @@ class LiveRun:
             self._check_weights(tree["policy"])
             _check_generators(tree["random"])
             self._set_dials(tree)  # First, since an optimiser's state follows what is trainable.
-            own = tree["learner"].get("own", {})
-            if self._lacks_variables_of(own):
+            if self._of_learner_in(tree).keys() - self.learner_variables().keys():
                 rehearse()
-            state.restore(self.learner, own, without=self._not_learners())
+            self._set_learner(tree["learner"].get("own", {}))
             if name := self.spoilt_variable(tree, present):
                 raise ValueError(f"It holds a NaN or an infinity in {name}.")
             self._set_episodes(tree)
         except MALFORMED:
             self._set_dials(present)
             with contextlib.suppress(ValueError):  # A rehearsal may have made more variables.
-                own = present["learner"]["own"]
-                state.restore(self.learner, own, without=self._not_learners())
+                self._set_learner(present["learner"]["own"])
             raise
         self._set_weights(tree)
-        global_random.set_state(from_bytes(tree["random"]))
+        global_random.set_state(state.from_leaf(tree["random"]))
 
     def spoilt_variable(self, tree: State, before: State) -> str | None:
         """Names a variable that has a NaN or an infinity where it had none. Logits may be -inf."""
@@ -133,19 +128,17 @@ class LiveRun:
 
     def _variables_in(self, tree: State) -> dict[str, np.ndarray]:
         found = {f"policy/{place}": tree["policy"][place] for place in self.policy_variables}
-        if not state.has_own(self.learner):
-            own = tree["learner"].get("own", {}).get("variables", {})
-            found |= {f"learner/{path}": values for path, values in own.items()}
-        return found
+        return found | {f"learner/{path}": x for path, x in self._of_learner_in(tree).items()}
 
-    def _lacks_variables_of(self, own: State) -> bool:
-        if state.has_own(self.learner):
-            return False
-        return bool(own.get("variables", {}).keys() - self.learner_variables().keys())
+    def _of_learner_in(self, tree: State) -> dict[str, np.ndarray]:
+        """Returns the values of the learner's variables; none if it has a state of its own."""
+        own = {} if state.has_own(self.learner) else tree["learner"].get("own", {})
+        return own.get("variables", {})
 
-    def _not_learners(self) -> list[Any]:
+    def _set_learner(self, own: State) -> None:
         self.learner_variables()  # Looking at an optimiser may rebuild it.
-        return [*self.policy_variables.values(), *optimizers.retired()]
+        others = [*self.policy_variables.values(), *optimizers.retired()]
+        state.restore(self.learner, own, without=others)
 
     def _set_dials(self, tree: State) -> None:
         for owner, values in dials_in(tree).items():
@@ -173,22 +166,13 @@ class LiveRun:
 
 def dials_in(tree: State) -> dict[str, Values]:
     """Returns those of the `policy` and of the `learner`."""
-    return {owner: dict(from_bytes(tree[owner]["dials"])) for owner in ("policy", "learner")}
-
-
-def as_bytes(value: Any) -> np.ndarray:
-    """Returns JSON as a leaf of a state."""
-    return np.frombuffer(json.dumps(value, default=np.ndarray.tolist).encode(), np.uint8)
-
-
-def from_bytes(leaf: np.ndarray) -> Any:
-    return json.loads(leaf.tobytes())
+    return {owner: dict(state.from_leaf(tree[owner]["dials"])) for owner in ("policy", "learner")}
 
 
 def _check_generators(leaf: np.ndarray) -> None:
     try:
         with global_random.left_as_found():
-            global_random.set_state(from_bytes(leaf))
+            global_random.set_state(state.from_leaf(leaf))
     except MALFORMED as error:
         raise ValueError(f"Its random state is unreadable ({error}).") from None
 

@@ -105,7 +105,8 @@ def load_run(
             batch = env
         policy = _read_policy(path, settings, custom_objects)
         if stored is None:
-            has = _batch_wrappers_in(settings) if batch is not env else _recipes_of(batch)
+            own = [each.batch_recipe for each in reversed(batch.batch_wrappers)]
+            has = own if batch is env else _batch_wrappers_in(settings)
             stored, of_batch = _blueprint_of_version_1(folder, policy, [*has, *of_batch]), []
         if env is None:
             stored.set_attributes(batch, but=env_kwargs or ())
@@ -168,10 +169,6 @@ def _read_policy(path: pathlib.Path, settings: Settings, custom_objects: Any) ->
     for module in (*settings.imports, *named):
         recipes.import_module(module)
     return policy_files.read(path, custom_objects)
-
-
-def _recipes_of(batch: BatchEnv) -> list[Recipe]:
-    return [each.batch_recipe for each in reversed(batch.batch_wrappers)]
 
 
 def _batch_wrappers_in(settings: Settings) -> list[Recipe]:

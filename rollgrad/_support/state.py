@@ -6,6 +6,7 @@ attributes.
 """
 
 import functools
+import json
 import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,31 +20,23 @@ State = Any
 
 _MARKS: dict[type, str] = {list: "#", tuple: "@"}
 _HOLD_NO_VARIABLES = (int, float, str, np.generic, np.ndarray)
-_MOMENTS = ("mean", "var", "count")
+MOMENTS = ("mean", "var", "count")
 
 
-def of(thing: Any, *, without: Iterable[Any] = ()) -> State:
-    """Returns a copy of the thing's state.
+def of(thing: Any) -> State:
+    """Returns a copy of the thing's state."""
+    return _copied(thing.get_state()) if has_own(thing) else default_of(thing)
+
+
+def default_of(thing: Any, variables: Arrays | None = None) -> State:
+    """Returns the default state, even of a thing that has its own.
 
     Args:
         thing: Any object.
-        without: Variables to leave out of the default state, since they are kept elsewhere.
+        variables: The values of `variables_of(thing)`, if the caller has read them by itself.
     """
-    if has_own(thing):
-        return _copied(thing.get_state())
-    return default_of(thing, without=without)
-
-
-def default_of(thing: Any, *, without: Iterable[Any] = ()) -> State:
-    """Returns the default state, even of a thing that has its own."""
-    variables = variables_of(thing, without=without)
-    return with_plain_attributes(
-        thing, {path: np.array(x.numpy()) for path, x in variables.items()}
-    )
-
-
-def with_plain_attributes(thing: Any, variables: Arrays) -> State:
-    """Returns the default state, for a caller that has read `variables_of(thing)` by itself."""
+    if variables is None:
+        variables = {path: np.array(x.numpy()) for path, x in variables_of(thing).items()}
     found = {"variables": variables}
     for name, value in _plain_attributes(thing):
         found.setdefault(str(_kind_of(value)), {})[name] = np.array(value)
@@ -51,7 +44,7 @@ def with_plain_attributes(thing: Any, variables: Arrays) -> State:
 
 
 def restore(thing: Any, state: State, *, without: Iterable[Any] = ()) -> None:
-    """Puts back what `of` gave, with the same `without`.
+    """Puts back what `of` gave. The variables in `without` are no part of it.
 
     Raises:
         ValueError: If the state does not fit. A thing with the default state is then unchanged.
@@ -131,6 +124,16 @@ def unflatten(arrays: Mapping[str, np.ndarray]) -> State:
     return _with_containers(root)
 
 
+def as_leaf(value: Any) -> np.ndarray:
+    """Returns a value as the bytes of its JSON, so that a state can hold it."""
+    return np.frombuffer(json.dumps(value, default=np.ndarray.tolist).encode(), np.uint8)
+
+
+def from_leaf(leaf: np.ndarray) -> Any:
+    """The inverse of `as_leaf`."""
+    return json.loads(leaf.tobytes())
+
+
 def _copied(state: State) -> State:
     if isinstance(state, Mapping):
         return {key: _copied(child) for key, child in state.items()}
@@ -204,7 +207,7 @@ _READERS: dict[str, Callable[[np.ndarray], Any]] = {
 
 def are_moments(value: Any) -> bool:
     """Gymnasium's `RunningMeanStd`, and other libraries' copies of it, count as three arrays."""
-    return not isinstance(value, type) and all(name in _attributes(value) for name in _MOMENTS)
+    return not isinstance(value, type) and all(name in _attributes(value) for name in MOMENTS)
 
 
 def _plain_attributes(thing: Any) -> Iterator[tuple[str, Any]]:
@@ -212,7 +215,7 @@ def _plain_attributes(thing: Any) -> Iterator[tuple[str, Any]]:
         if _kind_of(value):
             yield name, value
         elif are_moments(value):
-            moments = {f"{name}.{part}": getattr(value, part) for part in _MOMENTS}
+            moments = {f"{name}.{part}": getattr(value, part) for part in MOMENTS}
             yield from (each for each in moments.items() if _kind_of(each[1]))
 
 

@@ -14,10 +14,10 @@ import numpy as np
 import tqdm
 
 from rollgrad._records import worlds
-from rollgrad._runs import migrations, run_dials, run_folder, run_state, run_task
+from rollgrad._runs import migrations, run_dials, run_folder, run_state
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.options import Options
-from rollgrad._runs.run_description import ResumeCheck, RunDescription
+from rollgrad._runs.run_description import RunDescription
 from rollgrad._runs.run_history import History, Row
 from rollgrad._runs.run_state import LiveRun
 from rollgrad._support.errors import NonFiniteError
@@ -70,11 +70,10 @@ class Run:
         if not path.exists():
             return
         saved = Checkpoint.read(path)
-        check = ResumeCheck(folder, saved.description, prefix)
         as_saved = run_state.dials_in(saved.state)
-        check.check_options(self._description)
-        check.check_settings(live.dials["learner"], as_saved["learner"])
-        run_task.check_same(folder, saved.description.task, self._description.task)
+        saved.description.check_resumes_as(
+            self._description, live.dials["learner"], as_saved["learner"], folder, prefix
+        )
         given = dict(self._description.dials)
 
         def rehearse_and_look() -> None:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from rollgrad._files import array_files, files
 from rollgrad._runs import metrics_file, policy_files, run_folder
+from rollgrad._runs.blueprint import Blueprint
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_history import Row
 from rollgrad.batch_env import BatchEnv
@@ -35,7 +36,7 @@ class RunWriter:
         max_steps: int,
     ) -> None:
         self._claim, self._policy, self._env, self._spec = claim, policy, env, spec
-        self._blueprint = policy_files.blueprint_of(env, spec, max_steps)
+        self._blueprint = Blueprint.of(env, spec, max_steps)
         # While it is open, no other folder can get its number, not even if it is deleted.
         self._handle = os.open(claim.home, os.O_RDONLY) if os.name == "posix" else None
         settings = claim.folder / run_folder.SETTINGS
@@ -49,8 +50,7 @@ class RunWriter:
 
     def close(self) -> None:
         self._lead_monitors(self._first_folder, self._claim.home)
-        if self._summaries is not None:
-            self._summaries.close()
+        self._close_summaries()
         if self._handle is not None:
             os.close(self._handle)
 
@@ -69,9 +69,7 @@ class RunWriter:
 
     def replace_old_run(self) -> None:
         """Moves this run into the place of the one that it overwrites. `agree` must follow."""
-        self._n_summarized = None
-        if self._summaries is not None:
-            self._summaries.close()
+        self._close_summaries()
         # The monitors come last, since they read the files that they find.
         if self.is_waiting:
             self._claim.replace_old_run()
@@ -86,31 +84,33 @@ class RunWriter:
             path.unlink()  # They hold only what was logged since the folder went.
         self._n_summarized = None
 
-    def agree(self, state: Checkpoint, *, draw: bool = True) -> None:
-        """Makes the folder that of this state, and drops whatever was written after it."""
-        self._save(state)
-        self._write_metrics(state.metrics)
-        self._write_evaluations(state.evaluations)
-        self._write_bytes(run_folder.BEST_POLICY, state.best_policy)
+    def agree(self, checkpoint: Checkpoint, *, draw: bool = True) -> None:
+        """Makes the folder that of this checkpoint, and drops whatever was written after it."""
+        metrics, description = checkpoint.metrics, checkpoint.description
+        self._save(checkpoint)
+        metrics_file.write(self._folder / run_folder.METRICS, metrics)
+        self._columns = metrics_file.columns_of(metrics)
+        self._write_evaluations(checkpoint.evaluations)
+        self._write_bytes(run_folder.BEST_POLICY, checkpoint.best_policy)
         for iteration, path in run_folder.find_snapshots(self._folder).items():
-            if iteration > len(state.metrics):
+            if iteration > len(metrics):
                 path.unlink()
         if self._settings is not None:
             self._write_bytes(run_folder.SETTINGS, self._settings)
-        if state.description.options["tensorboard"] and self._n_summarized != len(state.metrics):
-            self._restart_summaries(state.metrics)
-        if draw and any(row["mean_return"] is not None for row in state.metrics):
-            has_own_loss = state.description.dials["learner"].get("loss_fn")
-            label = "own loss" if has_own_loss else state.description.learner
+        if description.options["tensorboard"] and self._n_summarized != len(metrics):
+            self._restart_summaries(metrics)
+        if draw and any(row["mean_return"] is not None for row in metrics):
+            has_own_loss = description.dials["learner"].get("loss_fn")
+            label = "own loss" if has_own_loss else description.learner
             runs = {label: self._folder / run_folder.METRICS}
             curves.plot_runs(runs, self._folder / run_folder.CURVE)
         else:
             (self._folder / run_folder.CURVE).unlink(missing_ok=True)
 
-    def save(self, state: Checkpoint) -> None:
-        """Writes the checkpoint and the policy. The live objects must be in this state."""
+    def save(self, checkpoint: Checkpoint) -> None:
+        """Writes the checkpoint and the policy. The live objects must be in its state."""
         self.check_in_place()
-        self._save(state)
+        self._save(checkpoint)
 
     def save_best(self) -> bytes | None:
         """Writes the live policy as the best, and returns the file's bytes."""
@@ -155,8 +155,8 @@ class RunWriter:
             if isinstance(each, EpisodeMonitor):
                 each.follow_files(old / run_folder.MONITOR, new / run_folder.MONITOR)
 
-    def _save(self, state: Checkpoint) -> None:
-        state.write(self._folder / run_folder.CHECKPOINT)
+    def _save(self, checkpoint: Checkpoint) -> None:
+        checkpoint.write(self._folder / run_folder.CHECKPOINT)
         self._save_policy(self._folder / run_folder.POLICY)
         normalizers = [each for each in self._env.batch_wrappers if isinstance(each, Normalize)]
         if normalizers:
@@ -177,10 +177,6 @@ class RunWriter:
         elif not path.exists() or path.read_bytes() != content:
             with files.atomic_path(path) as partial:
                 partial.write_bytes(content)
-
-    def _write_metrics(self, metrics: Sequence[Row]) -> None:
-        metrics_file.write(self._folder / run_folder.METRICS, metrics)
-        self._columns = metrics_file.columns_of(metrics)
 
     def _append_row(self, metrics: Sequence[Row]) -> None:
         path, row = self._folder / run_folder.METRICS, metrics[-1]
@@ -203,10 +199,13 @@ class RunWriter:
         arrays = {name: _table([each[key] for each in evaluations]) for name, key in names.items()}
         array_files.write(path, "evaluations", run_logs.EVALUATIONS_VERSION, arrays)
 
-    def _restart_summaries(self, metrics: Sequence[Row]) -> None:
+    def _close_summaries(self) -> None:
         self._n_summarized = None
         if self._summaries is not None:
             self._summaries.close()
+
+    def _restart_summaries(self, metrics: Sequence[Row]) -> None:
+        self._close_summaries()
         for path in self._folder.glob(run_folder.EVENTS):
             path.unlink()
         self._summaries = tf.summary.create_file_writer(str(self._folder / run_folder.TENSORBOARD))

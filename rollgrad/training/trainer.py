@@ -12,10 +12,10 @@ import keras
 import tensorflow as tf
 
 from rollgrad._files.files import PathLike
-from rollgrad._runs import learner_choice, policy_files, run_folder, run_task
+from rollgrad._runs import learner_choice, policy_files, run_folder
 from rollgrad._runs import options as options_module
 from rollgrad._runs.checkpoints import Checkpoint
-from rollgrad._runs.run_description import Networks, RunDescription
+from rollgrad._runs.run_description import Networks, RunDescription, RunTask
 from rollgrad._runs.run_state import LiveRun
 from rollgrad._spaces import spaces
 from rollgrad._support import extras, global_random, seeding
@@ -178,7 +178,7 @@ class Trainer:
             options=vars(options) | {"seed": self._seed},
             learner=type(self._learner).__name__,
             dials={owner: each.read() for owner, each in live.dials.items()},
-            task=run_task.describe(env, policy, self._spec),
+            task=RunTask.of(env, policy, self._spec),
             networks=networks,
         )
         self._run = Run(live, options, description)

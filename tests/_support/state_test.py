@@ -62,7 +62,8 @@ class StateTest(parameterized.TestCase):
     def test_variables_kept_elsewhere_are_left_alone(self):
         old, new = _thing(), _thing()
         new.optimizer.learning_rate = 0.25
-        kept = state.of(old, without=[old.optimizer.learning_rate])
+        own = state.variables_of(old, without=[old.optimizer.learning_rate])
+        kept = state.default_of(old, {path: np.array(x.numpy()) for path, x in own.items()})
         state.restore(new, kept, without=[new.optimizer.learning_rate])
         self.assertEqual(new.optimizer.learning_rate.numpy(), 0.25)
 

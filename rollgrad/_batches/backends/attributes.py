@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -152,6 +152,24 @@ def layers(env: Any) -> Iterator[Any]:
         # PettingZoo's conversion to the parallel API calls what it wraps `aec_env`.
         names = [name for name in ("env", "aec_env") if name in getattr(env, "__dict__", ())]
         yield from layers(getattr(env, names[0] if names else "env", innermost))
+
+
+def acting_wrappers(env: Any) -> list[Any]:
+    """Returns the wrappers, innermost first, but for observers and those that `gym.make` adds."""
+    *wrappers, _ = layers(env)
+    left_out = ADDED_BY_GYM | OBSERVERS
+    return [each for each in reversed(wrappers) if type(each).__name__ not in left_out]
+
+
+def by_class_name(wrappers: Iterable[Any]) -> dict[str, Any]:
+    """Returns the wrappers by their names in a run's files. A second of one class gets a `+`."""
+    named = {}
+    for wrapper in wrappers:
+        name = type(wrapper).__name__
+        while name in named:
+            name += "+"
+        named[name] = wrapper
+    return named
 
 
 def _defines(wrapper: Any, name: str) -> bool:

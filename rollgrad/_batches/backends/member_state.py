@@ -5,6 +5,7 @@ import contextlib
 import copy
 import enum
 import pickle
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,6 @@ from rollgrad._support.trees import Arrays
 Place = tuple[str, str]
 
 _INNERMOST = "environment"
-_MOMENTS = ("mean", "var", "count")
 _MOST_BYTES = 2**16
 _NO_SETTINGS = (type, gym.Space, gym.envs.registration.EnvSpec)
 
@@ -96,32 +96,22 @@ def assign(place: Place, value: Any, env: Any) -> None:
 
 
 def _named_layers(env: Any) -> dict[str, Any]:
-    """Innermost first. A second wrapper of one class gets a `+`."""
+    """Returns the environment and the wrappers that act on it by name, innermost first."""
     if isinstance(env, attributes.ReadOnlyMember):
         return {}
-    *wrappers, innermost = attributes.layers(env)
-    named = {_INNERMOST: innermost}
-    for wrapper in reversed(wrappers):
-        name = type(wrapper).__name__
-        if name not in attributes.ADDED_BY_GYM | attributes.OBSERVERS:
-            while name in named:
-                name += "+"
-            named[name] = wrapper
-    return named
+    *_, innermost = attributes.layers(env)
+    return {_INNERMOST: innermost} | attributes.by_class_name(attributes.acting_wrappers(env))
 
 
 def _stateful_layers(env: Any) -> dict[str, Any]:
     layers = _named_layers(env)
     own = getattr(layers.pop(_INNERMOST, None), "__dict__", {})
     kept = {name: x for name, x in own.items() if state.is_variable(x) or state.are_moments(x)}
-    return ({_INNERMOST: _Environment(kept)} if kept else {}) | layers
+    return ({_INNERMOST: _Environment(**kept)} if kept else {}) | layers
 
 
-class _Environment:
+class _Environment(types.SimpleNamespace):
     """Stands for an environment, with only those of its attributes that change in place."""
-
-    def __init__(self, kept: dict[str, Any]) -> None:
-        vars(self).update(kept)
 
 
 def _statistics(env: Any) -> Iterator[tuple[str, Any, str]]:
@@ -132,7 +122,7 @@ def _statistics(env: Any) -> Iterator[tuple[str, Any, str]]:
             if state.are_moments(value):
                 prefix = f"{name}/{n_seen[name]}"
                 n_seen[name] += 1
-                yield from ((f"{prefix}/{part}", value, part) for part in _MOMENTS)
+                yield from ((f"{prefix}/{part}", value, part) for part in state.MOMENTS)
                 if name == "return_rms" and "discounted_reward" in vars(layer):
                     yield f"{prefix}/sum", layer, "discounted_reward"
 
