@@ -27,7 +27,7 @@ def changed(old: Space, new: Space) -> ActionSpaceChangedError:
 
 
 class Watch:
-    """Stands for a group, and raises where a reset leaves an environment in another space."""
+    """Passes calls on to a group, and raises if a reset changes an action space."""
 
     def __init__(self, group: Group, expected: Space) -> None:
         self._group, self.step, self.apply = group, group.step, group.apply
@@ -47,7 +47,7 @@ class Watch:
 
 
 def of_env(env: Any) -> Any:
-    """Runs where the environment lives. A world's agents share the space of the first."""
+    """Returns an environment's action space; for a world, that of its first agent."""
     space = env.action_space
     return space(env.possible_agents[0]) if callable(space) else space
 
@@ -65,7 +65,7 @@ def other_than(known: Space, found: Sequence[Any]) -> list[Space]:
 
 
 def _summary(space: Any) -> Any:
-    """Goes by the class's name, so that the `gym` package's spaces count too."""
+    """Returns what is quick to compare of a space, also of one from the `gym` package."""
     match type(space).__name__:
         case "Discrete":
             return space.n, getattr(space, "start", 0)

@@ -84,7 +84,7 @@ def read_statistics(core: Core, indices: Any = None) -> Arrays:
 
 
 def write_statistics(core: Core, statistics: Arrays) -> None:
-    """Takes what `read_statistics` gave. In a larger batch, the rows repeat."""
+    """Puts back what `read_statistics` gave. In a larger batch, the rows repeat."""
     if not statistics:
         return
     if not all(each.ndim and len(each) for each in statistics.values()):

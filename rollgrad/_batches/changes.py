@@ -71,7 +71,7 @@ class Changes:
             self.set_layers(other.layers)
 
     def add_differences(self, before: Mapping[int, Any], after: Mapping[int, Any]) -> None:
-        """Takes what `member_state.plain_attributes` gave for some slots, at two times."""
+        """Adds a setting for each difference between two readings of `plain_attributes`."""
         slots_by_change: dict[tuple[member_state.Place, bytes], list[int]] = {}
         for slot in sorted(before):
             (old_mark, old), (mark, new) = before[slot], after[slot]

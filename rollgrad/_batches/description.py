@@ -185,7 +185,7 @@ def differences(before: Texts, now: Texts) -> Iterator[tuple[str, str, str]]:
 
 
 def _of_id(env_id: str, arguments: Mapping[str, Any]) -> Texts:
-    """Gives one text for all the ways to ask for the same."""
+    """Returns an id and its arguments as texts that are equal however they were asked for."""
     name = env_id.rpartition(":")[2]
     try:
         spec = env_sources.registered(name)
@@ -248,7 +248,7 @@ def _origin(env_id: str, kwargs: Mapping[str, Any], wrappers: list[Recipe]) -> O
 
 
 def _recipe(kind: type, recorded: Mapping[str, Any] | None) -> Recipe:
-    """Gymnasium knows the arguments of only those wrappers that record them."""
+    """Returns a wrapper's recipe, with `...` if Gymnasium has not recorded its arguments."""
     names = set(list(inspect.signature(kind).parameters)[1:])
     if not names:
         return Recipe.of(kind)

@@ -78,7 +78,7 @@ def registered(name: str) -> registration.EnvSpec:
 
 
 def for_workers(source: Source) -> Source:
-    """A worker has a `__main__` of its own, so what this one holds must go by value."""
+    """Returns a source that a worker can use: what `__main__` defines goes by value."""
     entry_point = getattr(source, "entry_point", None)
     if isinstance(source, registration.EnvSpec) and str(entry_point).startswith("__main__:"):
         creator: Any = registration.load_env_creator(str(entry_point))

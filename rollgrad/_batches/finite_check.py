@@ -88,7 +88,7 @@ def refuse(message: str, *, in_wrapper: bool) -> NoReturn:
 
 
 def warn_of(reports: Sequence[Sequence[str] | None]) -> None:
-    """Takes what the check reported in each shard."""
+    """Gives a warning for each message that the check reported in each shard."""
     for messages in reports:
         for message in messages or ():
             warnings.warn(message, RuntimeWarning, stacklevel=2)

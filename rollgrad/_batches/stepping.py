@@ -80,7 +80,7 @@ class Stepping:
         self._terminated[slots] = self._truncated[slots] = False
 
     def advance(self, actions: Any, check_box_bounds: bool) -> tuple[Transition, np.ndarray]:
-        """Also returns the rewards from before any batch wrapper."""
+        """Takes one step. Returns it, and its rewards from before any batch wrapper."""
         if not self._started.all():
             waiting = np.flatnonzero(~self._started).tolist()
             raise ValueError(f"Slots {waiting} have not been reset. Call reset() before step().")

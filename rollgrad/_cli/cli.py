@@ -73,7 +73,7 @@ def _flags_of(command: types.ModuleType) -> flags.FlagValues:
 
 
 def _run(command: types.ModuleType, argv: list[str]) -> int:
-    """Parses twice, since the flags that name a learner decide which others there are."""
+    """Runs a command. It parses twice, since the learner decides which other flags there are."""
     flag_values, known, users_flags = (_flags_of(command) for _ in range(3))
     wants_help = not _HELP.isdisjoint(argv)
     expanded = flag_files.expand([each for each in argv if each not in _HELP])
@@ -95,7 +95,7 @@ def _run(command: types.ModuleType, argv: list[str]) -> int:
 
 @contextlib.contextmanager
 def _termination_as_interrupt() -> Iterator[None]:
-    """A job scheduler's SIGTERM gets the same care as Ctrl-C."""
+    """Makes a job scheduler's SIGTERM act as Ctrl-C within the block."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -20,7 +20,7 @@ def find(recipe: Recipe) -> Any:
 
 
 def make(recipe: Recipe, env: Any) -> Any:
-    """Fills the constructor's parameters that are not given, and whose names say what they want."""
+    """Returns a new policy. Parameters with names such as `spec` or `n_actions` are filled in."""
     from rollgrad.env_spec import EnvSpec
 
     kind, spec = find(recipe), EnvSpec(env)
@@ -45,7 +45,7 @@ def make(recipe: Recipe, env: Any) -> Any:
 
 
 def check_is(policy: Any, recipe: Recipe) -> None:
-    """A saved policy is what it was saved as; the flag only says where its class is."""
+    """Raises unless a saved policy has the class and the arguments that the flag names."""
     if type(policy).__name__ != recipe.name:
         raise ValueError(f"The run's policy is a {type(policy).__name__}, not a {recipe.name}.")
     config = policy.get_config()

@@ -28,7 +28,7 @@ for line in sys.stdin.buffer:
 
 
 def silence_tensorflow() -> None:
-    """Lasts until the process ends. Fatal errors, and what other code writes, are still shown."""
+    """Hides TensorFlow's logging, but for fatal errors, until the process ends."""
     if os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3") not in ("2", "3") or sys.stderr is None:
         return
     logging.getLogger("tensorflow").addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -73,7 +73,7 @@ class Blueprint:
         return cls(origin, max_steps=max_steps, own_spec=None if is_plain else type(spec).__name__)
 
     def with_state_of(self, env: BatchEnv, folded: Collection[BatchWrapper]) -> Self:
-        """Takes the batch wrappers, but for those that the policy has `folded` in."""
+        """Returns a copy with the batch's present state, but for the wrappers `folded` in."""
         layers = tuple(
             Layer(each.batch_recipe, state.of(each), isinstance(each, Normalize))
             for each in reversed(env.batch_wrappers)
@@ -268,7 +268,7 @@ def _reading(what: str) -> Iterator[None]:
 
 
 def _migrated(arrays: Arrays) -> Arrays:
-    """Version 2 had `0/...` for a batch wrapper, and one normaliser's `obs_rms/...`."""
+    """Returns the arrays by today's paths. Version 2 had `0/...` and `obs_rms/...`."""
     moved: Arrays = {}
     for path, array in arrays.items():
         first, _, rest = path.partition("/")

@@ -109,7 +109,7 @@ def _read(path: pathlib.Path, opened: list[pathlib.Path]) -> Iterator[Argument]:
 
 
 def _check_whole(path: pathlib.Path, lines: list[str]) -> None:
-    """A file that rollgrad wrote says its version, and where it ends."""
+    """Raises if a file that rollgrad wrote is of a newer version, or is cut short."""
     for header in filter(None, map(_HEADER.fullmatch, lines)):
         files.check_version(path, int(header[1]), FORMAT_VERSION)
         if _END not in (" ".join(line.lower().split()) for line in lines):

@@ -156,7 +156,7 @@ def is_learner_class(kind: type) -> bool:
 
 
 def _end_of_schedule(start: Option) -> Option:
-    """The line never quite reaches its end, which may therefore lie on an open bound."""
+    """Returns the option `final_NAME`. Its value is never reached, so may be an open bound."""
     return dataclasses.replace(
         start,
         name=FINAL + start.name,

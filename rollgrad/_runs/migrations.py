@@ -99,7 +99,7 @@ def with_named_variables(
 
 
 def _settings_in(flat: dict[str, Any]) -> run_dials.Values:
-    """Of a learner that the caller made, only the learning rate was stored."""
+    """Returns the learner's settings; only its rate, if the caller had made the learner."""
     found = {_RATE_OF_OPTIMIZER: flat["learning_rate"]}
     if flat.get("learner"):
         return found

@@ -52,7 +52,7 @@ class _Attribute(NamedTuple):
 
 
 class Dials:
-    """Reads and writes them by name. Which attributes are settings is decided when it is made."""
+    """Reads and writes one owner's plain values by name. It finds the settings when made."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Dials:
 
     @classmethod
     def of_policy(cls, policy: Any, variables: Mapping[str, Any]) -> "Dials":
-        """A policy's settings are the numbers among its public attributes."""
+        """Returns a policy's. Its settings are the numbers among its public attributes."""
         settings = {
             name: _Attribute(policy, name, may_change=True)
             for name, value in getattr(policy, "__dict__", {}).items()
@@ -77,14 +77,14 @@ class Dials:
     def of_learner(
         cls, learner: Any, policy: Any, variables: Callable[[], Mapping[str, Any]]
     ) -> "Dials":
-        """A learner's layers are those among its attributes, and those of its critics."""
+        """Returns a learner's. Its layers are those among its attributes and its critics'."""
         held = [each for each in getattr(learner, "__dict__", {}).values() if each is not policy]
         critics = (getattr(each, "critic", each) for each in held)
         layers = layers_in([*held, *(x.network for x in critics if isinstance(x, Critic))])
         return cls(dict(_settings_of(learner, "", _MOST_LEVELS)), layers, variables)
 
     def read(self, variables: Mapping[str, Any] | None = None) -> Values:
-        """The owner's `variables` take time to find, so a caller that has them passes them."""
+        """Returns the values. A caller that has the owner's `variables` spares their search."""
         return {name: value for name, value, _ in self._all(variables or self._variables())}
 
     def write(self, values: Values) -> None:
@@ -98,7 +98,7 @@ class Dials:
         rates = [(at_start[name], turned[name]) for name in known if name.endswith(_RATE)]
 
         def is_a_rate(name: str) -> bool:
-            """Whatever it is called, it has changed just as an optimiser's rate has."""
+            """Says whether a setting, of any name, has changed just as an optimiser's rate has."""
             change = at_start[name], turned[name]
             are_numbers = all(isinstance(each, int | float) for each in change)
             return are_numbers and any(np.allclose(change, each, 1e-6, 0) for each in rates)
@@ -157,7 +157,7 @@ def described(value: Any) -> Any:
 
 
 def _settings_of(owner: Any, prefix: str, levels: int) -> Iterator[tuple[str, _Attribute]]:
-    """Goes into what holds more of them: a dict, a dataclass, or a learner inside a learner."""
+    """Yields the owner's settings, also those in a dict, a dataclass or an inner learner."""
     table = options.of(type(owner))
     for name in owner if isinstance(owner, dict) else _names_of_settings(owner):
         if not isinstance(name, str) or name == "policy":

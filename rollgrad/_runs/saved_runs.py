@@ -142,7 +142,7 @@ def _saved_settings(
 def _make_batch(
     settings: Settings, kwargs: dict[str, Any], given: list[Recipe], is_named: bool
 ) -> BatchEnv:
-    """Leaves the batch wrappers to the blueprint."""
+    """Returns the run's batch without its batch wrappers, which the blueprint adds."""
     own = list(map(Recipe.parse, settings.wrapper))
     places, added = blueprint.matched(own, given)
     own = [places.get(index, recipe) for index, recipe in enumerate(own)]
@@ -178,7 +178,7 @@ def _batch_wrappers_in(settings: Settings) -> list[Recipe]:
 
 
 def _blueprint_of_version_1(folder: pathlib.Path, policy: Any, known: list[Recipe]) -> Blueprint:
-    """Such a policy has none. Only `statistics.npz` tells of a normaliser among its wrappers."""
+    """Returns one for a policy that holds none, with any normaliser in `statistics.npz`."""
     from rollgrad._tracing import protocols
 
     layers, path = list(map(Layer, known)), folder / run_folder.STATISTICS

@@ -16,7 +16,7 @@ _CUTS_KEPT = 2**13
 
 
 class CriticMemory:
-    """Knows a cut by its slot, episode and age, so any copy or part of a record finds its own.
+    """A recurrent critic's state at each cut, found by the cut's slot, episode and age.
 
     Attributes:
         variables: For each leaf of the state, a row for each slot: the latest cuts. They are all
@@ -72,7 +72,7 @@ class CriticMemory:
         return self._cuts[cut]
 
     def _follow_variables(self) -> None:
-        """Once a checkpoint has been put into them, the cuts that it noted are of another run."""
+        """Forgets the noted cuts if a checkpoint has since been put into the variables."""
         now = self._read()
         if not all(map(np.array_equal, now, self._latest)):
             self._latest = now

@@ -99,7 +99,7 @@ def _constant(dist: Any) -> Any:
 
 
 def _of_laplaces(old: Any, new: Any) -> tf.Tensor:
-    """The library's takes `abs`, whose slope of 0 at 0 hides the curvature in the location."""
+    """Returns their divergence, without the library's `abs`, which hides the curvature at 0."""
     gap = new.loc - old.loc
     distance, ratio = tf.where(gap < 0, -gap, gap), old.scale / new.scale
     return distance / new.scale + ratio * tf.exp(-distance / old.scale) - tf.math.log(ratio) - 1

@@ -65,12 +65,12 @@ class MinibatchUpdate:
 
     @property
     def optimizer(self) -> Any:
-        """That of its descent."""
+        """The Keras optimiser of its `Descent`."""
         return self._descent.optimizer
 
     @property
     def variables(self) -> list[Any]:
-        """Those of its descent."""
+        """All that a checkpoint must hold of it: the variables of its `Descent`."""
         return self._descent.variables
 
     def __call__(self, minibatches: Sequence[Minibatch], **given: Any) -> dict[str, float]:
@@ -142,7 +142,7 @@ class MinibatchUpdate:
         minibatches: Sequence[Minibatch],
         traced: graphs.Graph | None,
     ) -> Any:
-        """Takes any policy and record."""
+        """Takes a step on each minibatch in a Python loop, which suits any policy and record."""
         adding = [each for each in setup.networks if added_losses.are_added(each, data.inputs)]
         spans, totals = Spans.of(minibatches[0].batch), []
         of_scores = traced or functools.partial(self._loss, setup)
@@ -211,7 +211,7 @@ class MinibatchUpdate:
     def _descend(
         self, setup: UpdateSetup, data: Data, numbers: Any, rows: Any, bounds: Any
     ) -> tf.Tensor:
-        """Takes `[minibatches, size]` rows; or all of them in turn, with their bounds."""
+        """Steps on each minibatch: a row of `rows`, or the part of it between two `bounds`."""
         count = rows.shape[0] if bounds is None else tf.size(bounds) - 1
 
         def forward(index: tf.Tensor) -> tuple[Any, ...]:
@@ -278,7 +278,7 @@ def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Miniba
 
 
 def _suits_xla(setup: UpdateSetup, batch: EpisodeBatch, rows: list[np.ndarray]) -> bool:
-    """It depends on this batch alone, so that a resumed run rounds as an undisturbed one does."""
+    """Says whether to compile, by this batch alone, so that a resumed run rounds the same."""
     steps_by_slot = np.bincount(batch.slots, batch.lengths)
     has_fixed_shape = batch.has_fragments and not np.ptp(steps_by_slot)
     return (

@@ -88,7 +88,7 @@ class UpdateSetup(NamedTuple):
         return [each for each in (self.policy, self.critic) if each is not None]
 
     def key(self, data: Data, numbers: Mapping[str, Any]) -> tuple[Any, ...]:
-        """It is equal for two calls whose samples have the same fields and constants."""
+        """Returns what is equal for two calls whose samples have the same fields and constants."""
         return tuple(data.by_row), tuple(numbers), tuple(self.fixed.items())
 
 
@@ -166,7 +166,7 @@ class SampleLoss:
 
 
 def named(scores: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
-    """Takes the fields of `scoring.Scores`, and returns those of a sample."""
+    """Returns the fields of a sample, given those of `scoring.Scores` in order."""
     return {"log_probs": scores[0], "entropies": scores[1], "stds": scores[3]}
 
 

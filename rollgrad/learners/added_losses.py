@@ -40,7 +40,7 @@ def _mean_over_rows(regularizer: Any, output: tf.Tensor) -> tf.Tensor:
 
 
 def are_added(network: Snapshot, observations: Tree) -> bool:
-    """Tries the network on the first of the observations."""
+    """Says whether the network's layers call `add_loss` on the first of the observations."""
     view = network.view
     features = view.features(network.spec, trees.take(observations, slice(1)))
     with tf.init_scope(), substitution.collecting_losses() as added:

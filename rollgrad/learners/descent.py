@@ -92,7 +92,7 @@ class Descent:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """It changes whenever a graph of `apply` would have to be traced again."""
+        """A value that changes whenever a graph of `apply` would have to be traced again."""
         trained = self.trained
         held = tuple(map(id, (*trained, *self._optimizer.variables)))
         rules = _weight_rules.key_of(trained, "constraint")
@@ -100,11 +100,11 @@ class Descent:
 
     @property
     def learning_rate(self) -> float:
-        """The optimiser's present one; of a `MultiOptimizer`, that of its default optimiser."""
+        """The optimiser's present rate; for a `MultiOptimizer`, that of its default one."""
         return optimizers.rate_of(self._optimizer)
 
     def set_learning_rate(self, rate: float) -> None:
-        """Sets that of an optimiser that was named. One that was given keeps its own."""
+        """Sets the rate of an optimiser that was named. One that was given keeps its own."""
         if self._sets_rate:
             self._optimizer.learning_rate.assign(rate)
 
@@ -168,7 +168,7 @@ class Descent:
         return norms[0]
 
     def apply_compiled(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Is `apply` for eager code, where Keras's update takes as long as a small collection."""
+        """Runs `apply` as a graph, since Keras's eager update is as slow as a collection."""
 
         def apply(gradients: Sequence[tf.Tensor]) -> tf.Tensor:
             with optimizers.asking_python(self._optimizer):
@@ -204,7 +204,7 @@ class Descent:
             self._known |= self._own_ids()
 
     def _build_for(self, trained: list[Any]) -> None:
-        """The optimiser's state then depends only on what is trainable, as a checkpoint needs."""
+        """Rebuilds the optimiser, so that its state depends only on what is trainable now."""
         held = [getattr(each, "variables", ()) for each in (self.policy, self.critic)]
         own = set().union(*map(_ids, (*held, *self._groups, trained)))
         of_others = [each for each in optimizers.built_for(self._optimizer) if id(each) not in own]
@@ -238,7 +238,7 @@ def _ids(held: Sequence[Any]) -> set[int]:
 
 
 def _norm(gradients: Sequence[Any]) -> tf.Tensor:
-    """A network that is frozen as a whole has none."""
+    """Returns the gradients' length; 0 if there are none, as for a frozen network."""
     is_reached = any(each is not None for each in gradients)
     return tf.linalg.global_norm(gradients) if is_reached else tf.zeros(())
 

@@ -45,7 +45,7 @@ def make(
 
 @keras.saving.register_keras_serializable("rollgrad")
 class RecurrentValueNetwork(keras.Model):
-    """Called without a state, it gives the value of an episode's first observation."""
+    """A value network with a GRU. Without a state, it takes the episode to have just begun."""
 
     def __init__(self, body: Any, width: int, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -121,7 +121,7 @@ def _label(value: Any) -> str:
 
 
 def _described(value: Any) -> Any:
-    """Stands for what JSON cannot hold. It is the same in each process, as a `repr` may not be."""
+    """Returns a stand-in for what JSON cannot hold, which is the same in each process."""
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, pathlib.PurePath):

@@ -28,7 +28,7 @@ class Estimate(float):
 
     @property
     def interval(self) -> tuple[float, float]:
-        """`(low, high)`."""
+        """The interval's ends, as `(low, high)`."""
         return self.low, self.high
 
     def __repr__(self) -> str:
@@ -62,7 +62,7 @@ def mean(*tasks: np.ndarray) -> Any:
 
 
 def median(*tasks: np.ndarray) -> Any:
-    """Of the tasks' means. For one task that would be the mean again, so there, of the runs."""
+    """Returns the median of the tasks' means; for a single task, that of its runs."""
     if len(tasks) == 1:
         return np.median(tasks[0], axis=-1)
     return np.median([each.mean(axis=-1) for each in tasks], axis=0)
@@ -73,7 +73,10 @@ def iqm(*tasks: np.ndarray) -> Any:
 
 
 def probability_of_improvement(*tasks: np.ndarray) -> Any:
-    """Takes one side's tasks and then the other's. A tie counts a half."""
+    """Returns how often a run of one side beats one of the other. A tie counts a half.
+
+    The arguments are one side's tasks, and then the other's.
+    """
     from scipy import stats
 
     shares, half = [], len(tasks) // 2

@@ -90,7 +90,7 @@ def files_in(folder: pathlib.Path) -> dict[str, bytes]:
 
 
 def _start_afresh(seed: int) -> None:
-    """So that a run does not depend on those that its process made before."""
+    """Resets Keras and the seeds, so that a run does not depend on those before it."""
     os.environ.update(ONE_THREAD)
     import keras
 
@@ -122,7 +122,7 @@ def _as_score(returned: Any) -> float | None:
 
 @contextlib.contextmanager
 def _output_into(path: Any) -> Iterator[None]:
-    """Takes what compiled code writes too, so that nothing runs through the progress bar."""
+    """Sends all output to a file, compiled code's too, away from the progress bar."""
     with (
         open(path, "a", 1, "utf-8", "backslashreplace") as log,
         contextlib.redirect_stdout(log),

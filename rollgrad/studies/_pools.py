@@ -121,5 +121,5 @@ class RayPool:
 
 
 def _answer_in_worker(_: Any, call: JobCall) -> Answer:
-    """A worker passes its group of environments first. A job has none."""
+    """Answers a call. A worker passes its environments first, and a job has none."""
     return _job.answer(call)

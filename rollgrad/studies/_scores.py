@@ -23,9 +23,11 @@ _MOST_NAMED = 3
 
 @dataclasses.dataclass(frozen=True)
 class ScoreTable:
-    """Attributes:
-    by_label: The scores of each task's runs, with NaN for a run that has none.
-    notes: What a reader of the table must know of them.
+    """The scores of the runs that are compared.
+
+    Attributes:
+        by_label: The scores of each task's runs, with NaN for a run that has none.
+        notes: What a reader of the table must know of them.
     """
 
     by_label: dict[str, dict[Any, np.ndarray]]
@@ -63,7 +65,7 @@ def gather(runs: Any, metric: str | None, last: float) -> ScoreTable:
 
 
 def _labels_of_study(folder: Any) -> dict[str, Any]:
-    """Arms that differ only in `env` are the tasks of one label."""
+    """Returns a study's runs by label and task. Arms that differ only in `env` share a label."""
     if not (arms := run_search.arms_of(folder)):
         raise ValueError(
             f'runs must be a dict such as {{"ppo": "runs/ppo-*"}}, or the folder of a study; got '

@@ -158,7 +158,7 @@ def _is_missing(call: JobCall) -> bool:
 
 
 def _answers(pool: Pool, n_jobs: int, calls: Iterable[JobCall]) -> Iterator[tuple[JobCall, Answer]]:
-    """Takes the next call only when a job is free for it."""
+    """Yields each call with its answer, and takes the next only when a job is free."""
     n_busy = 0
     for call in calls:
         pool.start(call)

@@ -169,7 +169,7 @@ def _monitors_in(folder: pathlib.Path) -> list[pathlib.Path]:
 
 
 def _monitor_header(path: pathlib.Path) -> dict[str, Any]:
-    """A spreadsheet may have spoilt it. The episodes' own times then have to do."""
+    """Returns a monitor file's header, or nothing if a spreadsheet has spoilt it."""
     text = text_files.read(path, metrics_file.MAX_BYTES, "monitor")[:_MAX_HEADER_BYTES]
     with contextlib.suppress(ValueError, RecursionError, LookupError, TypeError):
         header = json.loads("{" + text.partition("#{")[2].partition("\n")[0])

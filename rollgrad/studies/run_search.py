@@ -13,7 +13,7 @@ Runs = PathLike | Iterable[PathLike]
 
 
 def matches(pattern: PathLike) -> list[pathlib.Path]:
-    """A name that exists stands for itself, whatever signs it has."""
+    """Returns the paths that a pattern names. A name that exists stands for itself."""
     text = os.path.expanduser(pattern)
     found = [text] if os.path.exists(text) else sorted(glob.glob(text, recursive=True))
     return list(map(pathlib.Path, found))
@@ -48,7 +48,7 @@ def arms_of(folder: object) -> dict[str, list[pathlib.Path]]:
 
 
 def outcome_of(run: pathlib.Path) -> RunOutcome:
-    """A run that no study knows of is taken to be finished."""
+    """Returns how a run ended. One that no study knows of is taken to be finished."""
     if not run.exists():
         return RunOutcome()
     return RunOutcome.read(run if run.is_dir() else run.parent) or RunOutcome(study_folder.FINISHED)

@@ -49,7 +49,7 @@ def check_fits(env: BatchEnv, given: Any) -> None:
 
 
 def check_is_apart(env: BatchEnv, other: BatchEnv | None) -> None:
-    """`other` is the batch to evaluate on; `None` if it is yet to be made."""
+    """Raises if evaluations would run in `env`. `other` is their batch, if it is made yet."""
     core = env.batch_core
     if not core.description.can_repeat if other is None else other.batch_core is core:
         raise ValueError(
@@ -59,7 +59,7 @@ def check_is_apart(env: BatchEnv, other: BatchEnv | None) -> None:
 
 
 def check_writes_no_file(core: Core) -> None:
-    """A second copy of such an environment would open the same file, and might empty it."""
+    """Raises if an environment is writing a file, which a second copy might empty."""
     if not core.description.can_repeat:
         return
     for slot, name in enumerate(core.apply(None, open_files.first_being_written)):

@@ -95,7 +95,7 @@ class Run:
     def running(
         self, writer: RunWriter | None, show_progress: bool, finish: Callable[[], None]
     ) -> Iterator[None]:
-        """However the block ends, the latest whole iteration is saved.
+        """Holds the training loop. However that ends, the latest whole iteration is saved.
 
         Args:
             writer: Of the run's folder, if it has one.
@@ -140,7 +140,7 @@ class Run:
         )
 
     def n_trajectories(self) -> int:
-        """Counts whole worlds, so that every agent is learned from."""
+        """Returns how many episodes to collect: whole worlds, so that every agent has some."""
         size = self._live.env.batch_layout.world_size
         if self._options.n_trajectories:
             return worlds.whole(self._options.n_trajectories, size, fewest_worlds=_FEWEST_WORLDS)

@@ -130,7 +130,7 @@ class RunWriter:
         self._append_row(metrics)
 
     def end_row(self, metrics: Sequence[Row], *, has_grown: bool) -> None:
-        """Takes the latest row as the callbacks have left it."""
+        """Writes the latest row again if the callbacks have added to it, and summarises it."""
         if has_grown:
             self.check_in_place()
             os.truncate(self._folder / run_folder.METRICS, self._last_row_start)

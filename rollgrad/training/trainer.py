@@ -119,7 +119,7 @@ _OWN_NAMES = {*options_module.TABLE, *inspect.signature(train).parameters} - {
 
 
 class Trainer:
-    """Checks its arguments when it is made, before any environment moves or any file changes."""
+    """One run of `train`. It checks its arguments before any environment or file changes."""
 
     def __init__(
         self,
@@ -193,7 +193,7 @@ class Trainer:
             )
 
     def resume_from(self, folder: pathlib.Path, *, as_flags: bool = False) -> None:
-        """With `as_flags`, errors name options as a command takes them."""
+        """Goes on from any checkpoint there. With `as_flags`, errors name options as flags."""
         self._run.resume_from(folder, self._rehearse, "--" if as_flags else "")
 
     def run(

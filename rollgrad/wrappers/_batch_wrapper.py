@@ -69,7 +69,7 @@ class BatchWrapper(BatchEnv):
 
     @functools.cached_property
     def keeps_observations(self) -> bool:
-        """Set it to declare that a stage passes observations unchanged.
+        """Whether its stage passes observations unchanged. Set it in a subclass to say so.
 
         A saved policy can then hold the statistics of a `Normalize` inside this wrapper.
         """
@@ -82,7 +82,7 @@ class BatchWrapper(BatchEnv):
 
     @property
     def has_stage(self) -> bool:
-        """False for a wrapper that only watches."""
+        """Whether it has a stage, as every wrapper has but one that only watches."""
         return (
             type(self).stage_factory is not BatchWrapper.stage_factory or not self.watches_episodes
         )

@@ -47,8 +47,9 @@ class PixelRange:
         )
 
     def judged(self, before: "PixelRange") -> "PixelRange":
-        """The first images that are not all black decide, so that the scaling never jumps back."""
+        """Returns the whole scale if the first images that are not all black are bright."""
         limit = _DARK_SHARE * self.top if self.high.dtype.kind == "f" else _MOST_CODES
+        # Later images do not decide, so that the scaling never jumps back.
         if before.high.any() or self.high.max() < limit:
             return self
         return PixelRange(np.zeros_like(self.low), np.full_like(self.high, self.top), self.top)
@@ -63,7 +64,7 @@ class PixelRange:
 
     @functools.cached_property
     def gain(self) -> np.ndarray:
-        """Whole numbers for whole pixels, so that a saved policy needs no rounding to agree."""
+        """Each pixel's factor: whole for whole pixels, so that a saved policy need not round."""
         spans = np.where(self.high > self.low, self.high - self.low, self.high.max())
         gain = self.top / spans.astype(np.float64)
         return gain if self.high.dtype.kind == "f" else np.floor(gain)

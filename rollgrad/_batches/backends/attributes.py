@@ -83,7 +83,7 @@ def is_wrapped(env: Any, wrapper_class: type) -> bool:
 
 
 def is_wrapped_by_name(env: Any, module: str, name: str) -> bool:
-    """Imports nothing: where the module is not loaded, none of its classes is in use."""
+    """Says whether a wrapper of this class is around it, without importing the module."""
     wrapper_class = getattr(sys.modules.get(module), name, None)
     return wrapper_class is not None and is_wrapped(env, wrapper_class)
 

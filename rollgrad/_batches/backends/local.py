@@ -8,7 +8,7 @@ from rollgrad._batches.backends.protocol import Backend
 
 
 def make_group(sources: Sequence[Any], first_index: int = 0) -> Backend:
-    """Takes environments or factories; `first_index` is the first one's place in the batch."""
+    """Returns a group of environments or factories, which begins at slot `first_index`."""
     envs = serial.build_all(sources, first_index)
     try:
         if any(map(multi_agent.is_multi_agent, envs)):

@@ -128,7 +128,7 @@ def _statistics(env: Any) -> Iterator[tuple[str, Any, str]]:
 
 
 def _attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
-    """Goes one level into objects, such as a configuration."""
+    """Yields a layer's attributes, and those of objects in it, such as a configuration."""
     for name, value in list(getattr(layer, "__dict__", {}).items()):
         if not hasattr(value, "__dict__") or isinstance(value, enum.Enum):
             yield name, value

@@ -19,7 +19,7 @@ def is_multi_agent(env: Any) -> bool:
 
 
 class WorldGroup(protocol.LocalBackend):
-    """Slot `world * n_agents + i` is agent `possible_agents[i]` of that world."""
+    """Multi-agent worlds. Slot `world * n_agents + i` is that world's `possible_agents[i]`."""
 
     def __init__(self, worlds: Sequence[Any], first_index: int) -> None:
         self._worlds, self._first_index = worlds, first_index

@@ -48,7 +48,7 @@ class RoutedBackend:
         raise NotImplementedError
 
     def follow(self, changes: CatchUp) -> None:
-        """Takes the way to update environments that have to be made anew."""
+        """Notes how to bring up to date the environments that replace lost ones."""
         raise NotImplementedError
 
     def reset(
@@ -108,5 +108,5 @@ def apply_in_group(group: Group, slots: list[int], function: Callable[[Any], Any
 
 
 def visit_group(group: Group, function: Callable[[Any], Result]) -> Result:
-    """For a function that leaves the environments alone."""
+    """Returns `function(group)`, for a function that leaves the environments alone."""
     return function(group)

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class VectorInfos(Sequence[dict[str, Any]]):
-    """Builds a slot's dict only when asked, since most collections never look.
+    """A vector environment's infos by slot. A slot's dict is built only when asked for.
 
     Args:
         infos: A dict of arrays, or the list that `DictInfoToList` makes of one.
