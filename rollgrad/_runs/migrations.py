@@ -145,7 +145,7 @@ def _left_to_policy_file(folder: pathlib.Path) -> tuple[dict[str, Any], Arrays]:
     with contextlib.suppress(ValueError):  # A run can go on without its policy's file.
         stored = Blueprint.read(folder / run_folder.POLICY) or stored
     known = [texts_of_origin(stored.origin)] if stored.origin else []
-    task = {"n_slots": None, "environments": known, "around": {}}
+    task: dict[str, Any] = {"n_slots": None, "environments": known, "around": {}}
     return task, stored.environments.get("statistics", {})
 
 
