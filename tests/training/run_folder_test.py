@@ -138,7 +138,7 @@ class AnyInterruptionTest(FolderTestCase):
         save_policy = training.save_policy  # Imported now, and not under the saboteur.
         self.addCleanup(sys.settrace, None)
         for nth in itertools.count(1):
-            saboteur = Saboteur(KeyboardInterrupt, nth, "/policies/policy_files")
+            saboteur = Saboteur(KeyboardInterrupt, nth, "/_runs/policy_files")
             with contextlib.suppress(KeyboardInterrupt):
                 sys.settrace(saboteur.enter)
                 save_policy(policy, self.root / "policy.keras", env)
