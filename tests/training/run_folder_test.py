@@ -109,7 +109,8 @@ class AnyInterruptionTest(FolderTestCase):
 
     def test_the_folder_is_that_of_a_whole_iteration_and_resumes_exactly(self):
         wholes = {count: self.root / f"whole-{count}" for count in (1, 2, 3)}
-        counters = {where: Saboteur(where=where) for where in ("", "/training", "/wrappers")}
+        places = ("", "/training", "/_runs", "/wrappers")
+        counters = {where: Saboteur(where=where) for where in places}
         for (count, folder), counter in zip(wholes.items(), counters.values(), strict=True):
             self.run_in(folder, iterations=count)
             self.run_in(self.root / f"counted-{count}", counter.arm)
@@ -118,7 +119,7 @@ class AnyInterruptionTest(FolderTestCase):
         @hypothesis.given(st.integers(0, 2**32))
         def check(seed):
             generator = random.Random(seed)
-            where = generator.choice([*counters, "/training"])
+            where = generator.choice(places)
             error = generator.choice([KeyboardInterrupt, MemoryError])
             saboteur = Saboteur(error, generator.randint(1, counters[where].count), where)
             shutil.rmtree(self.out, ignore_errors=True)

@@ -29,7 +29,8 @@ def recurrent_policy():
 
 def assert_same_episodes(found, expected, atol=1e-5):
     def arrays(batch):
-        return vars(batch.packed), batch.final_observations, batch.terminated, batch.truncated
+        steps = batch.packed.columns() | {"infos": None}  # They hold no numbers to compare.
+        return steps, batch.final_observations, batch.terminated, batch.truncated
 
     np.testing.assert_array_equal(found.lengths, expected.lengths)
     np.testing.assert_array_equal(found.worlds, expected.worlds)
