@@ -111,9 +111,10 @@ class AnyInterruptionTest(FolderTestCase):
         wholes = {count: self.root / f"whole-{count}" for count in (1, 2, 3)}
         places = ("", "/training", "/_runs", "/wrappers")
         counters = {where: Saboteur(where=where) for where in places}
-        for (count, folder), counter in zip(wholes.items(), counters.values(), strict=True):
+        for count, folder in wholes.items():
             self.run_in(folder, iterations=count)
-            self.run_in(self.root / f"counted-{count}", counter.arm)
+        for index, counter in enumerate(counters.values()):
+            self.run_in(self.root / f"counted-{index}", counter.arm)
 
         @hypothesis.settings(max_examples=6, phases=[hypothesis.Phase.generate])
         @hypothesis.given(st.integers(0, 2**32))
