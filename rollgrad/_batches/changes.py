@@ -4,9 +4,9 @@ A replacement worker, an evaluation batch, a resumed run and a loaded one each b
 environments, and catch up by the `calls` of these changes.
 """
 
+import collections
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -70,16 +70,20 @@ class Changes:
         if other.layers:
             self.set_layers(other.layers)
 
-    def add_differences(self, before: Mapping[int, Any], after: Mapping[int, Any]) -> None:
-        """Adds a setting for each difference between two readings of `plain_attributes`."""
-        slots_by_change: dict[tuple[member_state.Place, bytes], list[int]] = {}
-        for slot in sorted(before):
-            (old_mark, old), (mark, new) = before[slot], after[slot]
+    def add_differences(self, group: Any, before: Mapping[int, Any]) -> None:
+        """Adds a setting for each attribute that has changed since its slot's `fingerprints`."""
+        slots, slots_by_change = sorted(before), collections.defaultdict(list)
+        after = group.apply(slots, member_state.fingerprints)
+        for slot, (mark, new) in zip(slots, after, strict=True):
+            old_mark, old = before[slot]
             if mark == old_mark:  # Otherwise someone has played there, and these are no settings.
                 for change in new.items() - old.items():
-                    slots_by_change.setdefault(change, []).append(slot)
-        for ((layer, name), pickled), slots in sorted(slots_by_change.items()):
-            self.add(Setting(name, tuple(slots), layer, pickle.loads(pickled)))
+                    slots_by_change[change].append(slot)
+        for ((layer, name), value), slots in sorted(slots_by_change.items()):
+            if value.is_whole:
+                copy_it = functools.partial(member_state.copy_of, (layer, name))
+                (value,) = group.apply(slots[:1], copy_it)
+            self.add(Setting(name, tuple(slots), layer, value))
 
     def calls(self, first_slot: int, n_slots: int) -> Iterator[Call]:
         """Yields what brings this run of slots up to date. The calls count from its first slot."""

@@ -162,7 +162,7 @@ class Core:
         """Lets what the caller goes on to change in these environments count as settings."""
         with self.lock:
             if not self._is_collecting and (new := sorted(set(slots) - self._noted.keys())):
-                found = self.backend.apply(new, member_state.plain_attributes)
+                found = self.backend.apply(new, member_state.fingerprints)
                 self._noted.update(zip(new, found, strict=True))
 
     def changes(self) -> Changes:
@@ -192,8 +192,7 @@ class Core:
     def _compare_noted(self) -> None:
         if self._noted:
             before, self._noted = self._noted, {}
-            after = self.backend.apply(list(before), member_state.plain_attributes)
-            self._changes.add_differences(before, dict(zip(before, after, strict=True)))
+            self._changes.add_differences(self.backend, before)
 
     @functools.cached_property
     def has_mask_method(self) -> bool:

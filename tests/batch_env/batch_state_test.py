@@ -28,9 +28,9 @@ class Level(enum.Enum):
 
 
 class Tunable(envs.Counter):
-    def __init__(self):
+    def __init__(self, goal_size=2):
         super().__init__()
-        self.name, self.goal, self.table = "a", np.zeros(2), {"pay": 1}
+        self.name, self.goal, self.table = "a", np.zeros(goal_size), {"pay": 1}
         self.config, self.level, self.handle = types.SimpleNamespace(pay=1), Level.EASY, None
 
     def reset(self, **options):
@@ -96,6 +96,23 @@ class SettingsTest(parameterized.TestCase):
         old = make(Tunable)
         old.get_attr("table")[0]["pay"] = 3
         self.assertEqual(resumed(old, make(Tunable)).table, {"pay": 3})
+
+    def test_one_changed_number_of_a_long_array_is_a_setting(self):
+        old = make(lambda: Tunable(goal_size=400_000))
+        old.env_method("run", lambda env: env.goal.put(7, 5))
+        self.assertEqual(resumed(old, make(Tunable)).goal.sum(), 5)
+
+    @parameterized.parameters(np.ones, lambda size: [1.0] * size)
+    def test_a_change_that_is_too_large_to_copy_must_be_made_in_the_new_batch(self, make_goal):
+        old, new = make(Tunable), make(Tunable)
+        old[0].goal = make_goal(600_000)
+        with self.assertRaisesRegex(ValueError, "goal has been changed.*4 MiB.*set_attr"):
+            make(Tunable).batch_core.catch_up(old.batch_core.changes())
+        with self.assertRaisesRegex(ValueError, "goal was set to a value that no file can hold"):
+            resumed(old, new)
+        new[0].goal = make_goal(600_000)
+        resumed(old, new).batch_core.catch_up(old.batch_core.changes())
+        self.assertLen(new.goal, 600_000)
 
     def test_playing_in_an_environment_sets_nothing(self):
         old = make(Tunable)

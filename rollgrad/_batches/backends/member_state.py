@@ -6,8 +6,9 @@ import copy
 import enum
 import pickle
 import types
+import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -21,8 +22,16 @@ from rollgrad._support.trees import Arrays
 Place = tuple[str, str]
 
 _INNERMOST = "environment"
-_MOST_BYTES = 2**16
+# Of a larger attribute only a part is read, since a lent environment is read at each collection.
+_MOST_BYTES, _N_SAMPLED = 2**22, 4096
 _NO_SETTINGS = (type, gym.Space, gym.envs.registration.EnvSpec)
+
+
+class Fingerprint(NamedTuple):
+    """A checksum of a value, and whether that covers all of it."""
+
+    checksum: int
+    is_whole: bool
 
 
 def read(env: Any) -> State:
@@ -75,24 +84,35 @@ def write_statistics(statistics: Arrays, env: Any) -> None:
             setattr(owner, name, values.item() if name == "count" else values.copy())
 
 
-def plain_attributes(env: Any) -> tuple[list[Any], dict[Place, bytes]]:
-    """Returns where the episode stands, and each small attribute that is plain data, pickled."""
-    found = {}
-    for layer_name, layer in _named_layers(env).items():
-        for path, value in _attributes_of(layer):
-            with contextlib.suppress(pickle.PicklingError, TypeError, RecursionError):
-                _PlainPickler(file := _SmallFile()).dump(value)
-                found[layer_name, path] = bytes(file)
-    return attributes.episode_mark(env), found
+def fingerprints(env: Any) -> tuple[list[Any], dict[Place, Fingerprint]]:
+    """Returns where the episode stands, and a fingerprint of each attribute that is plain data."""
+    found = {place: _fingerprint(value) for place, value in _attributes_by_place(env).items()}
+    return attributes.episode_mark(env), {place: x for place, x in found.items() if x is not None}
+
+
+def copy_of(place: Place, env: Any) -> Any:
+    """Returns an attribute that `fingerprints` named."""
+    return copy.deepcopy(_attributes_by_place(env)[place])
 
 
 def assign(place: Place, value: Any, env: Any) -> None:
-    """Sets an attribute that `plain_attributes` named, if the environment has its owner."""
+    """Sets such an attribute, if the environment has its owner.
+
+    One that was too large to copy comes as its `Fingerprint`, and must be there already.
+    """
     holder, _, name = place[1].rpartition(".")
     owner = _named_layers(env).get(place[0])
     owner = getattr(owner, "__dict__", {}).get(holder) if holder else owner
-    if hasattr(owner, "__dict__"):
+    if not hasattr(owner, "__dict__"):
+        return
+    if not isinstance(value, Fingerprint):
         vars(owner)[name] = copy.deepcopy(value)
+    elif _fingerprint(vars(owner).get(name)) != value:
+        raise ValueError(
+            f"The environments' {place[1]} has been changed, but at over {_MOST_BYTES >> 20} MiB "
+            "it is not copied to new ones. Change it with set_attr, or in the environments' "
+            "factory; or, to evaluate, pass an eval_env that has it."
+        )
 
 
 def _named_layers(env: Any) -> dict[str, Any]:
@@ -127,6 +147,11 @@ def _statistics(env: Any) -> Iterator[tuple[str, Any, str]]:
                     yield f"{prefix}/sum", layer, "discounted_reward"
 
 
+def _attributes_by_place(env: Any) -> dict[Place, Any]:
+    layers = _named_layers(env).items()
+    return {(name, path): x for name, layer in layers for path, x in _attributes_of(layer)}
+
+
 def _attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
     """Yields a layer's attributes, and those of objects in it, such as a configuration."""
     for name, value in list(getattr(layer, "__dict__", {}).items()):
@@ -138,20 +163,43 @@ def _attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{inner}", each) for inner, each in inside)
 
 
-class _SmallFile(bytearray):
-    def write(self, data: Any) -> None:
-        if len(self) + memoryview(data).nbytes > _MOST_BYTES:
-            raise pickle.PicklingError
-        self.extend(data)
+def _fingerprint(value: Any) -> Fingerprint | None:
+    """Returns `None` unless it is plain data."""
+    digest = _Digest()
+    try:
+        _PlainPickler(digest).dump(value)
+    except (pickle.PicklingError, TypeError, RecursionError):
+        return None
+    except OverflowError:
+        digest.is_whole = False
+    return Fingerprint(digest.checksum, digest.is_whole)
+
+
+class _Digest:
+    """A file that keeps only the checksum of what it is given, and soon overflows."""
+
+    checksum, n_bytes, is_whole = 0, 0, True
+
+    def write(self, data: bytes) -> None:
+        self.checksum, self.n_bytes = zlib.crc32(data, self.checksum), self.n_bytes + len(data)
+        if self.n_bytes > _MOST_BYTES:
+            raise OverflowError
 
 
 class _PlainPickler(pickle.Pickler):
     """Takes Python's own values and containers, arrays and enums, and nothing else."""
 
+    def __init__(self, digest: _Digest) -> None:
+        super().__init__(digest)
+        self._digest = digest
+
     def reducer_override(self, value: Any) -> Any:
         is_data = isinstance(value, np.ndarray | np.generic | np.dtype | enum.Enum | enum.EnumType)
         module = str(getattr(value, "__module__", "")).partition(".")[0]
         is_maker = callable(value) and module in ("numpy", "builtins")
-        if not (is_data or is_maker) or (is_data and np.size(value) > _MOST_BYTES):
+        if not (is_data or is_maker):
             raise pickle.PicklingError
+        if isinstance(value, np.ndarray) and value.nbytes > _MOST_BYTES:
+            self._digest.is_whole = False
+            return tuple, ((value.shape, value.flat[:: value.size // _N_SAMPLED + 1]),)
         return NotImplemented
