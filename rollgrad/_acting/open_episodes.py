@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import json
 import uuid
 import warnings
 from collections.abc import Mapping
@@ -16,7 +15,7 @@ from rollgrad._acting.plan import InTurn, Plan
 from rollgrad._acting.unroll import Earlier, Standing, unroll
 from rollgrad._files import array_files
 from rollgrad._records.records import EpisodeBatch
-from rollgrad._support import seeding, trees
+from rollgrad._support import seeding, state, trees
 from rollgrad._support.trees import Arrays
 
 _KEY = "stream"
@@ -96,7 +95,7 @@ class OpenEpisodes:
         return batch
 
     def get_state(self) -> Arrays:
-        text = json.dumps([self.seed, self.first_episode, self._generator_state])
+        seed = state.as_leaf([self.seed, self.first_episode, self._generator_state])
         standing = _with_actions(self.standing, self._actions)
         (returns,) = standing.pop("returns", (np.zeros(self.n_slots),))
         arrays = {
@@ -104,12 +103,12 @@ class OpenEpisodes:
             for name, leaves in standing.items()
             for index, leaf in enumerate(leaves)
         }
-        return {"seed": np.frombuffer(text.encode(), np.uint8), "returns": returns, **arrays}
+        return {"seed": seed, "returns": returns, **arrays}
 
     @staticmethod
     def from_state(arrays: Mapping[str, np.ndarray]) -> "OpenEpisodes":
         """Raises a `LookupError`, `TypeError` or `ValueError` if they are damaged."""
-        seed, first_episode, generator_state = json.loads(arrays["seed"].tobytes())
+        seed, first_episode, generator_state = state.from_leaf(arrays["seed"])
         opened = OpenEpisodes(seeding.as_tuple(seed), first_episode, len(arrays["returns"]))
         opened._generator.bit_generator.state = opened._generator_state = generator_state
         standing: Standing = {}

@@ -51,6 +51,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
         flag_values, "module:Class(arguments) of a new policy; with a run, where its class is."
     )
     flags.DEFINE_integer("max_steps", None, "Where its episodes are truncated.", 1, **own)
+    flags.DEFINE_boolean("use_action_masks", None, "By default as the run did, or true.", **own)
     flags.DEFINE_boolean("noise", False, "Measure signal to noise there instead.", **own)
     flags.DEFINE_float("wanted_cosine", 0.9, "With --noise: find the batch size for it.", **own)
     flags.DEFINE_integer("n_trajectories", None, "In a batch; with --noise, for a size.", 1, **own)
@@ -86,7 +87,9 @@ def _check_combination(values: flags.FlagValues, arguments: Sequence[str], on_a_
     if not values.noise:
         refuse(["wanted_cosine"], "needs --noise")
     if on_a_task:
-        refuse(["noise", "max_steps", "wrapper"], "needs a run's folder or --env")
+        refuse(
+            ["noise", "max_steps", "wrapper", "use_action_masks"], "needs a run's folder or --env"
+        )
     else:
         refuse(_TASK_FLAGS, "needs an exact gradient: leave out --env and the run")
 
@@ -106,11 +109,12 @@ def _check_on_task(values: flags.FlagValues) -> Any:
 
 
 def _check_on_env(values: flags.FlagValues, arguments: Sequence[str]) -> Any:
-    options = _given(values, "n_trajectories", "max_steps", "seed")
+    options = _given(values, "n_trajectories", "max_steps", "use_action_masks", "seed")
     with contextlib.ExitStack() as stack:
         if arguments:
             saved = stack.enter_context(run_flags.load(values, arguments))
             env, policy = saved.env, saved.policy
+            options["use_action_masks"] = run_flags.uses_masks(values, saved)
             if values.noise:
                 options.setdefault("max_steps", saved.settings.max_steps)
         else:

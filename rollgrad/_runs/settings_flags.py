@@ -49,7 +49,8 @@ def define_for_learners(flag_values: flags.FlagValues, own: Sequence[LearnerClas
         remark = f"Defaults: {listed}." if listed else f"For {', '.join(by_learner)}."
         if first.kind is bool and [*defaults.values()] == [first.default] * len(learners):
             default, remark = first.default, ""  # A switch that they all have.
-        text = f"{first.help} {remark}".strip()
+        others = [f"For {x}: {y.help}" for x, y in by_learner.items() if y.help != first.help]
+        text = " ".join([first.help, *others, remark]).strip()
         _define(dataclasses.replace(first, default=default, help=text), flag_values)
 
 

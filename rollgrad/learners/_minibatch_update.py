@@ -61,7 +61,7 @@ class MinibatchUpdate:
         self._descent, self._loss = descent, SampleLoss(loss, is_pure)
         # Two, since a run may go back and forth between XLA's graph and the plain one.
         self._graphs = cachetools.LRUCache[Any, tuple[graphs.Graph, list[str]]](2)
-        self._can_use_xla, self._has_said_why = True, False
+        self._can_use_xla, self._has_warned = True, False
 
     @property
     def optimizer(self) -> Any:
@@ -168,9 +168,8 @@ class MinibatchUpdate:
             totals.append(total)
             if stop:
                 break
-        if traced is None and not self._has_said_why:
-            self._has_said_why = True
-            _warn(
+        if traced is None:
+            self._warn_once(
                 f"The loss cannot be traced, so it runs eagerly and slowly: {self._loss.why_eager}"
             )
         return np.sum(totals, axis=0)
@@ -192,17 +191,20 @@ class MinibatchUpdate:
         penalties = _weight_rules.key_of(self._descent.trained, "regularizer")
         forms = setup.key(data, numbers), graphs.form_of(data)
         key = *networks, traced, forms, self._descent.key, penalties
-        needs_python = optimizers.has_python_rate(self.optimizer)
-        if self._can_use_xla and not needs_python and _suits_xla(setup, batch, rows):
+        if self._can_use_xla and _suits_xla(setup, batch, rows):
             arguments: tuple[Any, ...] = data, numbers, np.array(rows), None
             try:
-                shapes = batch.n_steps, arguments[2].shape
-                graph, names = self._graph((key, shapes), setup, arguments, jit_compile=True)
-                if not any(map(_RANDOM.match, graph.operations)):
-                    return graph(*arguments), names
+                if optimizers.has_python_rate(self.optimizer):
+                    cause = "its learning rate is Python code, and no Keras schedule"
+                else:
+                    shapes = batch.n_steps, arguments[2].shape
+                    graph, names = self._graph((key, shapes), setup, arguments, jit_compile=True)
+                    if not any(map(_RANDOM.match, graph.operations)):
+                        return graph(*arguments), names
+                    cause = "it makes random draws, whose seed XLA would ignore"
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
                 self._can_use_xla, cause = False, one_line(error.message)
-                _warn(f"The update runs more slowly, since XLA cannot compile it: {cause}")
+            self._warn_once(f"The update runs more slowly, since XLA cannot compile it: {cause}.")
         places = np.concatenate(rows), np.cumsum([0, *map(len, rows)], dtype=np.int32)
         examples = graphs.any_rows(data), numbers, *graphs.any_rows(places)
         graph, names = self._graph(key, setup, examples, jit_compile=False)
@@ -254,6 +256,11 @@ class MinibatchUpdate:
             self._graphs[key] = graph, self._loss.names
         return self._graphs[key]
 
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+
 
 def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
     records = {id(getattr(each, "batch", None)) for each in minibatches}
@@ -287,7 +294,3 @@ def _suits_xla(setup: UpdateSetup, batch: EpisodeBatch, rows: list[np.ndarray]) 
         and len(set(map(len, rows))) == 1
         and all(each.traced.suits_xla for each in setup.networks)
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -38,9 +38,7 @@ class Reinforce:
     optimizer: Any = option(
         "adam", "In Python, it may also be a Keras optimiser.", choices=("adam", "sgd", "rmsprop")
     )
-    learning_rate: float = option(
-        0.01, "The optimiser's. For trpo, the value network's.", above=0, replaced_by="optimizer"
-    )
+    learning_rate: float = option(0.01, "The optimiser's.", above=0, replaced_by="optimizer")
     anneal: bool = option(
         True,
         "Lower that rate along a straight line, to 0 at the end of the run.",
@@ -67,7 +65,7 @@ class Reinforce:
     )
     gae_lambda: float = option(
         1.0,
-        "Of generalised advantage estimation; for reinforce, with a value baseline.",
+        "Of generalised advantage estimation.",
         at_least=0,
         at_most=1,
         needs={"baseline": "value"},

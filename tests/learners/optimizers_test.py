@@ -241,8 +241,21 @@ class LearnersTest(Stepping):
                 lambda s: (0 * tf.reduce_sum(s.log_probs), {"drawn": tf.random.uniform(())}),
                 is_pure=True,
             )
-            found.append(update(learners.minibatches(batch, size=2))["drawn"])
+            with self.assertWarnsRegex(RuntimeWarning, "XLA cannot compile it: it makes random"):
+                found.append(update(learners.minibatches(batch, size=2))["drawn"])
         self.assertEqual(*found)
+
+    def test_a_rate_of_ones_own_says_once_that_it_keeps_an_update_from_xla(self):
+        batch = Collector(pay(50, n_slots=2), self.policy, seed=0).segments(16).batch
+        update = learners.MinibatchUpdate(
+            learners.Descent(self.policy, optimizer=optimizers.SGD(lambda: 0.1)),
+            lambda sample: (tf.reduce_sum(sample.log_probs), {}),
+            is_pure=True,
+        )
+        with self.assertWarnsRegex(RuntimeWarning, "its learning rate is Python code"):
+            update(learners.minibatches(batch, size=2))
+        with warnings.catch_warnings(action="error", category=RuntimeWarning):
+            update(learners.minibatches(batch, size=2))
 
 
 @pytest.mark.slow

@@ -184,6 +184,10 @@ class CuresTest(parameterized.TestCase):
         self.assertEqual(command("train", *flags, "--nouse_action_masks", f"--out={out}")[0], 0)
         self.assertEqual(command("evaluate", out, "--n_episodes=1")[0], 0)
         self.assertIn("use_action_masks=False", command("evaluate", out, "--use_action_masks")[1])
+        checked = "check", out, "--n_trajectories=2"
+        self.assertIn("use_action_masks=False", command(*checked, "--use_action_masks")[1])
+        self.assertEqual(command(*checked)[0], 0)
+        self.assertEqual(command(*checked, "--noise")[0], 0)
 
     def test_the_tolerance_of_drift_can_be_raised(self):
         policy = tiny.Own(lambda w, x: tiny.tfd.Normal(w + x - tf.reduce_mean(x), 1.0))

@@ -27,6 +27,7 @@ def check_score_mean(
     n_trajectories: int = 8,
     max_steps: int = 200,
     env_spec: EnvSpec | None = None,
+    use_action_masks: bool = True,
     seed: Seed | None = None,
 ) -> CheckReport:
     """Checks that the gradient of `sum_t log_prob` has a mean of zero, as any true score has.
@@ -40,9 +41,10 @@ def check_score_mean(
         n_trajectories: The episodes in each batch. More of them find a smaller fault.
         max_steps: Where an episode is truncated.
         env_spec: As for the collector.
+        use_action_masks: Likewise.
         seed: Makes the check repeatable.
     """
-    collector = sampling.make_collector(env, policy, env_spec, max_steps)
+    collector = sampling.make_collector(env, policy, env_spec, max_steps, use_action_masks)
     n_trajectories = sampling.batch_size("n_trajectories", n_trajectories, env)
     scores = sampling.gradients(
         collector,

@@ -107,6 +107,7 @@ def measure_signal_to_noise(
     wanted_cosine: float = 0.9,
     max_steps: int = 1500,
     env_spec: EnvSpec | None = None,
+    use_action_masks: bool = True,
     seed: Seed | None = None,
     progress: bool = False,
 ) -> SignalToNoiseReport:
@@ -121,10 +122,11 @@ def measure_signal_to_noise(
         wanted_cosine: Between one batch's gradient and the mean gradient.
         max_steps: Where an episode is truncated.
         env_spec: As for the collector.
+        use_action_masks: Likewise.
         seed: Makes the measurement repeatable.
         progress: Show a progress bar.
     """
-    collector = sampling.make_collector(env, policy, env_spec, max_steps)
+    collector = sampling.make_collector(env, policy, env_spec, max_steps, use_action_masks)
     sizes = sorted({sampling.batch_size("Each of batch_sizes", size, env) for size in batch_sizes})
     if not sizes:
         raise ValueError("batch_sizes is empty. Give one or more, such as (4, 16, 64).")

@@ -21,6 +21,7 @@ def check_policy(
     n_trajectories: int = 8,
     max_steps: int = 200,
     env_spec: EnvSpec | None = None,
+    use_action_masks: bool = True,
     seed: Seed | None = None,
 ) -> CheckReport:
     """Checks gradient flow, finite differences, padding and the score's mean, in one report.
@@ -32,9 +33,10 @@ def check_policy(
         n_trajectories: The episodes in a batch. The checks collect 42 batches.
         max_steps: Where an episode is truncated.
         env_spec: As for the collector.
+        use_action_masks: Likewise.
         seed: Makes the checks repeatable.
     """
-    collector = sampling.make_collector(env, policy, env_spec, max_steps)
+    collector = sampling.make_collector(env, policy, env_spec, max_steps, use_action_masks)
     n_trajectories = sampling.batch_size("n_trajectories", n_trajectories, env)
     chosen = reinforce_loss() if loss_fn is None else loss_fn
     root = env.batch_core.seeds.resolve(seed)
@@ -51,6 +53,7 @@ def check_policy(
         reports.append(finite_differences.check_finite_differences(policy, batch, chosen))
         reports.append(padding.check_padding(policy, batch, chosen))
     options: dict[str, Any] = {"max_steps": max_steps, "env_spec": collector.spec, "seed": root}
+    options["use_action_masks"] = use_action_masks
     reports.append(
         score_mean.check_score_mean(env, policy, n_trajectories=n_trajectories, **options)
     )

@@ -21,10 +21,12 @@ MAX_STORED_VALUES = 2**27
 
 
 def make_collector(
-    env: BatchEnv, policy: PolicyLike, spec: EnvSpec | None, max_steps: int
+    env: BatchEnv, policy: PolicyLike, spec: EnvSpec | None, max_steps: int, use_action_masks: bool
 ) -> Collector:
     """It does not teach the batch's wrappers, so that all its batches are alike."""
-    collector = Collector(env, policy, spec, max_steps=max_steps, learn=False)
+    collector = Collector(
+        env, policy, spec, max_steps=max_steps, use_action_masks=use_action_masks, learn=False
+    )
     check_samples(policy)
     return collector
 
