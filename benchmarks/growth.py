@@ -10,6 +10,7 @@ import re
 import statistics
 
 import gymnasium as gym
+import keras
 import numpy as np
 from absl import app, flags
 
@@ -78,6 +79,9 @@ def megabytes(field):
 
 def make_run(env_id, n_episodes, max_steps):
     env = batch_env.make_batch_env(env_id, 16, seed=0)
+    keras.utils.set_random_seed(
+        0
+    )  # The first weights decide the longest episode, and so the padding.
     harness.gradient_step(env, 1)()
     return harness.gradient_step(env, n_episodes, max_steps=max_steps)
 

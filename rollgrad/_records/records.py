@@ -230,6 +230,11 @@ class EpisodeBatch(_Columns):
         """`[T, N]`, float32: 1 where the episode took the step. They carry any shared `worlds`."""
         return masks_with(read_only(self._live.T.astype(np.float32, order="C")), self.worlds)
 
+    def writable_rewards_and_masks(self) -> tuple[Constant, Constant]:
+        """Returns those two anew, as arrays that belong to the caller. The record keeps no copy."""
+        masks = masks_with(self._live.T.astype(np.float32, order="C"), self.worlds)
+        return self.pad(self.packed.rewards).view(Constant), masks
+
     @functools.cached_property
     def log_probs(self) -> Constant:
         """`[T, N]`, float32: the log-probabilities at the time of acting."""

@@ -76,7 +76,10 @@ def assemble(
     actor: str | None = None,
     engine: str | None = None,
 ) -> Trajectories:
-    rewards, masks = (x if tf.is_tensor(x) else x.copy() for x in (batch.rewards, batch.masks))
+    is_record = isinstance(batch, EpisodeBatch)
+    rewards, masks = (
+        batch.writable_rewards_and_masks() if is_record else (batch.rewards, batch.masks)
+    )
     result = Trajectories(rewards, log_probs, masks, entropies)
     result.batch, result.actor, result.engine = batch, actor, engine
     return result
