@@ -76,4 +76,6 @@ def _soil(result: Trajectories) -> Trajectories:
     batch = _with_twice_the_rows(result.batch)
     rewards = result.rewards + junk * (np.abs(result.rewards).max() or 1)
     vars(batch)["rewards"] = rewards.view(Constant)
-    return trajectories.assemble(batch, log_probs, entropies, actor=None)
+    soiled = trajectories.assemble(batch, log_probs, entropies)
+    soiled.rewards[:] = rewards
+    return soiled
