@@ -15,6 +15,7 @@ PAGES = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # The changelog has an upgrade step for each.
 MEANT = {f"wrappers.Normalize: {name} has another default" for name in ("discount", "clip_rewards")}
+MEANT |= {"training.train: seed has another default"}
 # An algorithm's fields have moved to its learner. The flags, which are held below, still give them.
 TABLES_OF_OPTIONS = ("training.Options", "training.Settings")
 

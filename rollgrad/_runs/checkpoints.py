@@ -7,6 +7,7 @@ import numpy as np
 
 from rollgrad._files import array_files
 from rollgrad._runs import migrations, run_folder, run_state
+from rollgrad._runs.cohorts import Cohorts
 from rollgrad._runs.run_description import RunDescription
 from rollgrad._runs.run_history import History, Row
 from rollgrad._support import state
@@ -26,12 +27,14 @@ class Checkpoint:
         description: What the run is.
         history: Its metrics and evaluations.
         best_policy: The bytes of `best_policy.keras`, which nothing else could bring back.
+        cohorts: The returns that `stop_at_return` goes by in segments.
     """
 
     state: State
     description: RunDescription
     history: History
     best_policy: bytes | None = None
+    cohorts: Cohorts = dataclasses.field(default_factory=Cohorts)
 
     @property
     def metrics(self) -> list[Row]:
@@ -48,6 +51,7 @@ class Checkpoint:
             arrays["best_policy"] = np.frombuffer(self.best_policy, np.uint8)
         stored = self.history.store(path.with_name(run_folder.HISTORY))
         stored |= {"description": dataclasses.asdict(self.description), "arrays": list(arrays)}
+        stored["cohorts"] = vars(self.cohorts)
         arrays["history"] = state.as_leaf(stored)
         array_files.write(path, "checkpoint", FORMAT_VERSION, arrays)
 
@@ -62,6 +66,7 @@ class Checkpoint:
                 if name not in arrays:
                     raise KeyError(name)
             description = RunDescription.from_json(stored["description"])
+            cohorts = Cohorts.from_json(stored.get("cohorts", vars(Cohorts())))
             best = arrays.pop("best_policy").tobytes() if "best_policy" in arrays else None
             tree = {"env": {}} | state.unflatten(arrays)
             tree.pop(_OPEN_EPISODES, None)
@@ -70,4 +75,4 @@ class Checkpoint:
         except run_state.MALFORMED as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is damaged: {cause}.") from None
-        return Checkpoint(tree, description, history, best)
+        return Checkpoint(tree, description, history, best, cohorts)

@@ -40,7 +40,8 @@ class Options:
     stop_at_return: float | None = option(
         None,
         "Stop once the mean return is at least this: that of an evaluation if there are any, or "
-        "else that of an iteration's own episodes.",
+        "else that of an iteration's own episodes. With segments, those count only once all that "
+        "began with them have ended.",
         may_change=True,
     )
     n_trajectories: int | None = option(

@@ -10,7 +10,7 @@ from rollgrad._batches import description
 from rollgrad._batches.backends import attributes
 from rollgrad._runs import options, run_dials, run_folder
 from rollgrad._runs.run_dials import Dials, Values
-from rollgrad._support import value_texts
+from rollgrad._support import seeding, value_texts
 from rollgrad._tracing import variables
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
@@ -107,7 +107,8 @@ class RunDescription:
         dials = {owner: dict(stored["dials"][owner]) for owner in ("policy", "learner")}
         task, networks = stored["task"], Networks(**stored["networks"])
         task = RunTask(task["n_slots"], list(map(dict, task["environments"])), dict(task["around"]))
-        return cls(dict(stored["options"]), str(stored["learner"]), dials, task, networks)
+        given = dict(stored["options"], seed=seeding.as_tuple(stored["options"]["seed"]))
+        return cls(given, str(stored["learner"]), dials, task, networks)
 
     def check_resumes_as(
         self, now: Self, dials: Dials, as_saved: Values, folder: pathlib.Path, prefix: str
@@ -140,7 +141,7 @@ class RunDescription:
         free = {"algorithm", *(name for name, each in options.TABLE.items() if each.may_change)}
         for name, value in now.options.items():
             if name not in free and json.dumps(before.get(name)) != json.dumps(value):
-                yield name, before.get(name), json.loads(json.dumps(value))
+                yield name, *json.loads(json.dumps([before.get(name), value]))
         at_start = self.dials["learner"]
         turned = run_dials.turned(dials.read(), at_start, as_saved)
         for name in dials.fixed_among(turned, at_start):

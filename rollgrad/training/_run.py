@@ -16,6 +16,7 @@ import tqdm
 from rollgrad._records import worlds
 from rollgrad._runs import migrations, run_dials, run_folder, run_state
 from rollgrad._runs.checkpoints import Checkpoint
+from rollgrad._runs.cohorts import Cohorts
 from rollgrad._runs.options import Options
 from rollgrad._runs.run_description import RunDescription
 from rollgrad._runs.run_history import History, Row
@@ -41,6 +42,7 @@ class _Mark:
     n_evaluations: int = 0
     best_return: float | None = None
     best_policy: bytes | None = None
+    cohorts: Cohorts = dataclasses.field(default_factory=Cohorts)
 
 
 class Run:
@@ -89,7 +91,8 @@ class Run:
             self._description.dials[owner] = at_start | turned
         scores = [row["eval_return"] for row in saved.metrics if row["eval_return"] is not None]
         self._history, counts = saved.history, (len(saved.metrics), len(saved.evaluations))
-        self._marks = (_Mark(saved.state, *counts, max(scores, default=None), saved.best_policy),)
+        best = max(scores, default=None), saved.best_policy
+        self._marks = (_Mark(saved.state, *counts, *best, saved.cohorts),)
 
     @contextlib.contextmanager
     def running(
@@ -128,7 +131,12 @@ class Run:
     @property
     def is_finished(self) -> bool:
         goal = self._options.stop_at_return
-        score = self._last("eval_return" if self._options.eval_every else "mean_return", None)
+        if self._options.eval_every:
+            score = self._last("eval_return", None)
+        elif self._options.segment_steps:
+            score = self._mark.cohorts.mean_return
+        else:
+            score = self._last("mean_return", None)
         return self.share_done() >= 1 or (None not in (goal, score) and score >= goal)
 
     def share_done(self, more_iterations: int = 0, more_steps: int = 0) -> float:
@@ -191,7 +199,10 @@ class Run:
                 best = evaluation.mean, None if self._writer is None else self._writer.save_best()
         if self._writer is not None:
             self._writer.log(history.metrics, history.evaluations)
-        self._pending_best = best
+        cohorts = mark.cohorts
+        if n_ticks := self._options.segment_steps:
+            cohorts = cohorts.after(batch, self.iteration, n_ticks, len(self._live.env))
+        self._pending = *best, cohorts
         if row["n_episodes"]:
             self._bar.set_postfix_str(f"return {row['mean_return']:.5g}", refresh=False)
         self._bar.update(1 if self._options.iterations else batch.n_steps)
@@ -207,7 +218,7 @@ class Run:
         if self._writer is not None:
             self._writer.end_row(history.metrics, has_grown=bool(added))
         counts = len(history.metrics), len(history.evaluations)
-        self._marks = self._mark, _Mark(state, *counts, *self._pending_best)
+        self._marks = self._mark, _Mark(state, *counts, *self._pending)
         for owner, values in run_state.dials_in(state).items() if counts[0] == 1 else ():
             # A learner may make an optimiser only in its first update.
             self._description.dials[owner] = values | self._description.dials[owner]
@@ -230,7 +241,7 @@ class Run:
     def _checkpoint(self) -> Checkpoint:
         mark, history = self._mark, self._history
         del history.metrics[mark.n_iterations :], history.evaluations[mark.n_evaluations :]
-        return Checkpoint(mark.state, self._description, history, mark.best_policy)
+        return Checkpoint(mark.state, self._description, history, mark.best_policy, mark.cohorts)
 
     def _last(self, name: str, default: Any) -> Any:
         count = self._mark.n_iterations

@@ -47,7 +47,7 @@ def train(
     learner: Learner | type | str | None = None,
     loss_fn: Callable[[Trajectories], Any] | None = None,
     extra_loss: Callable[[Sample], Any] | None = None,
-    seed: Seed = 0,
+    seed: Seed | None = None,
     out: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -72,7 +72,8 @@ def train(
             returns to a scalar. It runs eagerly, under the collection's tape.
         extra_loss: For PPO: see `learners.PPO`.
         seed: Decides the episodes, the minibatches and the value network's first weights. The
-            policy's first weights follow `keras.utils.set_random_seed`.
+            policy's first weights follow `keras.utils.set_random_seed`. Without it, a resumed run
+            keeps its own, and a new one draws a seed as an unseeded collection does.
         out: A folder for the metrics, the checkpoint, the policy and the learning curve.
         resume: Go on from the checkpoint in `out`, or start if there is no run there yet.
         overwrite: Replace the run in `out`, once the first iteration is done. Other files there
@@ -128,7 +129,7 @@ class Trainer:
         given: Mapping[str, Any],
         *,
         learner: Any = None,
-        seed: Seed = 0,
+        seed: Seed | None = None,
         spec: EnvSpec | None = None,
         eval_env: BatchEnv | None = None,
         resumes: PathLike | None = None,
@@ -145,7 +146,12 @@ class Trainer:
         self._options = options = options_module.resolve(given, kind)
         if options.tensorboard:
             extras.import_extra("tensorboard", "tensorboard")
-        self._env, self._policy, self._seed = env, policy, seeding.as_tuple(seed)
+        stored = _stored_description(resumes)
+        if seed is None and stored is not None:
+            seed = stored.options["seed"]
+        if not isinstance(env, BatchEnv):
+            raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
+        self._env, self._policy, self._seed = env, policy, env.batch_core.seeds.resolve(seed)
         self._collector = self._make_collector(spec, learn=True)
         self._spec = self._collector.spec
         _check_trainable(policy)
@@ -162,7 +168,6 @@ class Trainer:
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
         self._learner = learner if chosen is None else chosen.make(policy, given)
         _check_can_learn_from(self._learner, options, policy, self._spec)
-        stored = _stored_description(resumes)
         networks = Networks() if stored is None else stored.networks
         if hasattr(self._learner, "value_network"):
             networks.give_to(self._learner, self._spec, network_seed)
