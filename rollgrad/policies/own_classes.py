@@ -2,6 +2,7 @@
 
 import json
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -36,11 +37,14 @@ def encode(value: Any) -> Any:
         elif type(value) is EnvSpec or isinstance(value, BatchEnv):
             both = value.observation_space, value.action_space
             stored = {"spec": list(map(space_config.to_config, both))}
+        elif isinstance(value, _BASES):
+            with warnings.catch_warnings(action="ignore"):  # Of a lambda, which loading refuses.
+                stored = {"keras": keras.saving.serialize_keras_object(value)}
         else:
             return value
-    except (AttributeError, TypeError, ValueError):  # A space that no file can hold.
-        return value
-    return _MARK + json.dumps(stored)
+        return _MARK + json.dumps(stored)
+    except (AttributeError, TypeError, ValueError, NotImplementedError, OSError):
+        return value  # No file can hold it, as saving will say.
 
 
 def decode(value: Any) -> Any:
@@ -50,6 +54,8 @@ def decode(value: Any) -> Any:
     stored = json.loads(value.removeprefix(_MARK))
     if "array" in stored:
         return np.array(stored["array"], stored["dtype"])
+    if "keras" in stored:
+        return keras.saving.deserialize_keras_object(stored["keras"], find(stored, {})[0])
     if "space" in stored:
         return space_config.from_config(stored["space"])
     observed, acted = map(space_config.from_config, stored["spec"])
@@ -79,9 +85,13 @@ def _named(config: Any) -> Iterator[tuple[str, str, str]]:
         value = waiting.pop()
         if isinstance(value, list):
             waiting += value
+        elif isinstance(value, str) and value.startswith(_MARK + '{"keras"'):
+            waiting.append(json.loads(value.removeprefix(_MARK)))
         elif isinstance(value, dict):
             waiting += value.values()
             module, name = str(value.get("module") or ""), value.get("class_name")
+            if value.get("module", "") is None and value.get("registered_name"):
+                module = "__main__"  # Keras stores no name for the running script.
             if not isinstance(name, str) or module.partition(".")[0] in ("", "keras"):
                 continue
             if name != "function":
