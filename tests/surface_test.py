@@ -16,6 +16,15 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 # The changelog has an upgrade step for each.
 MEANT = {f"wrappers.Normalize: {name} has another default" for name in ("discount", "clip_rewards")}
 MEANT |= {"training.train: seed has another default"}
+MEANT |= {
+    f"{name}: max_steps has another default"
+    for name in (
+        *("datasets.collect", "evaluation.evaluate_policy", "video.record_episodes"),
+        "gradient_checks.measure_signal_to_noise",
+        "trajectory_collector.collect_trajectories",
+        "trajectory_collector.repeat_collect_trajectories",
+    )
+}
 # An algorithm's fields have moved to its learner. The flags, which are held below, still give them.
 TABLES_OF_OPTIONS = ("training.Options", "training.Settings")
 
@@ -85,7 +94,8 @@ class SurfaceTest(parameterized.TestCase):
             for name, released in flags.items():
                 present = self.present["flags"][command][name]
                 self.assertContainsSubset(released["choices"], present["choices"], name)
-                self.assertEqual(present["default"], released["default"], name)
+                if name != "--max_steps":  # Its default now gives way to a time limit.
+                    self.assertEqual(present["default"], released["default"], name)
 
     @parameterized.parameters(
         (lambda a, b=1, c=0, *, d=2, **rest: None, []),

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from rollgrad._batches import action_spaces
-from rollgrad._batches.backends import attributes, member_state, routing
+from rollgrad._batches.backends import attributes, member_state, routing, time_limits
 from rollgrad._batches.backends.protocol import Backend, Result
 from rollgrad._batches.changes import Changes, Setting
 from rollgrad._batches.description import Description, Origin, Texts
@@ -66,6 +66,7 @@ class Core:
         self._noted: dict[int, Any] = {}
         self._lent: set[int] = set()
         self._may_have_state: bool | None = None
+        self._time_limit: int | None = None
         self.flag_names: set[str] = set()
         self.lock = threading.RLock()
         self.holder: object = None
@@ -145,6 +146,7 @@ class Core:
                 value = function.keywords["value"]  # type: ignore[attr-defined]
                 self._changes.add(Setting(name, tuple(sorted(set(slots))), value=value))
                 self._may_have_state = None  # The value may be a variable.
+                self._time_limit = None
             if is_exempt:
                 self.note(self._lent)
         return answers
@@ -181,6 +183,7 @@ class Core:
         with self.lock:
             self._compare_noted()
             self._changes.update(changes)
+            self._time_limit = None
             # A run is also saved after its workers are lost, and the next call reports that.
             with contextlib.suppress(WorkerDiedError, WorkerTimeoutError):
                 for slots, function in changes.calls(0, self.layout.n_slots):
@@ -193,6 +196,18 @@ class Core:
         if self._noted:
             before, self._noted = self._noted, {}
             self._changes.add_differences(self.backend, before)
+            self._time_limit = None
+
+    def max_steps(self, asked: int) -> int:
+        """Returns where to truncate episodes: as asked, but a default lets time limits run out."""
+        if not isinstance(asked, time_limits.Default):
+            return asked
+        with self.lock:
+            self._compare_noted()
+            if self._time_limit is None:
+                self._time_limit = max(self.apply(None, time_limits.longest))
+            self.note(self._lent)
+            return max(int(asked), self._time_limit)
 
     @functools.cached_property
     def has_mask_method(self) -> bool:

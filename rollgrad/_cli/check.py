@@ -116,7 +116,7 @@ def _check_on_env(values: flags.FlagValues, arguments: Sequence[str]) -> Any:
             env, policy = saved.env, saved.policy
             options["use_action_masks"] = run_flags.uses_masks(values, saved)
             if values.noise:
-                options.setdefault("max_steps", saved.settings.max_steps)
+                options["max_steps"] = run_flags.max_steps(values, saved)
         else:
             named = {"env": values.env, "n_envs": _N_ENVS, "wrapper": values.wrapper or ()}
             env = stack.enter_context(settings.make_raw_env(settings.as_given(named)))

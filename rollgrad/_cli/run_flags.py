@@ -6,6 +6,7 @@ from typing import Any
 
 from absl import flags
 
+from rollgrad._batches.backends import time_limits
 from rollgrad._cli import own_policy
 from rollgrad._runs import saved_runs, settings
 from rollgrad._support import recipes
@@ -75,11 +76,15 @@ def episode_options(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -
     return {
         "n_episodes": flag_values.n_episodes,
         "seed": flag_values.seed,
-        "max_steps": flag_values.max_steps or saved.settings.max_steps,
+        "max_steps": max_steps(flag_values, saved),
         "deterministic": flag_values.deterministic,
         "actor": flag_values.actor,
         "use_action_masks": uses_masks(flag_values, saved),
     }
+
+
+def max_steps(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -> int:
+    return flag_values.max_steps or saved.settings.max_steps or time_limits.FOR_RUNS
 
 
 def uses_masks(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -> bool:

@@ -59,7 +59,12 @@ class Options:
         "episodes on in the next iteration.",
         at_least=1,
     )
-    max_steps: int = option(10_000, "Where an episode is truncated.", at_least=1)
+    max_steps: int | None = option(
+        None,
+        "Where an episode is truncated; by default at 10,000 steps, unless the environment has a "
+        "longer time limit of its own.",
+        at_least=1,
+    )
     scoring: str | None = option(
         None,
         "parent (the default); or workers, which keeps the observations in the workers of the "

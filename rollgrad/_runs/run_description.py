@@ -141,7 +141,8 @@ class RunDescription:
         free = {"algorithm", *(name for name, each in options.TABLE.items() if each.may_change)}
         for name, value in now.options.items():
             if name not in free and json.dumps(before.get(name)) != json.dumps(value):
-                yield name, *json.loads(json.dumps([before.get(name), value]))
+                old, new = json.loads(json.dumps([before.get(name), value]))
+                yield name, old, new
         at_start = self.dials["learner"]
         turned = run_dials.turned(dials.read(), at_start, as_saved)
         for name in dials.fixed_among(turned, at_start):

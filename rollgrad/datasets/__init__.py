@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from rollgrad._batches.backends import time_limits
 from rollgrad._records import records
 from rollgrad._support import checks, seeding, trees
 from rollgrad._support.seeding import Seed
@@ -43,7 +44,7 @@ def collect(
     *,
     n_episodes: int | None = None,
     n_steps: int | None = None,
-    max_steps: int = 1500,
+    max_steps: int | None = None,
     seed: Seed | None = None,
     deterministic: bool | None = None,
     env_spec: Any = None,
@@ -62,7 +63,7 @@ def collect(
         n_episodes: Stop at this many episodes.
         n_steps: Stop with the episode that brings the steps to this many or more. With both
             limits, the first that is reached counts.
-        max_steps: Where an episode is truncated.
+        max_steps: As for the collector.
         seed: Makes it repeatable. With a built-in policy, the batch's size makes no difference.
         deterministic: Take the most likely action; by default as the policy is set.
         env_spec: As for the collector.
@@ -88,7 +89,8 @@ def collect(
         deterministic=deterministic,
         learn=False,
     )
-    count = max(_FIRST_ROUND, steps_left / max_steps)
+    longest = env.batch_core.max_steps(max_steps or time_limits.FOR_COLLECTIONS)
+    count = max(_FIRST_ROUND, steps_left / longest)
     parts: list[Dataset] = []
     while episodes_left > 0 and steps_left > 0:
         own_seed = (*seeding.as_tuple(seed), len(parts)) if parts and seed is not None else seed

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import special
 
+from rollgrad._batches.backends import time_limits
 from rollgrad._records import worlds
 from rollgrad._records.records import EpisodeBatch
 from rollgrad._support import checks
@@ -76,7 +77,7 @@ def evaluate_policy(
     reward_threshold: float | None = None,
     callback: Callable[[EpisodeBatch], object] | None = None,
     seed: Seed | None = None,
-    max_steps: int = 10_000,
+    max_steps: int | None = None,
     env_spec: EnvSpec | None = None,
     confidence: float = 0.95,
     info_keywords: Sequence[str] = (),
@@ -95,7 +96,8 @@ def evaluate_policy(
         reward_threshold: The least mean return that does not raise.
         callback: Called with each episode's record, `infos` included, once all have ended.
         seed: As for the collector.
-        max_steps: Where an episode is truncated.
+        max_steps: Where an episode is truncated. By default that is at 10,000 steps, unless the
+            batch has a longer time limit of its own.
         env_spec: Converts observations and actions; `EnvSpec(env)` by default.
         confidence: The level of the interval.
         info_keywords: Entries of each episode's last `info` to report, such as `"is_success"`.
@@ -117,7 +119,7 @@ def evaluate_policy(
         env if isinstance(env, BatchEnv) else BatchEnv([env]),
         policy,
         env_spec,
-        max_steps=max_steps,
+        max_steps=time_limits.FOR_RUNS if max_steps is None else max_steps,
         actor=actor,
         keep_infos=callback is not None,
         info_keywords=info_keywords,

@@ -13,7 +13,7 @@ All three functions take these options:
 - `weights=None`: a flat vector that stands in for the first policy's trainable weights.
 - `names=None`: one for each policy, for the table and the plot.
 - `n_episodes=32`: at each point.
-- `max_steps=1500`: where an episode is truncated.
+- `max_steps=None`: as for the collector.
 - `discount=1.0`: of the return.
 - `entropy_weight=0.0`: how much of the policy's entropy is added to each reward.
 - `deterministic=False`: take the most likely action in place of a sample.

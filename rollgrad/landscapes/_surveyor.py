@@ -44,7 +44,7 @@ class Surveyor:
         weights: Any = None,
         names: Sequence[str] | None = None,
         n_episodes: int = 32,
-        max_steps: int = 1500,
+        max_steps: int | None = None,
         discount: float = 1.0,
         entropy_weight: float = 0.0,
         deterministic: bool = False,

@@ -202,7 +202,7 @@ class Run:
         cohorts = mark.cohorts
         if n_ticks := self._options.segment_steps:
             cohorts = cohorts.after(batch, self.iteration, n_ticks, len(self._live.env))
-        self._pending = *best, cohorts
+        self._pending_best, self._pending_cohorts = best, cohorts
         if row["n_episodes"]:
             self._bar.set_postfix_str(f"return {row['mean_return']:.5g}", refresh=False)
         self._bar.update(1 if self._options.iterations else batch.n_steps)
@@ -218,7 +218,7 @@ class Run:
         if self._writer is not None:
             self._writer.end_row(history.metrics, has_grown=bool(added))
         counts = len(history.metrics), len(history.evaluations)
-        self._marks = self._mark, _Mark(state, *counts, *self._pending)
+        self._marks = self._mark, _Mark(state, *counts, *self._pending_best, self._pending_cohorts)
         for owner, values in run_state.dials_in(state).items() if counts[0] == 1 else ():
             # A learner may make an optimiser only in its first update.
             self._description.dials[owner] = values | self._description.dials[owner]

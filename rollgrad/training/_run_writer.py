@@ -33,7 +33,7 @@ class RunWriter:
         policy: PolicyLike,
         env: BatchEnv,
         spec: EnvSpec,
-        max_steps: int,
+        max_steps: int | None,
     ) -> None:
         self._claim, self._policy, self._env, self._spec = claim, policy, env, spec
         self._blueprint = Blueprint.of(env, spec, max_steps)

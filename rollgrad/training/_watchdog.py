@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces as gym_spaces
 
+from rollgrad._batches.backends import time_limits
 from rollgrad._distributions import distributions
 from rollgrad._records import remote_records
 from rollgrad._records.records import EpisodeBatch
@@ -135,9 +136,10 @@ class Watchdog:
     def _check_length(self, batch: EpisodeBatch) -> None:
         length = batch.n_steps / len(batch)
         budget, total = self._options.steps_per_iteration, self._options.total_steps
+        cut_at = self._options.max_steps or time_limits.FOR_RUNS
         if budget and length > budget:
             passed = f"steps_per_iteration={budget:,}"
-        elif total and batch.n_steps > 2 * total and length == self._options.max_steps:
+        elif total and batch.n_steps > 2 * total and length == cut_at:
             passed = f"total_steps={total:,}"
         else:
             return

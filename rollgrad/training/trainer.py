@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from rollgrad._batches.backends import time_limits
 from rollgrad._files.files import PathLike
 from rollgrad._runs import learner_choice, policy_files, run_folder
 from rollgrad._runs import options as options_module
@@ -143,10 +144,12 @@ class Trainer:
         else:
             learner_choice.check_ready_made(learner, policy, given)
         kind = learner if chosen is None else chosen.kind
+        stored = _stored_description(resumes)
+        if given.get("max_steps") is None and stored and stored.options.get("max_steps") == 10_000:
+            given = {**given, "max_steps": 10_000}  # Earlier releases stored this as the default.
         self._options = options = options_module.resolve(given, kind)
         if options.tensorboard:
             extras.import_extra("tensorboard", "tensorboard")
-        stored = _stored_description(resumes)
         if seed is None and stored is not None:
             seed = stored.options["seed"]
         if not isinstance(env, BatchEnv):
@@ -270,7 +273,7 @@ class Trainer:
             self._policy,
             spec,
             seed=(*self._seed, 0, _SEGMENTS),
-            max_steps=options.max_steps,
+            max_steps=options.max_steps or time_limits.FOR_RUNS,
             info_keywords=options.info_keywords,
             actor=options.actor,
             use_action_masks=options.use_action_masks,

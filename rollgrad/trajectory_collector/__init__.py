@@ -43,7 +43,7 @@ __all__ = [
 def collect_trajectories(
     env: BatchEnv,
     policy: PolicyLike,
-    max_steps: int = 1500,
+    max_steps: int | None = None,
     env_spec: EnvSpec | None = None,
     *,
     seed: Seed | None = None,
@@ -63,7 +63,7 @@ def repeat_collect_trajectories(
     policy: PolicyLike,
     n_trajectories: int,
     env_spec: EnvSpec | None = None,
-    max_steps: int = 1500,
+    max_steps: int | None = None,
     *,
     seed: Seed | None = None,
     actor: str = "auto",

@@ -14,6 +14,7 @@ from rollgrad._acting.open_episodes import OpenEpisodes
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.unroll import NO_LIMIT
 from rollgrad._batches import action_spaces, watching
+from rollgrad._batches.backends import time_limits
 from rollgrad._records.records import EpisodeBatch
 from rollgrad._scoring import drift, scoring
 from rollgrad._scoring.rows import Spans
@@ -30,8 +31,6 @@ from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies import PolicyLike
 from rollgrad.trajectory_collector import _in_function, _tensor_seeds, trajectories
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
-
-_MAX_STEPS = 1500
 
 
 class _Acted(NamedTuple):
@@ -55,8 +54,8 @@ class Collector:
         seed: An integer or a tuple of them. Episode `k` takes its reset seed and its action noise
             from `(seed, k)`, and `k` counts on from call to call. Without it, the batch's own
             seed decides.
-        max_steps: Where an episode is truncated. By default that is at 1,500 steps for whole
-            episodes, and never in segments.
+        max_steps: Where an episode is truncated. By default a whole episode is cut at 1,500 steps,
+            unless the batch has a longer time limit of its own, and one in segments is never cut.
         actor: `"numpy"`, `"graph"`, `"taped"` or `"xla"`; by default the fastest that fits.
         keep_infos: Keep each step's `info` in the record's `infos`.
         info_keywords: Entries of each episode's last `info` to keep in its `final_infos`.
@@ -107,7 +106,9 @@ class Collector:
             checks.check_positive("drift_tolerance", drift_tolerance)
         self.env, self.policy, self.spec = env, policy, fitting_spec(env, env_spec)
         normalizing_once.check(policy, env)
-        self._max_steps = None if max_steps is None else checks.check_count("max_steps", max_steps)
+        if not isinstance(max_steps, time_limits.Default | None):
+            max_steps = checks.check_count("max_steps", max_steps)
+        self._max_steps = max_steps
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
         self._action_space = env.action_space
         self._open: OpenEpisodes | None = None
@@ -243,6 +244,10 @@ class Collector:
     def _count(self, given: int | None) -> int:
         return len(self.env) if given is None else checks.check_count("n_episodes", given)
 
+    def _cut_at(self, n_ticks: int | None) -> int:
+        default = NO_LIMIT if n_ticks else time_limits.FOR_COLLECTIONS
+        return self.env.batch_core.max_steps(self._max_steps or default)
+
     def _takes_modes(self, policy: Snapshot) -> bool:
         if self._deterministic is None or not policy.view.capabilities.has_dist:
             return protocols.is_deterministic(self.policy)
@@ -268,7 +273,7 @@ class Collector:
             policy,
             key,
             n_episodes=self._count(n_episodes),
-            max_steps=self._max_steps or _MAX_STEPS,
+            max_steps=self._cut_at(None),
             actor=self._actor,
             deterministic=self._takes_modes(policy),
             learn=self._learn,
@@ -326,7 +331,7 @@ class Collector:
         return Plan(
             n_episodes,
             len(self.env),
-            self._max_steps or (NO_LIMIT if n_ticks else _MAX_STEPS),
+            self._cut_at(n_ticks),
             seeding.as_tuple(seed),
             n_ticks,
             keep_infos=self._keep_infos,

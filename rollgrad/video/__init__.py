@@ -26,7 +26,7 @@ def record_episodes(
     *,
     n_episodes: int = 1,
     format: str = "mp4",
-    max_steps: int = 1500,
+    max_steps: int | None = None,
     seed: Seed | None = None,
     deterministic: bool = True,
     env_spec: Any = None,
@@ -45,7 +45,7 @@ def record_episodes(
         folder: It is made if need be. A video of the same name is replaced.
         n_episodes: How many videos. All the agents of a multi-agent episode share one.
         format: `"mp4"` or `"gif"`. A gif drops frames to stay at 50 a second or fewer.
-        max_steps: Where an episode is cut off.
+        max_steps: As for the collector.
         seed: As for the collector: video `k` shows episode `k` of a collection with this seed.
         deterministic: Take the most likely action in place of a sample.
         env_spec: Converts observations and actions; `EnvSpec(env)` by default.

@@ -118,11 +118,11 @@ class ReadOnlyMember:
 
     Args:
         vector_env: The vector environment.
-        **methods: Those of the member's own that can be reached all the same.
+        **own: Those of the member's own attributes that can be reached all the same.
     """
 
-    def __init__(self, vector_env: Any, **methods: Callable[..., Any]) -> None:
-        vars(self).update(methods, _vector_env=vector_env)
+    def __init__(self, vector_env: Any, **own: Any) -> None:
+        vars(self).update(own, _vector_env=vector_env)
 
     def __repr__(self) -> str:
         return f"this member of {type(self._vector_env).__name__}, which hides its members,"

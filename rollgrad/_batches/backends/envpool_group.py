@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._batches.backends import attributes, protocol
+from rollgrad._batches.backends import attributes, protocol, time_limits
 from rollgrad._batches.backends.protocol import Infos, Layout, Outcome, Result
 from rollgrad._batches.backends.vector_infos import VectorInfos
 from rollgrad._spaces import spaces
@@ -83,10 +83,11 @@ class EnvPoolGroup(protocol.LocalBackend):
         return Outcome(observations, rewards, rewards, terminated, truncated, infos)
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
-        return [
-            function(attributes.ReadOnlyMember(self._pool, render=partial(self._render, slot)))
-            for slot in slots
-        ]
+        def member(slot: int) -> attributes.ReadOnlyMember:
+            own = {"render": partial(self._render, slot), time_limits.NAME: self._limit}
+            return attributes.ReadOnlyMember(self._pool, **own)
+
+        return [function(member(slot)) for slot in slots]
 
     def _render(self, slot: int) -> np.ndarray | None:
         if self._pool.render_mode is None:

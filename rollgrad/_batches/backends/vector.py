@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from gymnasium import vector
 
-from rollgrad._batches.backends import attributes, protocol, raw_rewards
+from rollgrad._batches.backends import attributes, protocol, raw_rewards, time_limits
 from rollgrad._batches.backends.protocol import Infos, Layout, Outcome, Result
 from rollgrad._batches.backends.vector_infos import VectorInfos, row_of
 from rollgrad._spaces import action_masks, spaces
@@ -63,6 +63,9 @@ class VectorGroup(protocol.LocalBackend):
             env.single_observation_space, env.single_action_space
         )
         self._has_mask_method = self._has_members and all(inner.call("has_wrapper_attr", METHOD))
+        # To ask a worker for what it lacks would end that worker.
+        has_limits = is_remote and all(inner.call("has_wrapper_attr", time_limits.NAME))
+        self._limit = {time_limits.NAME: max(inner.call(time_limits.NAME))} if has_limits else {}
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
@@ -110,7 +113,7 @@ class VectorGroup(protocol.LocalBackend):
 
         def member(slot: int) -> attributes.ReadOnlyMember:
             methods = {METHOD: lambda: ask_all()[slot]} if self._has_mask_method else {}
-            return attributes.ReadOnlyMember(inner, **methods)
+            return attributes.ReadOnlyMember(inner, **methods, **self._limit)
 
         return [function(member(slot)) for slot in slots]
 

@@ -105,7 +105,7 @@ def measure_signal_to_noise(
     batch_sizes: Sequence[int] = (4, 16, 64),
     n_trajectories: int = 512,
     wanted_cosine: float = 0.9,
-    max_steps: int = 1500,
+    max_steps: int | None = None,
     env_spec: EnvSpec | None = None,
     use_action_masks: bool = True,
     seed: Seed | None = None,
@@ -120,7 +120,7 @@ def measure_signal_to_noise(
         batch_sizes: In episodes.
         n_trajectories: The episodes spent on each size, in at least 8 batches.
         wanted_cosine: Between one batch's gradient and the mean gradient.
-        max_steps: Where an episode is truncated.
+        max_steps: As for the collector.
         env_spec: As for the collector.
         use_action_masks: Likewise.
         seed: Makes the measurement repeatable.

@@ -21,7 +21,11 @@ MAX_STORED_VALUES = 2**27
 
 
 def make_collector(
-    env: BatchEnv, policy: PolicyLike, spec: EnvSpec | None, max_steps: int, use_action_masks: bool
+    env: BatchEnv,
+    policy: PolicyLike,
+    spec: EnvSpec | None,
+    max_steps: int | None,
+    use_action_masks: bool,
 ) -> Collector:
     """It does not teach the batch's wrappers, so that all its batches are alike."""
     collector = Collector(
