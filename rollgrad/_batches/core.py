@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._batches import action_spaces
+from rollgrad._batches import action_spaces, as_made
 from rollgrad._batches.backends import attributes, member_state, routing, time_limits
 from rollgrad._batches.backends.protocol import Backend, Result
 from rollgrad._batches.changes import Changes, Setting
@@ -67,6 +67,7 @@ class Core:
         self._lent: set[int] = set()
         self._may_have_state: bool | None = None
         self._time_limit: int | None = None
+        self._as_made: dict[str, Any] | None = None
         self.flag_names: set[str] = set()
         self.lock = threading.RLock()
         self.holder: object = None
@@ -192,7 +193,16 @@ class Core:
                 if changes.settings:
                     self.follow_action_space(if_all_agree=True)
 
+    def as_made(self) -> dict[str, Any]:
+        """Returns the attributes from before the environments first moved, where they count."""
+        with self.lock:
+            if self._as_made is None:
+                self._as_made = {} if self.description.says_all else as_made.note(self.backend)
+            return self._as_made
+
     def _compare_noted(self) -> None:
+        if self._as_made is None:
+            self.as_made()
         if self._noted:
             before, self._noted = self._noted, {}
             self._changes.add_differences(self.backend, before)

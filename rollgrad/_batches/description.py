@@ -73,6 +73,11 @@ class Description:
     request: Request | None = None
     known_texts: list[Texts] | None = None
 
+    @property
+    def says_all(self) -> bool:
+        """Whether an id and wrapper classes made the environments, and no function or caller."""
+        return self.request is not None and _origin_of_request(self.request) is not None
+
     def texts(self, backend: Backend) -> list[Texts]:
         """Returns each kind of environment among the slots, as it was when first asked."""
         if self.known_texts is None:

@@ -13,6 +13,7 @@ import numpy as np
 
 from rollgrad._batches import batch_state
 from rollgrad._batches.backends import attributes
+from rollgrad._batches.changes import Setting
 from rollgrad._batches.description import Origin
 from rollgrad._files import array_files
 from rollgrad._files.files import PathLike
@@ -52,7 +53,8 @@ class Blueprint:
     Attributes:
         origin: Of the environments, if it is known.
         layers: The batch wrappers that the policy needs, innermost first.
-        environments: The branches `settings` and `statistics` of `batch_state`, where it has them.
+        environments: The branches `settings` and `statistics` of `batch_state`, where it has them;
+            and `as_made`, with the attributes that a factory may have set.
         max_steps: Where a run truncated its episodes.
         own_spec: The class of its `EnvSpec`, if that converted in a way of its own.
     """
@@ -66,11 +68,13 @@ class Blueprint:
     @classmethod
     def of(cls, env: BatchEnv, spec: "EnvSpec | None", max_steps: int | None = None) -> Self:
         """Returns the part that stays the same in training. `with_state_of` adds the rest."""
-        origin = None
+        origin, environments = None, {}
         with contextlib.suppress(*_UNREACHABLE):  # A closed batch, or one that hides its members.
             origin = env.batch_core.origin()
+            if origin and (noted := env.batch_core.as_made()):
+                environments["as_made"] = state.as_leaf(noted)
         is_plain = spec is None or spec.numpy_conversions().follow_from_spaces
-        return cls(origin, max_steps=max_steps, own_spec=None if is_plain else type(spec).__name__)
+        return cls(origin, (), environments, max_steps, None if is_plain else type(spec).__name__)
 
     def with_state_of(self, env: BatchEnv, folded: Collection[BatchWrapper]) -> Self:
         """Returns a copy with the batch's present state, but for the wrappers `folded` in."""
@@ -87,14 +91,10 @@ class Blueprint:
 
     def set_attributes(self, env: BatchEnv, but: Collection[str] = ()) -> None:
         """Sets in a new batch what had been set in the described one, `but` for some names."""
-        with _reading(MEMBER):
+        with reading(MEMBER):
             settings = batch_state.settings_in(self.environments, len(env))
         kept = [each for each in settings if each.name not in but]
-        if missing := [each.name for each in kept if each.value is ...]:
-            raise ValueError(
-                f"The environments' {missing[0]} was set to a value that no file can hold. Pass "
-                "load_run a batch that has it, as env=. With --env, all settings are left out."
-            )
+        check_are_held(kept)
         batch_state.restore(BatchEnv(env.batch_core), batch_state.settings_as_state(kept, len(env)))
 
     def wrap(self, env: BatchEnv, given: Sequence[Recipe] = ()) -> BatchEnv:
@@ -125,7 +125,7 @@ class Blueprint:
     def has_state_of(self, other: "Blueprint") -> bool:
         """Says whether the wrappers of both have the same state."""
         ours, theirs = self._arrays(), other._arrays()  # noqa: SLF001
-        names = (ours.keys() | theirs.keys()) - {"settings"}
+        names = (ours.keys() | theirs.keys()) - {"settings", "as_made"}
         return all(np.array_equal(ours.get(name, ()), theirs.get(name, ())) for name in names)
 
     def add_to(self, path: PathLike) -> None:
@@ -164,7 +164,7 @@ class Blueprint:
             ) from None
         where = f"{MEMBER} in {path}"
         arrays = array_files.load(content, where, "environment", FORMAT_VERSION)
-        with _reading(where):
+        with reading(where):
             return cls._from_arrays(_migrated(arrays))
 
     @classmethod
@@ -180,7 +180,7 @@ class Blueprint:
             Layer(Recipe.parse(text), tree.get("wrappers", {}).get(str(index), {}), normalizes)
             for index, (text, normalizes) in enumerate(stored["batch_wrappers"])
         )
-        environments = {name: tree[name] for name in ("settings", "statistics") if name in tree}
+        environments = {x: tree[x] for x in ("as_made", "settings", "statistics") if x in tree}
         return cls(found or None, layers, environments, stored["max_steps"], stored["own_spec"])
 
     def _arrays(self) -> Arrays:
@@ -199,6 +199,14 @@ class Blueprint:
         while end and layers[end - 1].normalizes:
             end -= 1
         return [*layers[:end], *map(Layer, added), *layers[end:]]
+
+
+def check_are_held(settings: Sequence[Setting]) -> None:
+    if missing := [each.name for each in settings if each.value is ...]:
+        raise ValueError(
+            f"The environments' {missing[0]} was set to a value that no file can hold. Pass "
+            "load_run a batch that has it, as env=. With --env, all settings are left out."
+        )
 
 
 def matched(
@@ -260,7 +268,7 @@ def _freeze_gym_statistics(env: Any) -> None:
 
 
 @contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
     try:
         yield
     except _MALFORMED as error:

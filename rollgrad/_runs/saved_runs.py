@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import pathlib
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rollgrad._files import array_files
 from rollgrad._files.files import PathLike
-from rollgrad._runs import blueprint, run_code, run_folder, settings_flags
+from rollgrad._runs import blueprint, factory_settings, run_code, run_folder, settings_flags
 from rollgrad._runs import settings as settings_module
 from rollgrad._runs.blueprint import Blueprint, Layer
 from rollgrad._runs.settings import Settings
@@ -109,6 +110,17 @@ def load_run(
             has = own if batch is env else _batch_wrappers_in(settings)
             stored, of_batch = _blueprint_of_version_1(folder, policy, [*has, *of_batch]), []
         if env is None:
+            if not (folder / run_folder.SETTINGS).exists():  # The command has no factory.
+                here: Any = {
+                    "n_envs": factory_settings.N_COPIES,
+                    "backend": "serial",
+                    "n_workers": None,
+                }
+                held = {name: kwargs[name] if x is ... else x for name, x in saved_kwargs.items()}
+                local = dataclasses.replace(settings, **here)
+                copies = functools.partial(_make_batch, local, held, of_one, is_named=False)
+                but = [*(env_kwargs or ()), *(each.name for each in of_one)]
+                factory_settings.restore(stored, batch, copies, but)
             stored.set_attributes(batch, but=env_kwargs or ())
         batch = stored.wrap(batch, of_batch)
         on_error.pop_all()

@@ -86,7 +86,7 @@ def write_statistics(statistics: Arrays, env: Any) -> None:
 
 def fingerprints(env: Any) -> tuple[list[Any], dict[Place, Fingerprint]]:
     """Returns where the episode stands, and a fingerprint of each attribute that is plain data."""
-    found = {place: _fingerprint(value) for place, value in _attributes_by_place(env).items()}
+    found = {place: fingerprint(value) for place, value in _attributes_by_place(env).items()}
     return attributes.episode_mark(env), {place: x for place, x in found.items() if x is not None}
 
 
@@ -101,13 +101,15 @@ def assign(place: Place, value: Any, env: Any) -> None:
     One that was too large to copy comes as its `Fingerprint`, and must be there already.
     """
     holder, _, name = place[1].rpartition(".")
-    owner = _named_layers(env).get(place[0])
+    if isinstance(env, attributes.ReadOnlyMember):
+        setattr(env, name, value)  # It says why not.
+    owner = named_layers(env).get(place[0])
     owner = getattr(owner, "__dict__", {}).get(holder) if holder else owner
     if not hasattr(owner, "__dict__"):
         return
     if not isinstance(value, Fingerprint):
         vars(owner)[name] = copy.deepcopy(value)
-    elif _fingerprint(vars(owner).get(name)) != value:
+    elif fingerprint(vars(owner).get(name)) != value:
         raise ValueError(
             f"The environments' {place[1]} has been changed, but at over {_MOST_BYTES >> 20} MiB "
             "it is not copied to new ones. Change it with set_attr, or in the environments' "
@@ -115,7 +117,7 @@ def assign(place: Place, value: Any, env: Any) -> None:
         )
 
 
-def _named_layers(env: Any) -> dict[str, Any]:
+def named_layers(env: Any) -> dict[str, Any]:
     """Returns the environment and the wrappers that act on it by name, innermost first."""
     if isinstance(env, attributes.ReadOnlyMember):
         return {}
@@ -124,7 +126,7 @@ def _named_layers(env: Any) -> dict[str, Any]:
 
 
 def _stateful_layers(env: Any) -> dict[str, Any]:
-    layers = _named_layers(env)
+    layers = named_layers(env)
     own = getattr(layers.pop(_INNERMOST, None), "__dict__", {})
     kept = {name: x for name, x in own.items() if state.is_variable(x) or state.are_moments(x)}
     return ({_INNERMOST: _Environment(**kept)} if kept else {}) | layers
@@ -137,7 +139,7 @@ class _Environment(types.SimpleNamespace):
 def _statistics(env: Any) -> Iterator[tuple[str, Any, str]]:
     """Yields each statistic's key, the object that holds it, and its name there."""
     n_seen = collections.Counter[str]()
-    for layer in _named_layers(env).values():
+    for layer in named_layers(env).values():
         for name, value in list(getattr(layer, "__dict__", {}).items()):
             if state.are_moments(value):
                 prefix = f"{name}/{n_seen[name]}"
@@ -148,11 +150,11 @@ def _statistics(env: Any) -> Iterator[tuple[str, Any, str]]:
 
 
 def _attributes_by_place(env: Any) -> dict[Place, Any]:
-    layers = _named_layers(env).items()
-    return {(name, path): x for name, layer in layers for path, x in _attributes_of(layer)}
+    layers = named_layers(env).items()
+    return {(name, path): x for name, layer in layers for path, x in attributes_of(layer)}
 
 
-def _attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
+def attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
     """Yields a layer's attributes, and those of objects in it, such as a configuration."""
     for name, value in list(getattr(layer, "__dict__", {}).items()):
         if not hasattr(value, "__dict__") or isinstance(value, enum.Enum):
@@ -163,7 +165,7 @@ def _attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{name}.{inner}", each) for inner, each in inside)
 
 
-def _fingerprint(value: Any) -> Fingerprint | None:
+def fingerprint(value: Any) -> Fingerprint | None:
     """Returns `None` unless it is plain data."""
     digest = _Digest()
     try:
