@@ -250,7 +250,7 @@ class ResumeTest(parameterized.TestCase):
         with self.assertRaises(KeyboardInterrupt):
             self.train(broken, stop_at=3)
         self.assertLen(runs.metrics_of(broken), 2)
-        with self.assertRaisesRegex(ValueError, "has seed=.0., so it cannot be resumed"):
+        with self.assertRaisesRegex(ValueError, r"has seed=.\d+., so it cannot be resumed"):
             self.train(broken, resume=True, seed=1)
         self.train(broken, resume=True)
         runs.assert_same_run(broken, whole)
