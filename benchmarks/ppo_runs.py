@@ -65,6 +65,7 @@ def rollgrad(case):
                 env,
                 policy,
                 value_network=critic,
+                seed=0,
                 algorithm="ppo",
                 segment_steps=case.n_steps,
                 epochs=case.epochs,

@@ -35,6 +35,7 @@ def train(iterations, n_pistons=8, max_steps=50):
             n_trajectories=len(env),
             learning_rate=3e-4,
             epochs=3,
+            seed=0,
         )
         return env.observation_space, result.metrics
 

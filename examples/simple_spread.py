@@ -19,7 +19,13 @@ def train(iterations, n_episodes=600, backend="process"):
     with batch_env.make_batch_env(simple_spread_v4.parallel_env, 16, backend=backend) as env:
         policy = policies.make_policy(env, hidden_sizes=(64, 64))
         training.train(
-            env, policy, algorithm="ppo", iterations=iterations, n_trajectories=96, discount=0.9
+            env,
+            policy,
+            algorithm="ppo",
+            iterations=iterations,
+            n_trajectories=96,
+            discount=0.9,
+            seed=0,
         )
         return [
             evaluation.evaluate_policy(each, env, n_episodes, deterministic=False, seed=1)
