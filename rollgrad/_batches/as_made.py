@@ -38,6 +38,8 @@ _NO_SETTINGS = re.compile(
     r"(^|[_.])render|^(spec|metadata|env)$|^_(cached_spec|ezpickle|np_random|saved_kwargs)"
     r"|(^|[_.])(fd|fileno|handle|host|hostname|pid|port)$"
 )
+# Slots mostly share a large table, and its fingerprint takes a fraction of the time of its JSON.
+_too_long: dict[member_state.Fingerprint, str] = {}
 
 
 def note(backend: Backend) -> dict[str, Any]:
@@ -147,10 +149,15 @@ def _as_json(value: Any, is_whole: bool) -> str:
         return _missing(type(value).__name__)
     if (found := member_state.fingerprint(value)) is not None and not found.is_whole:
         return _missing(f"a large {type(value).__name__}")
+    if found and found in _too_long:
+        return _too_long[found]
     text = json.dumps(json_values.dump(value))
     if text.startswith('{"missing"'):
         return _missing(text_of(value, levels=3))
-    return text if len(text) <= _MOST_CHARACTERS else _checksum(text)
+    if len(text) > _MOST_CHARACTERS:
+        text = _checksum(text)
+        _too_long.update({found: text} if found else {})
+    return text
 
 
 def _checksum(text: str) -> str:
