@@ -10,7 +10,7 @@ from benchmarks import harness
 from rollgrad import studies
 
 _TRIALS = flags.DEFINE_integer("trials", 1000, "Made-up studies for each cell.")
-SEEDS = (3, 5, 10, 20)
+SEEDS = (2, 3, 5, 10, 20)
 
 
 def sometimes_stuck(generator, size):

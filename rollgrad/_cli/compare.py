@@ -1,7 +1,7 @@
 """usage: rollgrad compare [LABEL=]RUN... [--flags]
 
-Prints the interquartile mean, mean and median of each label's runs, with bootstrap intervals. RUN
-is a study's folder, a run's folder or log, or a pattern in quotes for several. Those of
+Prints the interquartile mean, mean and median of each label's runs, with intervals. RUN is a
+study's folder, a run's folder or log, or a pattern in quotes for several. Those of
 Stable-Baselines3 and RLlib are read too.
 
   rollgrad compare runs/study --out=table.tex --out=scores.pdf
@@ -16,7 +16,7 @@ from absl import flags
 from rollgrad._cli import labelled_runs
 from rollgrad.studies import run_search
 
-_OPTIONS = ("metric", "last", "failed_score", "confidence", "n_resamples", "seed")
+_OPTIONS = ("metric", "x", "last", "failed_score", "confidence", "n_resamples", "seed")
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:
@@ -31,6 +31,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "metric", None, "The column that scores a run: eval_return, or else mean_return.", **own
     )
+    flags.DEFINE_string("x", "env_steps", "The column that counts a run's steps.", **own)
     flags.DEFINE_float("last", 0.1, "Average it over this last share of the steps.", 0, 1, **own)
     flags.DEFINE_multi_string(
         "normalize", None, "TASK=LOW,HIGH: the scores that count as 0 and 1", **own

@@ -34,6 +34,9 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_integer("jobs", None, "Runs at once; by default one for each core.", **own)
     flags.DEFINE_string("address", None, "Of a Ray cluster to run on, or auto.", **own)
     flags.DEFINE_boolean("resume", True, "A study always goes on from what is there.", **own)
+    flags.DEFINE_boolean(
+        "allow_changes", False, "Go on although a module of yours has been edited.", **own
+    )
     flags.DEFINE_boolean("progress", True, "Draw a progress bar.", **own)
     settings_flags.define(flag_values)
 
@@ -66,6 +69,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
         address=flag_values.address,
         check=_check_arm,
         progress=flag_values.progress,
+        allow_changes=flag_values.allow_changes,
     )
     print(study.compare())
     print(f"The runs are in {flag_values.out}.")

@@ -12,6 +12,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from rollgrad._files import files
+from rollgrad._reports import tables
 from rollgrad._support import checks
 
 SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
@@ -36,7 +37,7 @@ def axes_or_new(ax: Any) -> Any:
 def set_texts(ax: Any, **texts: str) -> None:
     """Sets the `title`, `xlabel` or `ylabel`. A dollar sign in one starts no formula."""
     for place, text in texts.items():
-        getattr(ax, f"set_{place}")(text, parse_math=False)
+        getattr(ax, f"set_{place}")(drawable(text), parse_math=False)
 
 
 def use_plain_numbers(ax: Any) -> None:
@@ -51,11 +52,12 @@ def use_plain_numbers(ax: Any) -> None:
 
 def named(label: str | None, name: str) -> str:
     """Returns the name of one of several series, in a plot that was given `label`."""
-    return name if label is None else f"{label}: {name}"
+    return drawable(name if label is None else f"{label}: {name}")
 
 
 def add_legend(ax: Any, entries: Sequence[tuple[Any, str]]) -> None:
     """Adds `(artist, text)` pairs to a legend between the axes and their title. Call it last."""
+    entries = [(artist, drawable(text)) for artist, text in entries]
     ours = {**getattr(ax.get_legend(), "entries_of_rollgrad", {}), **dict(entries)}
     if not ours:
         return
@@ -100,6 +102,11 @@ def as_png(figure: Any) -> bytes:
     image = io.BytesIO()
     _write(figure, image, format="png")
     return image.getvalue()
+
+
+def drawable(text: str) -> str:
+    """Returns the text without control characters, which would make an SVG file ill-formed."""
+    return "\n".join(map(tables.on_one_line, str(text).split("\n")))
 
 
 def _write(figure: Any, target: Any, **options: Any) -> None:

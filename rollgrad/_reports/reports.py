@@ -71,8 +71,9 @@ class Report:
 
     def _page(self) -> str:
         images = (base64.b64encode(figures.as_png(each)).decode() for each in self._figures())
+        title = html.escape(tables.on_one_line(self._title()))
         return (
-            f'<!doctype html><meta charset="utf-8"><title>{html.escape(self._title())}</title>'
+            f'<!doctype html><meta charset="utf-8"><title>{title}</title>'
             f"<style>{_STYLE}</style>{self.to_html()}"
         ) + "".join(f'<img alt="A figure" src="data:image/png;base64,{each}">' for each in images)
 

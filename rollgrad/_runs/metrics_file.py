@@ -1,9 +1,10 @@
 """`metrics.csv`, with a row for each iteration; it reads other tables too. No TensorFlow."""
 
+import contextlib
 import csv
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from rollgrad._reports import tables
 FORMAT_VERSION = 1
 MAX_BYTES = 256 * 2**20
 VERSION_COLUMN = "format_version"
-_MAX_HEADER = 100_000  # RLlib's has hundreds of long names.
+_MOST_LINES_OF_HEADER = 10_000  # A name may hold line breaks.
 _DELIMITERS = ",;\t|"
 _COUNTS = ("iteration", "env_steps", "n_episodes")
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none")
@@ -28,6 +29,10 @@ Row = Mapping[str, float | str | None]
 
 class NoValuesError(ValueError):
     """A file is sound, but lacks what was asked of it."""
+
+
+class NothingLoggedError(NoValuesError):
+    """A log is of the kind that was asked for, but its run has put no value into it."""
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
@@ -52,35 +57,65 @@ def read(
     path: PathLike, columns: Sequence[str], other_names: Mapping[str, Sequence[str]] | None = None
 ) -> list[np.ndarray]:
     """Returns the named columns, with NaN for an empty cell. `other_names` are tried in order."""
-    lines = text_files.read(path, MAX_BYTES, "metrics").splitlines(keepends=True)
-    choices = [[name, *(other_names or {}).get(name, ())] for name in map(_plain, columns)]
-    start, delimiter, header = _find_header(path, lines, choices)
-    wanted = [next(name for name in each if header.count(name) == 1) for each in choices]
-    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True)
-    has_commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in lines[start:])
-    rows = []
-    try:
-        for cells in reader:
-            place = f"{path}, line {start + 1 + reader.line_num}"
-            if not any(map(str.strip, cells)) or _COMMENT.match(cells[0]):
-                continue
-            if list(map(_plain, cells))[: len(header)] == header:
-                continue
-            if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
-                raise ValueError(
-                    f"{place} has {len(cells)} cells, but the header has {len(header)}. The file "
-                    "is cut short or damaged: mend or delete that line, or resume the run."
-                )
-            row = dict(zip(header, cells, strict=False))
-            if version := re.match(r"\s*(-?\d{1,9})", row.get(VERSION_COLUMN, "")):
-                files.check_version(path, int(version[1]), FORMAT_VERSION)
-            rows.append([(row[name], place) for name in wanted])
-    except csv.Error as error:
-        raise ValueError(f"{path} cannot be read as a CSV file: {error}.") from None
+    return read_with_header(path, columns, other_names or {})[0]
+
+
+def read_with_header(
+    path: PathLike, columns: Sequence[str], other_names: Mapping[str, Sequence[str]]
+) -> tuple[list[np.ndarray], list[str]]:
+    """Returns those columns, and the names of all, as `plain` spells them."""
+    # Unlike splitlines, this leaves a form feed or a Unicode separator in its cell.
+    lines = re.findall(r".*\n|.+", text_files.read(path, MAX_BYTES, "metrics"))
+    choices = [[name, *other_names.get(plain(name), ())] for name in columns]
+    with _cells_of_any_length():
+        start, delimiter, names, wanted = _find_header(path, lines, choices)
+        header = list(map(plain, names))
+        rows = list(_rows(path, lines, start, delimiter, header, wanted))
     if not rows:
-        raise NoValuesError(f"{path} has no rows yet.")
+        raise NothingLoggedError(f"{path} has no rows yet.")
+    has_commas = delimiter != "," and any(re.search(r"\d,\d", line) for line in lines[start:])
     by_column = zip(wanted, zip(*rows, strict=True), strict=True)
-    return [_read_column(name, cells, has_commas) for name, cells in by_column]
+    return [_read_column(header[i], cells, has_commas) for i, cells in by_column], header
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def _rows(
+    path: PathLike,
+    lines: list[str],
+    start: int,
+    delimiter: str,
+    header: list[str],
+    wanted: list[int],
+) -> Iterator[list[tuple[str, str]]]:
+    """Yields the wanted cells of each row from the line `start` on, each with its place."""
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        place = f"{path}, line {start + reader.line_num}"
+        if not any(map(str.strip, cells)) or _COMMENT.match(cells[0]):
+            continue
+        if list(map(plain, cells))[: len(header)] == header:
+            continue
+        if len(cells) < len(header) or any(map(str.strip, cells[len(header) :])):
+            raise ValueError(
+                f"{place} has {len(cells)} cells, but the header has {len(header)}. The file "
+                "is cut short or damaged: mend or delete that line, or resume the run."
+            )
+        stated = dict(zip(header, cells, strict=False)).get(VERSION_COLUMN, "")
+        if version := re.match(r"\s*(-?\d{1,9})", stated):
+            files.check_version(path, int(version[1]), FORMAT_VERSION)
+        yield [(cells[index], place) for index in wanted]
+
+
+@contextlib.contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    before = csv.field_size_limit(MAX_BYTES)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
 
 
 def _as_text(rows: Sequence[Row], columns: Sequence[str], with_header: bool) -> str:
@@ -89,27 +124,24 @@ def _as_text(rows: Sequence[Row], columns: Sequence[str], with_header: bool) -> 
     return tables.as_csv(table)
 
 
-def _plain(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
-
-
 def _find_header(
     path: PathLike, lines: list[str], choices: list[list[str]]
-) -> tuple[int, str, list[str]]:
+) -> tuple[int, str, list[str], list[int]]:
+    """Returns the line after it, the delimiter, its names, and the place of each wanted one."""
     widest: list[str] = []
-    wanted = [each[0] for each in choices]
+    wanted = [plain(each[0]) for each in choices]
     for number, line in enumerate(lines[:100]):
         for delimiter in _DELIMITERS:
-            cells = next(
-                csv.reader([line[:_MAX_HEADER]], delimiter=delimiter, skipinitialspace=True), []
-            )
+            following = lines[number : number + _MOST_LINES_OF_HEADER]
+            reader = csv.reader(following, delimiter=delimiter, skipinitialspace=True)
+            cells = next(reader)
             while cells and not cells[-1].strip():
                 cells.pop()
-            names = list(map(_plain, cells))
-            if all(any(names.count(name) == 1 for name in each) for each in choices):
-                return number, delimiter, names
+            places = [place for each in choices for place in _place_of(each, cells)]
+            if len(places) == len(choices):
+                return number + reader.line_num, delimiter, cells, places
             is_words = not line.startswith("#") and not any(map(_NUMBER.fullmatch, cells))
-            if is_words and len(cells) > max(len(widest), not set(wanted) & set(names)):
+            if is_words and len(cells) > max(len(widest), not {*wanted} & {*map(plain, cells)}):
                 widest = [cell.strip() for cell in cells]
     needs = f"{path} needs one column each of {' and '.join(wanted)}"
     if not widest:
@@ -120,11 +152,22 @@ def _find_header(
     )
 
 
+def _place_of(names: Sequence[str], header: Sequence[str]) -> list[int]:
+    """Returns that of the first name that stands there once, exactly or loosely; or none."""
+    for name in (re.sub(r"\r\n?", "\n", each) for each in names):  # As the file's text is read.
+        for spelt in (str, plain):
+            spellings = spelt(name), spelt(str(tables.as_csv_cell(name)))
+            places = [i for i, cell in enumerate(header) if spelt(cell) in spellings]
+            if len(places) == 1:
+                return places
+    return []
+
+
 def _read_column(name: str, cells: Sequence[tuple[str, str]], has_commas: bool) -> np.ndarray:
     """Takes each cell with its place. One whose mark must be decimal settles it for the others."""
     texts = [cell.strip().replace("\N{MINUS SIGN}", "-") for cell, _ in cells]
-    plain = [text for text in texts if _NUMBER.fullmatch(text) and not _GROUPED.fullmatch(text)]
-    decimal_marks = {mark for mark in ".," if any(mark in text for text in plain)}
+    clear = [text for text in texts if _NUMBER.fullmatch(text) and not _GROUPED.fullmatch(text)]
+    decimal_marks = {mark for mark in ".," if any(mark in text for text in clear)}
     numbers = []
     for text, (cell, place) in zip(texts, cells, strict=True):
         grouped = _GROUPED.fullmatch(text)

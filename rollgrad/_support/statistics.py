@@ -48,29 +48,45 @@ def bootstrap_interval(
     n_resamples: int,
     seed: int,
 ) -> tuple[Any, Any]:
-    """Returns the ends of the percentile interval; NaN if a stratum has only one run.
+    """Returns the ends of a confidence interval; NaN if a stratum has only one run.
+
+    The percentile interval follows a skew, but is far too narrow for few runs. So this one also
+    spans Student's interval with the bootstrap's standard error, which for a mean is the usual one.
 
     Args:
         statistic: Takes the strata, and reduces their last axes. Its own axes come first.
-        strata: Each has its runs along the last axis, and is resampled by itself.
+        strata: Each has its runs in rising order along the last axis, and is resampled by itself.
         confidence: The interval's level.
         n_resamples: How often.
         seed: Decides the resamples.
     """
-    from scipy import stats
+    from scipy import special
 
     point = np.asarray(statistic(*strata))
-    if min(each.shape[-1] for each in strata) < 2:
+    sizes = np.array([each.shape[-1] for each in strata])
+    if sizes.min() < 2:
         return np.full((2, *point.shape), np.nan)  # type: ignore[return-value]
-    cost = sum(each.shape[-1] for each in strata) * point.size
-    return stats.bootstrap(
-        strata,
-        lambda *samples, axis: statistic(*samples),
-        vectorized=True,
-        axis=-1,
-        method="percentile",
-        confidence_level=confidence,
-        n_resamples=n_resamples,
-        batch=max(1, _NUMBERS_AT_ONCE // cost),
-        random_state=np.random.default_rng(seed),
-    ).confidence_interval
+    generator, batches = np.random.default_rng(seed), []
+    at_once = max(1, _NUMBERS_AT_ONCE // (sizes.sum() * point.size))
+    for done in range(0, n_resamples, at_once):
+        picks = [generator.integers(n, size=(min(at_once, n_resamples - done), n)) for n in sizes]
+        drawn = [each[..., pick] for each, pick in zip(strata, picks, strict=True)]
+        sums = sum(each.mean(axis=-1) for each in drawn)
+        batches.append((statistic(*drawn), sums, [pick.mean(axis=1) for pick in picks]))
+    values, sums, ranks = (np.concatenate(each, axis=-1) for each in zip(*batches, strict=True))
+    deviations = values - values.mean(axis=-1, keepdims=True)
+    # The variance of the sum of the strata's means is known, which takes out the resamples' luck.
+    known = sum(each.var(axis=-1) / each.shape[-1] for each in strata)
+    variance = deviations.var(axis=-1) * known / np.where(sums.var(axis=-1), sums.var(axis=-1), 1)
+    # A stratum's share in it shows in how the statistic follows the ranks that were drawn there.
+    ranks -= (sizes[:, None] - 1) / 2
+    shares = (deviations @ ranks.T) ** 2 / np.sum(ranks**2, axis=-1)
+    shares = np.where(shares.any(axis=-1, keepdims=True), shares, 1)
+    shares /= shares.sum(axis=-1, keepdims=True)
+    # Resampling n runs loses 1 / n of their variance. The degrees of freedom are Satterthwaite's.
+    error = np.sqrt(variance * np.sum(shares * sizes / (sizes - 1), axis=-1))
+    reach = error * special.stdtrit(1 / np.sum(shares**2 / (sizes - 1), -1), (1 + confidence) / 2)
+    low, high = np.quantile(values, [(1 - confidence) / 2, (1 + confidence) / 2], axis=-1)
+    has_spread = np.ptp(values, axis=-1) > 0  # Rounding gives even equal scores a variance.
+    wider = np.minimum(low, point - reach), np.maximum(high, point + reach)
+    return np.where(has_spread, wider[0], low), np.where(has_spread, wider[1], high)

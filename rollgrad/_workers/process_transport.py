@@ -107,7 +107,7 @@ class ProcessChannel:
         except (EOFError, OSError):
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self.process.wait(1.0)
-            raise WorkerLost(_describe_exit(self.process.returncode)) from None
+            raise WorkerLost(describe_exit(self.process.returncode)) from None
 
     def cancel(self) -> None:
         self.process.send_signal(CANCEL_SIGNAL)
@@ -141,7 +141,7 @@ def _anonymous_file() -> int:
         return os.dup(file.fileno())
 
 
-def _describe_exit(status: int | None) -> str:
+def describe_exit(status: int | None) -> str:
     if status is None:
         return "closed its connection"
     if status < 0:

@@ -111,7 +111,7 @@ class Plane(Landscape):
             bars = 0.4 * spacing * errors.ravel() / errors.max()
             ax.errorbar(x, y, bars, fmt="none", ecolor="white", elinewidth=1)
             meaning += f"\nbars: standard errors, the longest ±{errors.max():.2g}"
-        ax.figure.colorbar(mesh, ax=ax, label=meaning)
+        ax.figure.colorbar(mesh, ax=ax, label=figures.drawable(meaning))
         style = {"color": "red", "markeredgecolor": "white", "markersize": 10}
         entries = [
             (ax.plot(*place, marker, **style)[0], name)

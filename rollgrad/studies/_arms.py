@@ -14,10 +14,13 @@ from typing import Any
 import numpy as np
 
 from rollgrad._runs import study_folder
-from rollgrad._runs.study_folder import StudyPlan
+from rollgrad._runs.study_folder import RunOutcome, StudyPlan
+from rollgrad.studies._digests import ValueDigest
 
 MAX_RUNS = 10_000
 _LONGEST_NAME = 120
+_VALUE = "the value "
+GO_ON = "--allow_changes (allow_changes=True)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +56,38 @@ def combine(vary: Mapping[str, Any], n_seeds: int) -> list[Arm]:
     return arms
 
 
+def digests_of(
+    function: Callable[..., Any], settings: Mapping[str, Any], arms: Sequence[Arm]
+) -> dict[str, ValueDigest]:
+    """Returns those of the function, each shared setting and each varied value, by their names."""
+    parts = {f"the setting {name}": (name, value) for name, value in settings.items()}
+    for arm in arms:
+        parts |= {_name_of_value(n, arm.labels[n]): (n, x) for n, x in arm.values.items()}
+    # The command's --import comes as the setting `imports`.
+    digests = {
+        part: ValueDigest(x, is_module=name == "imports") for part, (name, x) in parts.items()
+    }
+    return {"the function": ValueDigest(function), **digests}
+
+
+def check_unchanged(folder: pathlib.Path, plan: StudyPlan, digests: Mapping[str, str]) -> None:
+    """Raises if a part has changed that a finished run was made with."""
+    changed = {part for part, now in digests.items() if plan.digests.get(part, now) != now}
+    shared = {part for part in changed if not part.startswith(_VALUE)}
+    found: set[str] = set()
+    for arm, runs in plan.runs(folder).items() if changed else ():
+        outcomes = filter(None, map(RunOutcome.read, runs))
+        if any(each.status == study_folder.FINISHED for each in outcomes):
+            found |= shared | (changed & {_name_of_value(*x) for x in plan.arms[arm].items()})
+    if found:
+        raise FileExistsError(
+            f"{folder} holds another study: since its runs were made, there is a change in "
+            f"{' and in '.join(sorted(found))}, or in your code or values behind that. Choose "
+            "another folder, or give a new value a label of its own. If the change makes no "
+            f"difference to a run, go on anyway with {GO_ON}."
+        )
+
+
 def plan_for(
     folder: pathlib.Path,
     function: Callable[..., Any],
@@ -62,7 +97,7 @@ def plan_for(
 ) -> tuple[StudyPlan, list[Arm]]:
     """Returns the folder's plan with these runs added, and the arms by their names there."""
     name, shared = _described(function), json.loads(json.dumps(settings, default=_described))
-    plan = StudyPlan.read(folder) or StudyPlan(name, shared, {}, {})
+    plan = StudyPlan.read(folder) or StudyPlan(name, shared, {}, {}, {})
     if not plan.arms and folder.exists():
         _check_unused(folder)
     first = next(iter(plan.arms.values()), arms[0].labels)
@@ -85,6 +120,10 @@ def plan_for(
         plan.arms.setdefault(arm.name, arm.labels)
         plan.seeds[arm.name] = sorted({*plan.seeds.get(arm.name, ()), *seeds})
     return plan, arms
+
+
+def _name_of_value(name: str, label: str) -> str:
+    return f"{_VALUE}{name}={label}"
 
 
 def _check_unused(folder: pathlib.Path) -> None:

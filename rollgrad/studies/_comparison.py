@@ -29,6 +29,7 @@ def compare(
     runs: Mapping[str, Any] | PathLike,
     *,
     metric: str | None = None,
+    x: str = "env_steps",
     last: float = 0.1,
     normalize: Mapping[Any, tuple[float, float]] | None = None,
     failed_score: float | None = None,
@@ -36,7 +37,9 @@ def compare(
     n_resamples: int = 10_000,
     seed: int = 0,
 ) -> "Comparison":
-    """Compares groups of runs, with stratified bootstrap intervals (Agarwal et al., 2021).
+    """Compares groups of runs, by the statistics of Agarwal et al. (2021).
+
+    Its intervals are stratified bootstraps, widened by Student's t for the number of runs.
 
     Args:
         runs: A study's folder; or for each label, folders or logs of runs, a pattern for them, an
@@ -44,7 +47,9 @@ def compare(
             A folder's task is its environment's id. A score of NaN stands for a failed run.
         metric: The column that scores a run. By default it is what a study's function returned,
             or else `eval_return` if all runs have it, or else `mean_return`.
-        last: A score is the metric's mean over this last share of the run's steps.
+        x: The column that counts a run's steps.
+        last: A score is the metric's mean over this last share of the run's steps. A run without a
+            value there has no score.
         normalize: For each task, the scores that are to count as 0 and as 1.
         failed_score: What a failed or unfinished run counts as, after any normalising. By default
             it is left out, and the table says so.
@@ -59,7 +64,7 @@ def compare(
     )
     if failed_score is not None and not math.isfinite(failed_score):
         raise ValueError(f"failed_score must be a finite number, got {failed_score}.")
-    found = _scores.gather(runs, metric, checks.check_fraction("last", last))
+    found = _scores.gather(runs, x, metric, checks.check_fraction("last", last))
     scores, notes = found.by_label, found.notes
     n_tasks = _check_same_tasks(scores)
     if normalize is not None:
@@ -78,7 +83,7 @@ class Comparison(Report):
         median: The same for the median over tasks; with one task, over its runs.
         iqm: The same for the interquartile mean of all runs on all tasks.
         scores: By label and task, the scores that count.
-        n_missing: By label, how many runs failed or are unfinished.
+        n_missing: By label, how many runs failed, are unfinished or have no score.
         confidence: The level of the intervals.
     """
 
@@ -91,6 +96,7 @@ class Comparison(Report):
     ) -> None:
         self._bootstrap, self._given_notes, self._failed_score = bootstrap, notes, failed_score
         self.confidence = bootstrap.confidence
+        self._given = scores
         joined = {label: np.concatenate(list(each.values())) for label, each in scores.items()}
         self._n_given = {label: len(each) for label, each in joined.items()}
         self.n_missing = {label: int(np.isnan(each).sum()) for label, each in joined.items()}
@@ -107,19 +113,24 @@ class Comparison(Report):
         """Returns the chance that a run of `a` beats one of `b` on the same task. A tie is half."""
         for label in (a, b):
             checks.check_choice("A label", str(label), self.scores)
-        return self._estimate(_estimates.probability_of_improvement, str(a), str(b))
+        ours, theirs = self._tasks_of(str(a)), self._tasks_of(str(b))
+        if not (ours and theirs):
+            return Estimate(math.nan)
+        n_pairs = list(map(min, map(len, ours), map(len, theirs)))
+        statistic = _estimates.probability_of_improvement
+        return Estimate(*self._bootstrap.of_share(statistic, [*ours, *theirs], n_pairs))
 
     def profiles(self, thresholds: Any = None) -> Profiles:
         """Returns the performance profiles: a report with a table and a plot of its own.
 
+        A run that is lacking is above no score, unless `failed_score` gives it one.
+
         Args:
             thresholds: Rising scores. By default 101 that span those of the runs.
         """
-        whole = {label: tasks for label in self.scores if (tasks := self._tasks_of(label))}
-        if not whole:
-            raise ValueError("No label has a score for each task, so there is no profile.")
         if thresholds is None:
-            pooled = np.concatenate([each for tasks in whole.values() for each in tasks])
+            pooled = np.concatenate([x for tasks in self.scores.values() for x in tasks.values()])
+            pooled = pooled if pooled.size else np.zeros(1)
             margin = 0.02 * (np.ptp(pooled) or 1)
             thresholds = np.linspace(pooled.min() - margin, pooled.max() + margin, _N_THRESHOLDS)
         thresholds = np.asarray(thresholds, np.float64)
@@ -128,10 +139,20 @@ class Comparison(Report):
             raise ValueError(f"thresholds must be 1 to 1,000 rising numbers, got {thresholds}.")
         n_resamples = min(self._bootstrap.n_resamples, _MOST_RESAMPLES_OF_PROFILES)
         bootstrap = Bootstrap(self.confidence, n_resamples, self._bootstrap.seed)
-        statistic = functools.partial(_estimates.shares_above, thresholds)
-        found = {label: bootstrap(statistic, tasks) for label, tasks in whole.items()}
+        statistic = functools.partial(_estimates.shares_above, np.arange(len(thresholds)))
+        lacking, found = -math.inf if self._failed_score is None else self._failed_score, {}
+        for label, its in self._given.items():
+            # Each run stands as the number of thresholds below it, which is finite.
+            tasks = [thresholds.searchsorted(_counted(its[t], lacking)) for t in self.scores[label]]
+            found[label] = bootstrap.of_share(statistic, tasks, list(map(len, tasks)))
         shares, intervals = ({k: v[part] for k, v in found.items()} for part in (0, slice(1, 3)))
-        return Profiles(thresholds, shares, intervals, self.confidence)
+        meaning = "is above no score" if lacking == -math.inf else f"counts as {lacking:g}"
+        notes = [
+            f"{label} lacks {n} of its {self._n_given[label]} runs, and each {meaning}."
+            for label, n in self.n_missing.items()
+            if n
+        ]
+        return Profiles(thresholds, shares, intervals, self.confidence, self.n_missing, notes)
 
     def to_csv(self) -> str:
         """Returns a row for each label, with each number in a column of its own."""
@@ -152,10 +173,9 @@ class Comparison(Report):
     def _fewest(self, label: str) -> int:
         return min(map(len, self.scores[label].values()))
 
-    def _estimate(self, statistic: Callable[..., Any], *labels: str) -> Estimate:
-        if not all(sides := list(map(self._tasks_of, labels))):
-            return Estimate(math.nan)
-        return Estimate(*self._bootstrap(statistic, [task for side in sides for task in side]))
+    def _estimate(self, statistic: Callable[..., Any], label: str) -> Estimate:
+        tasks = self._tasks_of(label)
+        return Estimate(*self._bootstrap(statistic, tasks)) if tasks else Estimate(math.nan)
 
     @functools.cached_property
     def _rows(self) -> dict[str, list[Estimate]]:
@@ -189,14 +209,13 @@ class Comparison(Report):
         if few := [label for label in self.scores if 0 < self._fewest(label) < TRUSTED_RUNS]:
             whose = "" if len(few) == len(self.scores) else f" of {', '.join(few)}"
             notes.append(
-                f"Too few seeds to trust the intervals{whose}: with fewer than {TRUSTED_RUNS} runs "
-                "of a task they are too narrow, and one run has none."
+                f"Too few seeds to be sure of the intervals{whose}: fewer than {TRUSTED_RUNS} runs "
+                "of a task may miss a rare outcome, and one run has no interval."
             )
         return notes
 
     def _figures(self) -> Sequence[Any]:
-        has_profiles = any(map(self._tasks_of, self.scores))
-        return [self.plot(), *([self.profiles().plot()] if has_profiles else [])]
+        return [self.plot(), self.profiles().plot()]
 
     def _draw(self, ax: Any, label: str | None) -> None:
         is_used = bool(ax.collections)

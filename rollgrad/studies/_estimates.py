@@ -56,6 +56,20 @@ class Bootstrap:
         interval = statistics.bootstrap_interval(statistic, ordered, **dataclasses.asdict(self))
         return np.array([statistic(*ordered), *interval])
 
+    def of_share(
+        self, statistic: Callable[..., Any], tasks: Sequence[np.ndarray], n_trials: Sequence[int]
+    ) -> np.ndarray:
+        """Does the same for a mean over tasks of shares, each of so many independent trials.
+
+        No resample shows an outcome that no run had. So the interval also allows for as large a
+        share of such outcomes as all the trials could have missed: Clopper and Pearson's bound.
+        """
+        share, low, high = self(statistic, tasks)
+        n_in_effect = len(n_trials) ** 2 / sum(1 / n for n in n_trials)
+        seen = ((1 - self.confidence) / 2) ** (1 / n_in_effect)
+        low, high = np.minimum(low, seen * share), np.maximum(high, 1 - seen * (1 - share))
+        return np.clip([share, low, high], 0, 1)
+
 
 def mean(*tasks: np.ndarray) -> Any:
     return np.mean([each.mean(axis=-1) for each in tasks], axis=0)

@@ -1,4 +1,4 @@
-"""What a job's process does: one call of the user's function after another."""
+"""One call of the user's function, in a process that makes no other."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from rollgrad._runs import study_folder
 from rollgrad._runs.study_folder import RunOutcome
@@ -57,10 +57,17 @@ def failure(cause: str) -> Answer:
     return Answer(RunOutcome(study_folder.FAILED, error=cause))
 
 
+def load_libraries() -> None:
+    """Imports what most runs need. It runs nothing in TensorFlow, so a fork of it is sound."""
+    os.environ.update(ONE_THREAD)
+    with open(os.devnull, "w") as nowhere, _descriptors_into(nowhere):
+        import rollgrad._runs.checkpoints  # noqa: F401
+
+
 def answer(call: JobCall) -> Answer:
     log = os.devnull if call.folder is None else call.folder / study_folder.LOG
-    with _output_into(log), contextlib.chdir(os.getcwd()):
-        _start_afresh(call.seed)
+    load_libraries()
+    with _output_into(log):
         with warnings.catch_warnings(record=True) as caught:
             outcome = _outcome(call)
         ours = [each for each in caught if not _FOREIGN.search(each.filename)]
@@ -89,18 +96,14 @@ def files_in(folder: pathlib.Path) -> dict[str, bytes]:
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def _start_afresh(seed: int) -> None:
-    """Resets Keras and the seeds, so that a run does not depend on those before it."""
-    os.environ.update(ONE_THREAD)
+def _outcome(call: JobCall) -> RunOutcome:
     import keras
 
-    keras.backend.clear_session(free_memory=False)
-    keras.utils.set_random_seed(seed % 2**32)
-
-
-def _outcome(call: JobCall) -> RunOutcome:
     try:
+        # The user's modules are imported in between, and may draw numbers or set seeds.
+        keras.utils.set_random_seed(call.seed % 2**32)
         function, settings = pickle.loads(call.pickled)
+        keras.utils.set_random_seed(call.seed % 2**32)
         if call.folder is None:
             function(**settings)
             return RunOutcome(study_folder.FINISHED)
@@ -127,10 +130,16 @@ def _output_into(path: Any) -> Iterator[None]:
         open(path, "a", 1, "utf-8", "backslashreplace") as log,
         contextlib.redirect_stdout(log),
         contextlib.redirect_stderr(log),
-        contextlib.ExitStack() as stack,
+        _descriptors_into(log),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _descriptors_into(file: IO[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
         for descriptor in (1, 2):
             stack.callback(os.close, before := os.dup(descriptor))
             stack.callback(os.dup2, before, descriptor)
-            os.dup2(log.fileno(), descriptor)
+            os.dup2(file.fileno(), descriptor)
         yield

@@ -1,20 +1,25 @@
 """Where jobs run: in processes of this machine, or as Ray tasks."""
 
 import contextlib
+import gc
 import os
 import pickle
 import sys
+import tempfile
 import time
 from typing import Any, Protocol
 
 from rollgrad._files import files
 from rollgrad._runs import run_folder, study_folder
+from rollgrad._workers import process_transport
 from rollgrad._workers.process_transport import ProcessChannel, ProcessTransport
 from rollgrad._workers.ray_connection import RayConnection
 from rollgrad._workers.transport import SINGLE_THREADED, WorkerLost
 from rollgrad.studies import _job
 from rollgrad.studies._job import Answer, JobCall
 
+# The system libraries of macOS do not survive a fork, so there each call gets a new worker.
+_FORKS = sys.platform == "linux"
 _POLL_SECONDS = 0.2
 _SECONDS_TO_SAVE = 10.0
 _RETRIES_ON_RAY = 3
@@ -36,7 +41,7 @@ class Pool(Protocol):
 
 
 class LocalPool:
-    """A process takes one call after another, and dies with this one."""
+    """A worker loads TensorFlow once, forks for each call, and dies with this process."""
 
     def __init__(self) -> None:
         self._transport = ProcessTransport()
@@ -60,7 +65,10 @@ class LocalPool:
         except WorkerLost as error:
             channel.kill()
             return self._busy.pop(channel), _job.failure(f"its process {error}")
-        self._idle.append(channel)
+        if _FORKS:
+            self._idle.append(channel)
+        else:
+            channel.kill()
         if not isinstance(answer, Answer):
             answer = _job.failure(answer.summary if answer else "its process was interrupted")
         return self._busy.pop(channel), answer
@@ -82,7 +90,8 @@ class RayPool:
     def __init__(self, address: str) -> None:
         self._connection = RayConnection(address)
         self._ray = self._connection.ray
-        self._task = self._ray.remote(_job.answer_with_files).options(
+        # Ray would otherwise give a process one run after another.
+        self._task = self._ray.remote(max_calls=1)(_job.answer_with_files).options(
             num_cpus=1,
             max_retries=_RETRIES_ON_RAY,
             runtime_env={"env_vars": SINGLE_THREADED | {"KERAS_BACKEND": "tensorflow"}},
@@ -122,4 +131,25 @@ class RayPool:
 
 def _answer_in_worker(_: Any, call: JobCall) -> Answer:
     """Answers a call. A worker passes its environments first, and a job has none."""
-    return _job.answer(call)
+    if not _FORKS:
+        return _job.answer(call)
+    _job.load_libraries()
+    gc.freeze()  # A collection in the fork would copy every page that it walks.
+    with tempfile.TemporaryFile(buffering=0) as file:
+        if not (child := os.fork()):
+            try:
+                file.write(pickle.dumps(_job.answer(call)))
+                os._exit(0)
+            finally:
+                os._exit(1)
+        try:
+            _, status = os.waitpid(child, 0)
+        except BaseException:  # The call is cancelled, and the fork may have a run to save.
+            os.kill(child, process_transport.CANCEL_SIGNAL)
+            os.waitpid(child, 0)
+            raise
+        file.seek(0)
+        if not status and (pickled := file.read()):
+            return pickle.loads(pickled)
+    fate = process_transport.describe_exit(os.waitstatus_to_exitcode(status))
+    return _job.failure(f"its process {fate}")

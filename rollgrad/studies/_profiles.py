@@ -22,12 +22,16 @@ class Profiles(Report):
         shares: By label, `[K]`.
         intervals: By label, `[2, K]`. Each holds for its own threshold, not for all at once.
         confidence: Their level.
+        n_missing: By label, how many runs failed, are unfinished or have no score.
+        notes: What those count as.
     """
 
     thresholds: np.ndarray
     shares: dict[str, np.ndarray]
     intervals: dict[str, np.ndarray]
     confidence: float
+    n_missing: dict[str, int]
+    notes: Sequence[str]
 
     def _title(self) -> str:
         return f"The share of runs above each score, with {100 * self.confidence:g}% intervals"
@@ -40,13 +44,17 @@ class Profiles(Report):
             rows.append((f"{self.thresholds[k]:.4g}", *map(repr, cells)))
         return rows
 
+    def _notes(self) -> Sequence[str]:
+        return self.notes
+
     def _draw(self, ax: Any, label: str | None) -> None:
         entries = []
         for name, shares in self.shares.items():
             (line,) = ax.step(self.thresholds, shares, where="post")
             style = {"step": "post", "color": line.get_color(), "alpha": 0.15, "linewidth": 0}
             ax.fill_between(self.thresholds, *self.intervals[name], **style)
-            entries.append((line, figures.named(label, name)))
+            lacking = f" ({self.n_missing[name]} missing)" * bool(self.n_missing[name])
+            entries.append((line, figures.named(label, name) + lacking))
         ylabel = f"share of runs above the score\nwith a {100 * self.confidence:g}% band"
         ax.set(xlabel="score", ylabel=ylabel, ylim=(-0.03, 1.03))
         ax.grid(alpha=0.3)

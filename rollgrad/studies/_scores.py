@@ -1,6 +1,7 @@
 """From runs or arrays to one score for each run, by task."""
 
 import collections
+import contextlib
 import dataclasses
 import math
 import os
@@ -19,6 +20,8 @@ _RETURNED = "what the study's function returned"
 _MEANINGS = {"eval_return": "the return in evaluation", "mean_return": "the return in training"}
 _UNEVEN_LENGTHS = 1.25
 _MOST_NAMED = 3
+# With last=0, a run's last value is its score only if it lies in this last share of the run.
+_NEAR_THE_END = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,16 +45,17 @@ class _ScoredRun:
     lack: str = "a score of NaN"
 
 
-def gather(runs: Any, metric: str | None, last: float) -> ScoreTable:
+def gather(runs: Any, x: str, metric: str | None, last: float) -> ScoreTable:
     if not isinstance(runs, Mapping):
         runs = _labels_of_study(runs)
     if not runs or len(set(map(str, runs))) < len(runs):
         raise ValueError(f"runs needs one or more labels, each different; got {list(runs)}.")
     found = {str(label): _runs_of(str(label), each) for label, each in runs.items()}
-    notes = _score([run for each in found.values() for run in each if run.path], metric, last)
+    notes = _score([run for each in found.values() for run in each if run.path], x, metric, last)
     by_label = {}
     for label, its_runs in found.items():
         known = {run.task for run in its_runs if not math.isnan(run.score)}
+        known = known or {run.task for run in its_runs} - {None}
         tasks = collections.defaultdict(list)
         for run in its_runs:
             # A run that never began has no files to tell its task.
@@ -117,7 +121,7 @@ def _as_array(label: str, given: Any, max_axes: int) -> np.ndarray:
     return scores.reshape(len(scores), -1)
 
 
-def _score(runs: list[_ScoredRun], metric: str | None, last: float) -> list[str]:
+def _score(runs: list[_ScoredRun], x: str, metric: str | None, last: float) -> list[str]:
     """Fills in each run's score or its lack, and returns notes on what the scores are."""
     finished: dict[_ScoredRun, pathlib.Path] = {}
     for run in runs:
@@ -130,36 +134,60 @@ def _score(runs: list[_ScoredRun], metric: str | None, last: float) -> list[str]
             run.score = math.nan if outcome.score is None else outcome.score
     if metric is None and not any(math.isnan(run.score) for run in finished):
         return [f"A score is {_RETURNED}."] if finished else []
-    curves = _curves(finished, metric)
-    for run, curve in curves.items():
-        run.score = float(curve.values[curve.places >= (1 - last) * curve.places[-1]].mean())
-    return _notes_on(curves, last)
+    extent = "steps" if x == "env_steps" else x
+    name, curves = _curves(finished, x, metric, last)
+    for run in finished:
+        run.score = _mean_of_last(curves.get(run), last)
+        run.lack = f"no {name} in the last {100 * (last or _NEAR_THE_END):g}% of its {extent}"
+    return _notes_on({r: c for r, c in curves.items() if not math.isnan(r.score)}, last, extent)
+
+
+def _mean_of_last(curve: Curve | None, last: float) -> float:
+    if curve is None:
+        return math.nan
+    values = curve.values[curve.places >= curve.end - (last or _NEAR_THE_END) * abs(curve.end)]
+    return float(values.mean() if last else values[-1]) if len(values) else math.nan
 
 
 def _curves(
-    paths: Mapping[_ScoredRun, pathlib.Path], metric: str | None
-) -> dict[_ScoredRun, Curve]:
-    try:
-        name = metric or "eval_return"
-        return {run: run_logs.read(path, "env_steps", name) for run, path in paths.items()}
-    except run_logs.NoValuesError:
-        if metric is not None:
-            raise
-    return _curves(paths, "mean_return")
+    paths: Mapping[_ScoredRun, pathlib.Path], x: str, metric: str | None, last: float
+) -> tuple[str, dict[_ScoredRun, Curve]]:
+    """Returns the metric, and the curves that there are of it.
+
+    By default it is the return in evaluation, unless that in training gives more runs a score.
+    """
+    found: list[tuple[int, str, dict[_ScoredRun, Curve]]] = []
+    for name in [metric] if metric else _MEANINGS:
+        curves = {}
+        try:
+            for run, path in paths.items():
+                with contextlib.suppress(run_logs.NothingLoggedError):
+                    curves[run] = run_logs.read(path, x, name)
+        except run_logs.NoValuesError:
+            if metric or (name == "mean_return" and not found):
+                raise
+            continue
+        n_scores = sum(not math.isnan(_mean_of_last(each, last)) for each in curves.values())
+        if n_scores or name != "eval_return" or metric:
+            found.append((n_scores, name, curves))
+        if n_scores == len(paths):
+            break
+    return max(found, key=lambda each: each[0])[1:]
 
 
-def _notes_on(curves: Mapping[_ScoredRun, Curve], last: float) -> list[str]:
+def _notes_on(curves: Mapping[_ScoredRun, Curve], last: float, extent: str) -> list[str]:
     if not curves:
         return []
     meanings = sorted({_MEANINGS.get(each.metric, each.metric) for each in curves.values()})
-    span = f"as a mean over the last {100 * last:g}% of a run's steps" if last else "at a run's end"
+    span = f"as a mean over the last {100 * last:g}% of a run's {extent}"
+    span = span if last else "at a run's end"
     notes = [f"A score is {' or '.join(meanings)}, {span}."]
     if len(meanings) > 1:
         notes.append("The runs share no one of those, so their scores may not be comparable.")
     lengths = collections.defaultdict(list)
     for run, curve in curves.items():
-        lengths[run.task].append(curve.places[-1])
+        lengths[run.task].append(curve.end)
     uneven = [each for each in lengths.values() if max(each) > _UNEVEN_LENGTHS * min(each)]
     if uneven:
-        notes.append(f"The runs took from {min(uneven[0]):,.0f} to {max(uneven[0]):,.0f} steps.")
+        notes.append(f"The runs took from {min(uneven[0]):,.0f} to {max(uneven[0]):,.0f} {extent}.")
     return notes

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import numbers
 import pathlib
 import shutil
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -16,7 +17,7 @@ import tqdm
 
 from rollgrad._files.files import PathLike
 from rollgrad._runs import run_folder, study_folder
-from rollgrad._runs.study_folder import RunOutcome
+from rollgrad._runs.study_folder import RunOutcome, StudyPlan
 from rollgrad._support import checks
 from rollgrad.studies import _arms, run_search
 from rollgrad.studies._comparison import Comparison, compare
@@ -56,11 +57,13 @@ def run(
     address: str | None = None,
     check: Callable[..., Any] | None = None,
     progress: bool = True,
+    allow_changes: bool = False,
 ) -> Study:
     """Calls `function(out=, seed=, **settings)` for each seed and arm that is not yet finished.
 
-    Each call has one thread, and starts after `keras.utils.set_random_seed(seed)`. What it prints
-    goes to `log.txt` in its folder. One that fails stops no other, and is tried again next time.
+    Each call has a process of its own with one thread, and starts after
+    `keras.utils.set_random_seed(seed)`. What it prints goes to `log.txt` in its folder. One that
+    fails stops no other, and is tried again next time.
 
     Args:
         function: Makes a run in the folder `out`, or returns its score, or both. If it has a
@@ -75,16 +78,28 @@ def run(
         address: Of a Ray cluster to run on, in place of this machine.
         check: Called with each arm's settings before any run. An error in it refuses the study.
         progress: Draw a progress bar.
+        allow_changes: Go on although the function's code, or what a setting holds, has changed
+            since a run was finished. The old runs and the new then count as alike.
     """
     folder, settings = pathlib.Path(out).expanduser().absolute(), dict(settings or {})
     seeds = _listed(seeds)
     arms = _arms.combine({} if vary is None else vary, len(seeds))
     resumes = _check_arguments(function, settings, arms[0].values)
     n_jobs = None if jobs is None else checks.check_count("jobs", jobs)
-    _, arms = _arms.plan_for(folder, function, settings, arms, seeds)
+    plan, arms = _arms.plan_for(folder, function, settings, arms, seeds)
     of_arms = {arm.name: settings | arm.values for arm in arms}
     more = {"resume": True} if resumes else {}
     pickled = {name: _pickled(function, each | more) for name, each in of_arms.items()}
+    parts = _arms.digests_of(function, settings, arms)
+    digests = {name: each.now() for name, each in parts.items()}
+    with_files = [name for name, each in parts.items() if each.reads_files]
+    if not allow_changes:
+        _arms.check_unchanged(folder, plan, digests)
+
+    def is_unedited(_: JobCall) -> bool:
+        """Each run imports the user's modules anew, so an edit would reach those yet to start."""
+        return allow_changes or all(parts[name].now() == digests[name] for name in with_files)
+
     # Seed by seed, so that a study that is cut short has as many runs in each arm.
     calls = [
         JobCall(pickled[name], seed, study_folder.folder_of_run(folder, name, seed))
@@ -100,12 +115,23 @@ def run(
         folder.mkdir(parents=True, exist_ok=True)
         stack.enter_context(run_folder.locked(folder, f"A study is running in {folder}."))
         plan, _ = _arms.plan_for(folder, function, settings, arms, seeds)
-        missing = list(filter(_is_missing, calls))
-        plan.write(folder)
+        if not allow_changes:
+            _arms.check_unchanged(folder, plan, digests)
+        missing, stored = list(filter(_is_missing, calls)), StudyPlan.read(folder)
+        if missing or allow_changes or stored is None or stored.seeds != plan.seeds:
+            plan.digests.update(digests)
+            plan.write(folder)
         counts = {"total": len(calls), "initial": len(calls) - len(missing)}
         # Runs end in bursts, so the time left comes from the mean rate of all.
         with tqdm.tqdm(**counts, unit="run", smoothing=0, disable=not progress) as bar:
-            _make_runs(pool, n_jobs, missing, resumes, bar)
+            n_made = _make_runs(
+                pool, n_jobs, itertools.takewhile(is_unedited, missing), resumes, bar
+            )
+        if n_made < len(missing):
+            raise ValueError(
+                f"Your code was edited while the study ran, so {len(missing) - n_made} runs were "
+                f"not started. Undo the edit and run it again, or go on with {_arms.GO_ON}."
+            )
     runs = plan.runs(folder)
     outcomes = {path: run_search.outcome_of(path) for paths in runs.values() for path in paths}
     return Study(folder, runs, {path: x.error for path, x in outcomes.items() if x.error})
@@ -178,7 +204,9 @@ def _check_arms(pool: Pool, n_jobs: int, pickled: Mapping[str, bytes]) -> None:
             )
 
 
-def _make_runs(pool: Pool, n_jobs: int, calls: Sequence[JobCall], resumes: bool, bar: Any) -> None:
+def _make_runs(pool: Pool, n_jobs: int, calls: Iterable[JobCall], resumes: bool, bar: Any) -> int:
+    """Returns how many there were."""
+
     def prepared(call: JobCall) -> JobCall:
         assert call.folder is not None
         RunOutcome().write(call.folder)
@@ -190,7 +218,7 @@ def _make_runs(pool: Pool, n_jobs: int, calls: Sequence[JobCall], resumes: bool,
         return call
 
     warned: set[str] = set()
-    n_failed = 0
+    n_made = n_failed = 0
     for call, answer in _answers(pool, n_jobs, map(prepared, calls)):
         assert call.folder is not None
         answer.outcome.write(call.folder)
@@ -203,3 +231,5 @@ def _make_runs(pool: Pool, n_jobs: int, calls: Sequence[JobCall], resumes: bool,
                 print(f"{call.folder} failed: {answer.outcome.error}", file=sys.stderr)
                 bar.set_postfix_str(f"{(n_failed := n_failed + 1)} failed", refresh=False)
         bar.update()
+        n_made += 1
+    return n_made

@@ -55,7 +55,7 @@ def plot_runs(
     """Draws a curve for each label, with a confidence band across its runs.
 
     A label's runs are interpolated to common values of `x`, over the range that all of them cover.
-    Nothing is extrapolated. A study's failed or unfinished runs are left out, with a warning.
+    Nothing is extrapolated. Failed or unfinished runs are left out, with a warning.
 
     Args:
         runs: For each label, the folders or logs of its runs, or patterns for them. Or the runs of
@@ -66,8 +66,8 @@ def plot_runs(
         confidence: The level of the bands.
         smooth: First replace each row of a run by the mean of this many rows up to it.
         title: Above the plot.
-        statistic: `"mean"`, with Student's band; or `"iqm"`, the interquartile mean, with a
-            percentile bootstrap's.
+        statistic: `"mean"`, with Student's band; or `"iqm"`, the interquartile mean, with the
+            interval of `studies.compare`.
         ax: Matplotlib axes to draw on, in place of a new figure.
         label: Of runs that have none; otherwise it goes before each of theirs.
 
@@ -102,14 +102,17 @@ def plot_runs(
 
 def _curves_of(label: str, paths: Sequence[pathlib.Path], x: str, metric: str) -> list[Curve]:
     finished = [p for p in paths if run_search.outcome_of(p).status == study_folder.FINISHED]
-    curves = [run_logs.read(path, x, metric) for path in finished]
+    curves = []
+    for path in finished:
+        with contextlib.suppress(run_logs.NothingLoggedError):
+            curves.append(run_logs.read(path, x, metric))
     for path in () if finished else paths:  # Someone wants to see how far they have come.
         with contextlib.suppress(FileNotFoundError, run_logs.NoValuesError):
             curves.append(run_logs.read(path, x, metric))
     if len(curves) < len(paths):
         warnings.warn(
-            f"{len(paths) - len(curves)} of the {len(paths)} runs of {label!r} failed or are "
-            "unfinished, and are not drawn.",
+            f"{len(paths) - len(curves)} of the {len(paths)} runs of {label!r} failed, are "
+            f"unfinished or have no {metric}, and are not drawn.",
             stacklevel=3,
         )
     return curves

@@ -11,7 +11,8 @@ import numpy as np
 from rollgrad._files import array_files, files, text_files
 from rollgrad._runs import metrics_file, run_folder, settings_flags
 from rollgrad._runs.blueprint import Blueprint
-from rollgrad._runs.metrics_file import NoValuesError
+from rollgrad._runs.metrics_file import NothingLoggedError, NoValuesError
+from rollgrad.studies import _restarts
 
 EVALUATIONS_VERSION = 1
 _MAX_HEADER_BYTES = 2**20
@@ -31,6 +32,14 @@ _OTHER_NAMES = {
     "wall_time": ("time/time_elapsed", "time_total_s"),
     "iteration": ("time/iterations", "training_iteration"),
 }
+_COUNTERS = {
+    name: counter
+    for counter in ("env_steps", "wall_time", "iteration")
+    for name in (counter, *_OTHER_NAMES[counter])
+}
+_SB3_MARK = "time/total_timesteps"
+_RLLIB_MARKS = {"training_iteration", *_OTHER_NAMES["env_steps"][1:]}
+_PROGRESS = "progress.csv"
 
 
 class Curve(NamedTuple):
@@ -39,12 +48,14 @@ class Curve(NamedTuple):
     Attributes:
         places: Along the axis that was asked for.
         values: Of the metric.
+        end: The place that the run reached, which may lie far beyond its last value.
         metric: What they are: a run with nothing but evaluations has no `mean_return`.
         by_episode: Whether each is a single episode's.
     """
 
     places: np.ndarray
     values: np.ndarray
+    end: float
     metric: str
     by_episode: bool = False
 
@@ -60,12 +71,24 @@ def read(run: pathlib.Path, x: str, metric: str) -> Curve:
             return reader(paths, x, metric)
         except NoValuesError as error:
             errors.append(error)
-    raise errors[0]
+    raise max(errors, key=lambda error: isinstance(error, NothingLoggedError))
+
+
+def folder_of(run: pathlib.Path) -> pathlib.Path:
+    """Returns the folder of the run that a log, or the folder of its monitors, belongs to."""
+    folder = run.parent if run.is_file() else run
+    is_part = folder.name == run_folder.MONITOR and (folder.parent / run_folder.METRICS).exists()
+    return folder.parent if is_part else folder
+
+
+def is_named_as_log(path: pathlib.Path) -> bool:
+    """Says whether a library gives this name to one of the several files of a run."""
+    return _is_monitor(path) or path.name in (run_folder.METRICS, _PROGRESS, run_folder.EVALUATIONS)
 
 
 def task_of(run: pathlib.Path) -> str | None:
     """Returns the id of a run's environment, if its files tell."""
-    folder, found = run if run.is_dir() else run.parent, None
+    folder, found = folder_of(run), None
     if (folder / run_folder.SETTINGS).exists():
         found = settings_flags.read(folder).get("env")
     elif (folder / run_folder.POLICY).exists():
@@ -73,8 +96,8 @@ def task_of(run: pathlib.Path) -> str | None:
         found = origin and origin.env_id
     elif (folder / "params.json").exists():
         found = text_files.read_json(folder / "params.json", 16 * 2**20, "settings").get("env")
-    elif monitors := [run] if _is_monitor(run) else _monitors_in(folder):
-        found = _monitor_header(monitors[0]).get("env_id")
+    elif len(ids := _ids_in([run] if _is_monitor(run) else _monitors_in(folder))) == 1:
+        (found,) = ids
     return found.rpartition(":")[2] if isinstance(found, str) and found != "None" else None
 
 
@@ -85,7 +108,7 @@ def _logs_of(run: pathlib.Path) -> list[tuple[_Reader, list[pathlib.Path]]]:
     if (run / run_folder.METRICS).exists():
         return [(_table, [run / run_folder.METRICS])]
     logs: list[tuple[_Reader, list[pathlib.Path]]] = [
-        (_table, list(run.glob("progress.csv"))),
+        (_table, list(run.glob(_PROGRESS))),
         (_monitors, _monitors_in(run)),
         (_evaluations, list(run.glob(run_folder.EVALUATIONS))),
     ]
@@ -99,36 +122,67 @@ def _logs_of(run: pathlib.Path) -> list[tuple[_Reader, list[pathlib.Path]]]:
 
 def _table(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     (path,) = paths
-    places, values = _known(path, metric, *metrics_file.read(path, [x, metric], _OTHER_NAMES))
+    try:
+        (places, values), header = metrics_file.read_with_header(path, [x, metric], _OTHER_NAMES)
+    except NoValuesError:
+        # The other libraries add a column only with its first value.
+        if metric in _OTHER_NAMES and _is_of_library(path, x):
+            raise NothingLoggedError(f"{path} has no values of {metric}.") from None
+        raise
+    values, places = values[np.isfinite(places)], places[np.isfinite(places)]
+    counter = _COUNTERS.get(metrics_file.plain(x))
+    if len(places) > 2 and (np.diff(places) < 0).all():  # A spreadsheet has sorted it.
+        places, values = places[::-1], values[::-1]
+    if counter and _SB3_MARK in header:
+        places, values = _restarts.of_sb3(places, values, counter, "time/episodes" in header)
+    elif counter and not _RLLIB_MARKS.isdisjoint(header):
+        places, values = _restarts.without_given_up(places, values)
+    may_repeat = (np.diff(places) >= 0).all() and (
+        path.name == _PROGRESS or not {_SB3_MARK, *_RLLIB_MARKS}.isdisjoint(header)
+    )
+    places, values, end = _known(path, metric, places, values)
     is_last = np.append(np.diff(places) > 0, True)
-    # RLlib adds to its log from where a checkpoint stood, so there the later row counts.
-    if not is_last.all() and path.name != "progress.csv":
+    if not is_last.all() and not may_repeat:
         raise ValueError(f"{path} has two rows with {x} = {places[~is_last][0]:g}. Keep one.")
-    return Curve(places[is_last], values[is_last], metric)
+    return Curve(places[is_last], values[is_last], end, metric)
+
+
+def _is_of_library(path: pathlib.Path, x: str) -> bool:
+    with contextlib.suppress(NoValuesError):
+        _, header = metrics_file.read_with_header(path, [x], _OTHER_NAMES)
+        return not {_SB3_MARK, *_RLLIB_MARKS}.isdisjoint(header)
+    return False
 
 
 def _monitors(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     """The episodes of all of a run's environments, in the order in which they ended."""
-    if x not in ("env_steps", "wall_time") and len(paths) == 1:
-        return _table(paths, x, {"mean_return": "r"}.get(metric, metric))
+    if len(ids := _ids_in(paths)) > 1:
+        raise ValueError(
+            f"The monitor files in {paths[0].parent} are of {' and '.join(ids)}, so they are not "
+            "one run's. Give each run a folder of its own."
+        )
     if x not in ("env_steps", "wall_time", "t"):
-        raise NoValuesError(f"{paths[0]} has no {x}. Align on env_steps or wall_time.")
+        if len(paths) > 1:
+            raise NoValuesError(f"{paths[0]} has no {x}. Align on env_steps or wall_time.")
+        return _table(paths, x, {"mean_return": "r"}.get(metric, metric))
     names = {"mean_return": ["r"], "mean_length": ["l"]}
     starts = [_monitor_header(path).get("t_start", 0) for path in paths]
-    tables, errors = [], []
+    tables, delays, errors = [], [], []
     for path, start in zip(paths, starts, strict=True):
         try:
-            times, *rest = metrics_file.read(path, ["t", "l", metric], names)
-            tables.append([times + start, *rest])
+            tables.append(table := np.array(metrics_file.read(path, ["t", "l", metric], names)))
         except NoValuesError as error:  # An environment may not have ended an episode yet.
             errors.append(error)
+            continue
+        if not np.isfinite(table[:2]).all():
+            raise ValueError(f"{path} has an episode without its time or length. Delete that line.")
+        delays.append(start - min(starts))
     if not tables:
         raise errors[0]
-    table = np.concatenate(tables, axis=1)
-    if not np.isfinite(table[:2]).all():
-        raise ValueError(f"{paths[0]} has an episode without its time or length. Delete that line.")
-    times, lengths, values = table[:, np.argsort(table[0], kind="stable")]
-    places = np.cumsum(lengths) if x == "env_steps" else times - min(starts)
+    times = _restarts.on_one_clock([table[0] for table in tables], delays)
+    order = np.argsort(times, kind="stable")
+    _, lengths, values = np.concatenate(tables, axis=1)[:, order]
+    places = np.cumsum(lengths) if x == "env_steps" else times[order]
     return Curve(*_known(paths[0], metric, places, values), metric, by_episode=True)
 
 
@@ -146,18 +200,19 @@ def _evaluations(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     if not is_numeric or values.ndim != 2 or steps.shape != values.shape[:1] or not values.size:
         raise ValueError(f"{path} is damaged: {name} needs a row of numbers for each of timesteps.")
     means = np.ma.masked_where(np.isnan(values) & is_ours, values).mean(axis=1, dtype=float)
-    curve = _known(path, metric, steps.astype(float), means.filled(np.nan))
+    places = _restarts.counted_on(steps.astype(float), steps[1:] <= steps[:-1])
+    curve = _known(path, metric, places, means.filled(np.nan))
     return Curve(*curve, "eval_return" if name == "results" else metric)
 
 
 def _known(
     path: files.PathLike, metric: str, places: np.ndarray, values: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, np.ndarray, float]:
     known = np.isfinite(places) & np.isfinite(values)
     if not known.any():
-        raise NoValuesError(f"{path} has no values of {metric}.")
+        raise NothingLoggedError(f"{path} has no values of {metric}.")
     order = np.argsort(places[known], kind="stable")
-    return places[known][order], values[known][order]
+    return places[known][order], values[known][order], places[np.isfinite(places)].max()
 
 
 def _is_monitor(path: pathlib.Path) -> bool:
@@ -166,6 +221,11 @@ def _is_monitor(path: pathlib.Path) -> bool:
 
 def _monitors_in(folder: pathlib.Path) -> list[pathlib.Path]:
     return sorted(folder.glob("*monitor.csv")) or sorted(folder.glob(run_folder.MONITOR_FILES))
+
+
+def _ids_in(monitors: Sequence[pathlib.Path]) -> list[str]:
+    found = (_monitor_header(path).get("env_id") for path in monitors)
+    return sorted({each for each in found if isinstance(each, str) and each != "None"})
 
 
 def _monitor_header(path: pathlib.Path) -> dict[str, Any]:

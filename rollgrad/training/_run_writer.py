@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._files import array_files, files
-from rollgrad._runs import metrics_file, policy_files, run_folder
+from rollgrad._runs import metrics_file, policy_files, run_folder, study_folder
 from rollgrad._runs.blueprint import Blueprint
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_history import Row
@@ -46,6 +47,7 @@ class RunWriter:
         self._n_evaluations = self._last_row_start = 0
         self._columns: list[str] = []
         self._first_folder = claim.folder
+        self._callers_error = sys.exception()  # `train` may be called in an `except` clause.
         self._lead_monitors(claim.home, claim.folder)
 
     def close(self) -> None:
@@ -53,6 +55,8 @@ class RunWriter:
         self._close_summaries()
         if self._handle is not None:
             os.close(self._handle)
+        if sys.exception() is self._callers_error:  # No error or signal has ended the run.
+            study_folder.RunOutcome(study_folder.FINISHED).write(self._folder, study_folder.STATUS)
 
     @property
     def is_in_place(self) -> bool:
@@ -87,6 +91,7 @@ class RunWriter:
     def agree(self, checkpoint: Checkpoint, *, draw: bool = True) -> None:
         """Makes the folder that of this checkpoint, and drops whatever was written after it."""
         metrics, description = checkpoint.metrics, checkpoint.description
+        study_folder.RunOutcome().write(self._folder, study_folder.STATUS)
         self._save(checkpoint)
         metrics_file.write(self._folder / run_folder.METRICS, metrics)
         self._columns = metrics_file.columns_of(metrics)

@@ -10,7 +10,7 @@ import warnings
 
 def product(out, seed, factor=1, broken=None):
     """Returns `factor * seed`. While the file `broken` exists, some runs go wrong."""
-    print("pid", os.getpid())
+    print("pid", os.getpid(), "job", os.getppid())
     with (out / "tries").open("a") as file:
         file.write(f"{random.random()}\n")
     warnings.warn("The same in each run.", stacklevel=1)

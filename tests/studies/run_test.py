@@ -48,7 +48,8 @@ class RunTest(parameterized.TestCase):
         self.assertIn("SIGKILL", first.failures[killed])
         self.assertIn("Traceback", (lava / "log.txt").read_text())
         logs = "".join(path.read_text() for path in self.out.glob("*/*/log.txt"))
-        self.assertLen(set(re.findall(r"pid \d+", logs)), 1)
+        self.assertLen(set(re.findall(r"pid \d+", logs)), 6)
+        self.assertLen(set(re.findall(r"job \d+", logs)), 1)  # TensorFlow was loaded only once.
         table = first.compare()
         self.assertEqual(table.mean, {"factor=10": 10, "factor=1": 0})
         self.assertRegex(repr(table), r"(?s)1 of 3.*lava")
@@ -122,7 +123,9 @@ class RunTest(parameterized.TestCase):
         self.assertFalse(self.out.exists())
 
     @parameterized.parameters(
-        ("study.json", {"format_version": 2}, "version 2"),
+        ("study.json", {"format_version": 3}, "version 3"),
+        ("study.json", {"format_version": 2}, "lacks digests"),
+        ("study.json", {"format_version": 2, "digests": 1}, "damaged"),
         ("study.json", {"arms": {"..": {}}, "seeds": {"..": [0]}}, "damaged"),
         ("study.json", {"seeds": {"factor=1": ["0"], "factor=10": [0]}}, "damaged"),
         ("factor=1/seed-0/outcome.json", {"score": "high"}, "damaged"),

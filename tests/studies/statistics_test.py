@@ -36,10 +36,33 @@ class StatisticsTest(parameterized.TestCase):
         profiles = compare({"a": {"x": [1, 2, 3, 4], "y": [0, 9]}}).profiles([-1, 0, 2, 9])
         np.testing.assert_allclose(profiles.shares["a"], [1, 0.75, 0.5, 0])
 
-    def test_interval_of_a_share_has_the_binomials_quantiles(self):
-        # Resampled, the number of ones is Binomial(20, 1/2): 2.1% lie below 6, and 5.8% below 7.
-        found = studies.compare({"a": [0, 1] * 10}, confidence=0.92)
-        np.testing.assert_allclose(found.mean["a"].interval, (6 / 20, 14 / 20))
+    @parameterized.parameters(([0, 2], 12.706), ([0, 1, 2], 4.303), ([0, 1] * 10, 2.093))
+    def test_interval_of_a_mean_is_students(self, scores, t):
+        low, high = studies.compare({"a": scores}).mean["a"].interval
+        reach = t * np.std(scores, ddof=1) / np.sqrt(len(scores))
+        np.testing.assert_allclose([np.mean(scores) - low, high - np.mean(scores)], reach, 2e-4)
+
+    @parameterized.parameters(([0, 1, 2], 2.776 * (2 / 3) ** 0.5), ([7, 7, 7], 4.303 / 3**0.5))
+    def test_interval_over_tasks_is_welchs(self, other, reach_of_sum):
+        found = studies.compare({"a": {"x": [0, 1, 2], "y": other}}, n_resamples=100_000).mean["a"]
+        np.testing.assert_allclose([found - found.low, found.high - found], reach_of_sum / 2, 0.01)
+
+    @parameterized.parameters((2, 1), (3, 1), (5, 1), (10, 1), (3, 4))
+    @pytest.mark.slow
+    def test_intervals_of_few_runs_hold_the_truth(self, n_runs, n_tasks):
+        sets = np.random.default_rng(0).normal(size=(1000, n_runs, n_tasks))
+        found = compare(dict(enumerate(sets)), n_resamples=500)
+        for column in (found.iqm, found.mean, found.median):
+            self.assertBetween(
+                np.mean([x.low <= 0 <= x.high for x in column.values()]), 0.93, 0.995
+            )
+
+    def test_a_clean_sweep_of_few_runs_has_the_bound_of_clopper_and_pearson(self):
+        found, bound = compare({"a": [4, 5, 6], "b": [1, 2, 3]}), 0.025 ** (1 / 3)
+        np.testing.assert_allclose(found.probability_of_improvement("a", "b").interval, (bound, 1))
+        np.testing.assert_allclose(
+            found.profiles([0, 9]).intervals["a"], [[bound, 0], [1, 1 - bound]]
+        )
 
     @parameterized.parameters((3, 2), (5, 7), (10, 3))
     @pytest.mark.extras
@@ -54,17 +77,17 @@ class StatisticsTest(parameterized.TestCase):
         chance = metrics.probability_of_improvement(a, b)
         self.assertAlmostEqual(found.probability_of_improvement("a", "b"), chance)
 
-    def test_intervals_are_those_of_rliable(self):
-        # As rliable 1.2.0 gives them, whose bootstrap does not import beside pandas 3. Its
-        # resamples are others, so the ends may differ by a step of the scores' grid.
+    def test_intervals_are_those_of_rliable_widened_for_the_few_runs(self):
+        # As rliable 1.2.0 gives them, whose bootstrap does not import beside pandas 3. Student's t
+        # with 9 degrees of freedom, and the variance that a resample of 10 loses, add up to 22%.
         places = np.arange(30).reshape(10, 3)
         found = studies.compare({"a": places**2 % 17 / 10, "b": places**3 % 13 / 10})
         ours = [each["a"].interval for each in (found.iqm, found.mean, found.median)]
         ours.append(found.probability_of_improvement("a", "b").interval)
         theirs = [(0.4938, 1.1125), (0.6067, 1.0067), (0.56, 1.06), (0.5117, 0.7867)]
-        np.testing.assert_allclose(ours, theirs, atol=0.015)
-        bands = found.profiles([0.25, 0.85]).intervals["a"]
-        np.testing.assert_allclose(bands * 30, [[16, 9], [26, 19]], atol=1)
+        for (low, high), (their_low, their_high) in zip(ours, theirs, strict=True):
+            self.assertTrue(low <= their_low and their_high <= high)
+            self.assertLess((high - low) / (their_high - their_low), 1.22)
 
     def test_runs_are_resampled_within_their_task(self):
         found = compare({"a": [[0, 100]] * 5})
@@ -84,11 +107,11 @@ class StatisticsTest(parameterized.TestCase):
         self.assertIn("\na,3,1,", found.to_csv())
         self.assertEqual(found.plot().axes[0].get_yticklabels()[0].get_text(), "a (1 missing)")
 
-    def test_a_label_that_has_lost_a_whole_task_has_no_figures(self):
+    def test_a_label_that_has_lost_a_whole_task_has_only_a_profile(self):
         found = compare({"a": [[1, math.nan], [2, math.nan]], "b": [[1, 5], [2, 6]]})
         self.assertTrue(math.isnan(found.iqm["a"]))
         self.assertTrue(math.isnan(found.probability_of_improvement("b", "a")))
-        self.assertEqual(list(found.profiles().shares), ["b"])
+        self.assertEqual(found.profiles([0]).shares["a"], [0.5])
 
     @parameterized.parameters((1, True), (9, True), (10, False))
     def test_too_few_seeds_are_said_to_be(self, n_seeds, is_said):
@@ -104,7 +127,7 @@ class StatisticsTest(parameterized.TestCase):
         for column in (found.iqm, found.mean, found.median):
             ours, moved = ([column[name], *column[name].interval] for name in ("a", "moved"))
             np.testing.assert_allclose(moved, 2 * np.array(ours) + 1, atol=1e-9)
-            self.assertTrue(min(a) <= min(ours) and max(ours) <= max(a))
+            self.assertTrue(max(min(a), ours[1]) <= ours[0] <= min(max(a), ours[2]))
         pairs = np.mean([(x > y) + (x == y) / 2 for x in a for y in b])
         self.assertAlmostEqual(found.probability_of_improvement("a", "b"), pairs)
         self.assertAlmostEqual(found.probability_of_improvement("b", "a"), 1 - pairs)

@@ -2,7 +2,10 @@
 
 import csv
 import html.parser
+import io
+import math
 import pathlib
+from xml.etree import ElementTree
 
 import pytest
 from absl.testing import parameterized
@@ -52,6 +55,24 @@ class TablesTest(parameterized.TestCase):
         cells, tags = cells_of(markdown.markdown(self.saved("table.MD"), extensions=["tables"]))
         self.assertContainsSubset(LABELS, cells)
         self.assertNoCommonElements(tags, ["img", "em", "code", "a"])
+
+    @parameterized.parameters("- a", "+ a", "1. a", "12) a", "    a", "> a", "# a", ": a", "~~~a")
+    @pytest.mark.extras
+    def test_a_note_in_markdown_is_a_paragraph_that_starts_with_its_label(self, label):
+        import markdown
+
+        self.comparison = studies.compare({label: [1, 2, math.nan]}, n_resamples=100)
+        page = html.unescape(markdown.markdown(self.saved("table.md"), extensions=["extra"]))
+        self.assertIn(f"</table>\n<p>{label} lacks 1 of its runs", page)
+
+    def test_no_label_breaks_a_file(self):
+        label = "a\x1b\x00\uffff\udcff\rb"
+        comparison = studies.compare({label: [1, 2, math.nan]}, n_resamples=100)
+        for self.comparison in (comparison, comparison.profiles([1])):
+            ElementTree.fromstring(self.saved("figure.svg"))
+            self.assertIn("a b", self.saved("table.md"))
+            self.assertIn("a b", self.comparison.to_html())
+            self.assertLen(list(csv.reader(io.StringIO(self.saved("table.csv"), newline=""))), 2)
 
     def test_latex(self):
         self.comparison = studies.compare({"[1] 5% a_b & $c$ \\x #{~}--": [1, 2]})

@@ -1,3 +1,4 @@
+import itertools
 import pathlib
 
 import numpy as np
@@ -34,9 +35,11 @@ class CurvesTest(parameterized.TestCase):
         pattern = f"{folder.full_path}/seed-*"
         (axes,) = curves.plot_runs({"a": pattern, "b": [pattern]}, statistic="iqm").axes
         self.assertEqual(axes.lines[0].get_ydata(), [1.5])
-        # One resample in 20 draws an extreme run three or four times: 13 of 256.
+        # The IQM of four is their median. Here are all its resamples; t with 3 degrees is 3.182.
+        medians = np.median(list(itertools.product((-90, 1, 2, 50), repeat=4)), axis=1)
+        reach = 3.182 * np.sqrt(4 / 3) * medians.std()
         edges = np.unique(axes.collections[0].get_paths()[0].vertices[:, 1])
-        np.testing.assert_array_equal(edges, [-90, 50])
+        np.testing.assert_allclose(edges, [1.5 - reach, 1.5 + reach], rtol=0.05)  # Of 2,000 draws.
         self.assertEqual([text.get_text() for text in axes.get_legend().get_texts()], ["a", "b"])
         self.assertEqual(axes.get_ylabel(), "return\nIQM of 4 runs, 95% band")
 

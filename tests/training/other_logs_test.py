@@ -1,5 +1,6 @@
 """The logs of Stable-Baselines3 and RLlib, as they lie."""
 
+import json
 import pathlib
 import shutil
 import tempfile
@@ -86,3 +87,98 @@ class RLlibTest(parameterized.TestCase):
     def test_a_folder_without_a_log_is_refused(self):
         with self.assertRaisesRegex(FileNotFoundError, r"progress\.csv"):
             curve(self.create_tempdir().full_path)
+
+
+def table(header, *columns):
+    return "\n".join([header, *(",".join(map(str, row)) for row in zip(*columns, strict=True))])
+
+
+def monitor(returns, times, env_id="CartPole-v1"):
+    header = json.dumps({"t_start": 1000.0, "env_id": env_id})
+    return table(f"#{header}\nr,l,t", returns, [10] * len(returns), times)
+
+
+class RestartsTest(parameterized.TestCase):
+    SB3, RLLIB = "time/total_timesteps,rollout/ep_rew_mean", "timesteps_total,episode_reward_mean"
+
+    def run_of(self, files):
+        folder = self.create_tempdir()
+        for name, text in files.items():
+            folder.create_file(name, text)
+        return pathlib.Path(folder)
+
+    @parameterized.named_parameters(
+        ("continued", SB3, [100, 200, 300, 100, 200], {100: 0, 200: 1, 300: 2, 400: 3, 500: 4}),
+        ("continued_twice", SB3, [5, 10, 5, 10, 5], {5: 0, 10: 1, 15: 2, 20: 3, 25: 4}),
+        ("one_row_a_call", SB3, [5, 5, 5], {5: 0, 10: 1, 15: 2}),
+        ("counting_on_from_a_checkpoint", SB3, [1, 2, 3, 4, 3], {1: 0, 2: 1, 3: 4}),
+        ("sorted_downwards", SB3, [3, 2, 1], {1: 2, 2: 1, 3: 0}),
+        ("restored", RLLIB, [100, 200, 300, 400, 200, 300], {100: 0, 200: 4, 300: 5}),
+        ("restored_between_rows", RLLIB, [10, 20, 30, 15, 25], {10: 0, 15: 3, 25: 4}),
+        ("begun_again", RLLIB, [1, 2, 3, 1, 2], {1: 3, 2: 4}),
+    )
+    def test_a_count_that_goes_back_is_read_as_its_library_means_it(self, header, steps, expected):
+        for name in ("progress.csv", "renamed.csv"):
+            run = self.run_of({name: table(header, steps, range(len(steps)))}) / name
+            np.testing.assert_array_equal(curve(run), list(expected.items()))
+            self.assertEqual(studies.compare({"a": run}).mean["a"], expected[max(expected)])
+
+    def test_rows_of_evaluations_and_of_episodes_that_end_together_restart_nothing(self):
+        header = f"{self.SB3},eval/mean_reward"
+        rows = table(header, [5, 5, 10, 5, 5], ["", 1, 2, "", 3], [7, "", "", 8, ""])
+        run = self.run_of({"progress.csv": rows})
+        np.testing.assert_array_equal(curve(run), [[5, 1], [10, 2], [15, 3]])
+        np.testing.assert_array_equal(curve(run, metric="eval_return"), [[5, 7], [15, 8]])
+        rows = table(f"{self.SB3},time/episodes", [5, 5, 9, 8], [1, 2, 3, 4], [1, 2, 3, 1])
+        run = self.run_of({"progress.csv": rows})
+        np.testing.assert_array_equal(curve(run), [[5, 2], [9, 3], [17, 4]])
+
+    def test_a_continued_runs_clock_goes_on(self):
+        rows = table(f"{self.SB3},time/time_elapsed", [1, 2, 1, 2], [1, 2, 3, 4], [3, 6, 2, 5])
+        found = curve(self.run_of({"progress.csv": rows}), x="wall_time")
+        np.testing.assert_array_equal(found, [[3, 1], [6, 2], [8, 3], [11, 4]])
+
+    def test_a_monitor_that_was_added_to_keeps_its_order(self):
+        run = self.run_of({"monitor.csv": monitor([10, 20, 30, 40, 50], [1, 2, 3, 0.5, 1.5])})
+        np.testing.assert_array_equal(curve(run), [[x, x] for x in (10, 20, 30, 40, 50)])
+        np.testing.assert_array_equal(curve(run, x="wall_time")[:, 0], [1, 2, 3, 3.5, 4.5])
+        self.assertEqual(studies.compare({"a": run}).mean["a"], 50)
+
+    def test_several_monitors_that_were_added_to_restart_together(self):
+        first, second = monitor([1, 2, 4], [1, 2, 0.5]), monitor([3, 5], [9, 0.7])
+        run = self.run_of({"0.monitor.csv": first, "1.monitor.csv": second})
+        np.testing.assert_array_equal(curve(run)[:, 1], [1, 2, 3, 4, 5])
+
+    def test_a_continued_runs_evaluations_count_on(self):
+        run = self.run_of({})
+        np.savez(run / "evaluations.npz", timesteps=[5, 10, 5], results=[[1], [2], [3]])
+        np.testing.assert_array_equal(curve(run), [[5, 1], [10, 2], [15, 3]])
+
+    def test_a_run_in_which_no_episode_ended_has_no_score(self):
+        logs = (
+            {"progress.csv": "time/total_timesteps,time/fps\n5,1\n"},
+            {"monitor.csv": monitor([], [])},
+        )
+        self.assertEqual(studies.compare({"a": list(map(self.run_of, logs))}).n_missing["a"], 2)
+
+    def test_monitors_of_two_environments_are_not_one_run(self):
+        other = monitor([-1000], [1], "Pendulum-v1")
+        run = self.run_of({"0.monitor.csv": monitor([500], [1]), "1.monitor.csv": other})
+        for use in (studies.compare, training.plot_runs):
+            with self.assertRaisesRegex(ValueError, "CartPole-v1 and Pendulum-v1"):
+                use({"a": run})
+
+    @parameterized.parameters(
+        ("0.monitor.csv", "1.monitor.csv"),
+        ("progress.csv", "monitor.csv"),
+        ("metrics.csv", "monitor/0.monitor.csv"),
+    )
+    def test_the_logs_of_one_run_are_not_several_runs(self, *names):
+        run = self.run_of(dict.fromkeys(names, monitor([1], [1])))
+        for use in (studies.compare, training.plot_runs):
+            with self.assertRaisesRegex(ValueError, "2 logs.*Name the folder"):
+                use({"a": f"{run}/**/*.csv"})
+
+    def test_tables_with_names_of_their_own_may_share_a_folder(self):
+        run = self.run_of({f"seed-{i}.csv": table(self.SB3, [1], [i]) for i in (1, 3)})
+        self.assertEqual(studies.compare({"a": f"{run}/*.csv"}).mean["a"], 2)

@@ -135,7 +135,10 @@ class BookkeepingTest(parameterized.TestCase):
         self.assertEqual(n_rows, [1, 2, 3])
         self.assertCountEqual(
             [path.name for path in self.out.iterdir()],
-            ["metrics.csv", "policy.keras", "checkpoint.npz", "learning_curve.png", "tensorboard"],
+            [
+                *("metrics.csv", "policy.keras", "checkpoint.npz", "rollgrad_status.json"),
+                *("learning_curve.png", "tensorboard"),
+            ],
         )
         events = event_accumulator.EventAccumulator(str(self.out / "tensorboard")).Reload()
         self.assertEqual(

@@ -76,7 +76,7 @@ class CheckReport(Report):
     def _draw(self, ax: Any, label: str | None) -> None:
         errors = np.nan_to_num([finding.error for finding in self.findings], nan=np.inf)
         colours = ["C0" if finding.passed else "C3" for finding in self.findings]
-        names = [f"{each.check}: {each.subject}" for each in self.findings]
+        names = [figures.named(each.check, each.subject) for each in self.findings]
         ax.scatter(np.clip(errors, 1e-3, 1e3), range(len(names)), c=colours)
         ax.axvline(1, color="0.6", linewidth=1)
         ax.set_yticks(range(len(names)), names, fontsize="small", parse_math=False)
