@@ -150,12 +150,18 @@ py_library(
 )
 
 py_library(
-    name = "policies",
-    srcs = glob(["rollgrad/policies/**/*.py"]),
+    name = "agents",
+    srcs = glob(["rollgrad/_agents/**/*.py"]),
     deps = [
         ":batch_env",
         ":tracing",
     ],
+)
+
+py_library(
+    name = "policies",
+    srcs = glob(["rollgrad/policies/**/*.py"]),
+    deps = [":agents"],
 )
 
 py_library(
@@ -236,6 +242,12 @@ py_library(
 )
 
 py_library(
+    name = "exports",
+    srcs = glob(["rollgrad/_exports/**/*.py"]),
+    deps = [":runs"],
+)
+
+py_library(
     name = "landscapes",
     srcs = glob(["rollgrad/landscapes/**/*.py"]),
     deps = [":runs"],
@@ -252,6 +264,7 @@ py_library(
     srcs = glob(["rollgrad/training/**/*.py"]),
     deps = [
         ":evaluation",
+        ":exports",
         ":studies",
     ],
 )

@@ -45,6 +45,9 @@ class EnvSpec:
             continuous dimension.
     """
 
+    # For a policy that holds wrappers, a collector notes in its copy which of them the batch has.
+    batch_parts: tuple[Any, ...] | None = None
+
     def __init__(self, env: Any) -> None:
         if isinstance(env, str | vector.VectorEnv):
             raise TypeError(
@@ -151,6 +154,22 @@ class RBFEnvSpec(EnvSpec):
         self._featurizer = conversions.FourierFeaturizer(
             self.observation_space, n_features, checks.check_positive("bandwidth", bandwidth), seed
         )
+
+
+def fitting_spec(env: Any, spec: Any) -> EnvSpec:
+    """Returns the spec that was given, if it is for these spaces; or else a plain one."""
+    if spec is None:
+        return EnvSpec(env)
+    if not isinstance(spec, EnvSpec):
+        raise TypeError(f"env_spec must be an EnvSpec, got {spec!r}. Pass max_steps by name.")
+    for name in ("observation_space", "action_space"):
+        ours, theirs = getattr(spec, name), getattr(env, name)
+        if ours is not theirs and ours != theirs:
+            raise ValueError(
+                f"env_spec has the {name} {ours}, but the batch has {theirs}. "
+                "Make the spec from this batch, with its wrappers: EnvSpec(env)."
+            )
+    return spec
 
 
 def _kind(space: spaces.Space) -> SpaceEnum:

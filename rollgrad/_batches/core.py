@@ -93,6 +93,15 @@ class Core:
         self.check_open()
         return self._backend
 
+    @property
+    def is_closed(self) -> bool:
+        return self._is_closed
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether a collection could begin without ending any episode in progress."""
+        return not (self._is_closed or self._is_collecting or self.holder or self._by_hand)
+
     def check_open(self) -> None:
         if self._is_closed:
             raise ValueError("This batch is closed, or has been joined into another.")
@@ -151,6 +160,16 @@ class Core:
             if is_exempt:
                 self.note(self._lent)
         return answers
+
+    def ask_first(self, function: Callable[[Any], Result]) -> Result:
+        """Returns `function(environment)` for the first slot. A local one answers after `close`."""
+        with self.lock:
+            return self._backend.apply([0], function)[0]
+
+    @property
+    def vector_env(self) -> Any:
+        """The Gymnasium `VectorEnv` that the batch was made of, or `None`."""
+        return getattr(self._backend, "vector_env", None)
 
     def lend(self, slot: int) -> Any:
         """Returns an environment for the caller to keep, or a stand-in if it lives in a worker."""
@@ -277,7 +296,7 @@ class Core:
         except Exception:  # A simulator may allow no second copy.
             return None
         # A factory may hand out one object again and again. Closing that would close ours.
-        ours, theirs = (getattr(each.backend, "envs", ()) for each in (self, again))
+        ours, theirs = (getattr(each, "envs", ()) for each in (self._backend, again.backend))
         return None if _identities(ours) & _identities(theirs) else again
 
     def stepping_of(self, layer: object) -> Stepping:

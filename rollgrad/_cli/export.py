@@ -1,41 +1,44 @@
 """usage: rollgrad export RUN [--flags]
 
-Writes the policy in a run's folder as an ONNX file, from raw observations to the most likely
-actions. Its normaliser, frame stack and recurrent state are included.
+Writes the policy in a run's folder as an ONNX file, a SavedModel or a LiteRT file, from raw
+observations to the most likely actions. Its wrappers and any recurrent state are included.
 """
 
 import pathlib
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
 from rollgrad._cli import run_flags
+from rollgrad._runs import run_folder
+
+_OTHER_NAMES = {"savedmodel": "saved_model", "tflite": "litert"}
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:
     run_flags.define_source(flag_values)
-    flags.DEFINE_string("out", None, "The file; RUN/policy.onnx by default.", flag_values)
+    own: dict[str, Any] = {"flag_values": flag_values, "case_sensitive": False}
+    formats = [*run_folder.EXPORTS, *_OTHER_NAMES]
+    flags.DEFINE_enum("format", None, formats, "By default that of --out, or onnx.", **own)
+    where = "RUN/policy.onnx, RUN/saved_model or RUN/policy.tflite by default."
+    flags.DEFINE_string("out", None, f"The file or the folder; {where}", flag_values)
+    flags.DEFINE_list("part_of_env", [], "Wrappers that the file's user will apply.", flag_values)
 
 
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
+    chosen = flag_values.format or "onnx"
+    name = pathlib.Path(run_folder.EXPORTS[_OTHER_NAMES.get(chosen, chosen)])
+    out = flag_values.out and pathlib.Path(flag_values.out).expanduser()
+    if out and flag_values.format and ("" if out.is_dir() else out.suffix.lower()) != name.suffix:
+        needed = f"end in {name.suffix}" if name.suffix else "be a folder without a suffix"
+        raise ValueError(f"With --format={chosen}, --out must {needed}; got {out}.")
     with run_flags.load(flag_values, arguments, n_envs=1) as saved:
-        import onnx
+        from rollgrad._exports.export import export_policy
 
-        from rollgrad._runs import onnx_export
-        from rollgrad._spaces import action_masks
-        from rollgrad.trajectory_collector import Collector
-
-        env = saved.env
-        uses_masks = run_flags.uses_masks(flag_values, saved)
-        collector = Collector(
-            env, saved.policy, max_steps=1, learn=False, use_action_masks=uses_masks
+        path = out or arguments[0] / name
+        masks = None if run_flags.uses_masks(flag_values, saved) else False
+        inputs, outputs = export_policy(
+            saved.policy, path, saved.env, action_masks=masks, part_of_env=flag_values.part_of_env
         )
-        first = collector.act(seed=0).packed
-        raw_space = env.batch_core.layout.observation_space
-        are_observed = action_masks.observations_hold_them(raw_space, env.action_space)
-        has_masks = first.action_masks is not None and not are_observed
-        path = flag_values.out or pathlib.Path(arguments[0], "policy.onnx")
-        onnx_export.export_policy(saved.policy, path, env, action_masks=has_masks)
-    graph = onnx.load(path).graph
-    inputs, outputs = (", ".join(x.name for x in each) for each in (graph.input, graph.output))
-    print(f"{path}: from {inputs} to {outputs}")
+    print(f"{path}: from {', '.join(inputs)} to {', '.join(outputs)}")

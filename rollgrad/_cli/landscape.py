@@ -61,7 +61,9 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
         from rollgrad import landscapes
         from rollgrad.landscapes import ends
 
-        _warn_of_other_statistics(first, [path for path in others if path.suffix != ".npy"])
+        _warn_of_other_statistics(
+            first, [path for path in others if path.suffix != ".npy"], saved.policy
+        )
         options["names"] = ends.names_of([first, *others], flag_values.names)
         if others:
             options.update({"other": others[0]} if kind == "line" else {"others": others})
@@ -79,10 +81,16 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     print(flag_values.out)
 
 
-def _warn_of_other_statistics(first: pathlib.Path, others: Sequence[pathlib.Path]) -> None:
+def _warn_of_other_statistics(
+    first: pathlib.Path, others: Sequence[pathlib.Path], policy: Any
+) -> None:
+    """A policy that holds its normalisers brings their statistics along."""
+    from rollgrad._agents import agent as agents
+
+    holds_them = bool((agent := agents.of(policy)) and agent.surroundings.has_gym_parts)
     ours, *theirs = (Blueprint.read(path) or Blueprint() for path in (first, *others))
     for path, blueprint in zip(others, theirs, strict=True):
-        if not blueprint.has_state_of(ours):
+        if not blueprint.has_state_of(ours, but_normalizers=holds_them):
             warnings.warn(
                 f"{path} was trained under other wrappers' statistics than {first}, whose batch "
                 "all act on here. So it may score less than it does in its own.",

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from absl import flags
 
 from rollgrad._cli import run_flags
+from rollgrad._runs import run_folder
 
 
 def define_flags(flag_values: flags.FlagValues) -> None:
@@ -29,7 +30,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
         paths = video.record_episodes(
             saved.env,
             saved.policy,
-            flag_values.out or pathlib.Path(arguments[0], "videos"),
+            flag_values.out or pathlib.Path(arguments[0], run_folder.VIDEOS),
             format=flag_values.format,
             fps=flag_values.fps,
             **run_flags.episode_options(flag_values, saved),

@@ -21,6 +21,11 @@ from rollgrad._support import extras
 from rollgrad._support.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
 
+_INHERITED = (
+    *("atari", "frame_stack", "normalize_observations", "normalize_pixels"),
+    *settings_module.OF_BUILT_IN_POLICY,
+)
+
 
 def define_flags(flag_values: flags.FlagValues) -> None:
     settings_flags.define(flag_values)
@@ -83,6 +88,7 @@ def prepared(
 ) -> Iterator[tuple[Settings, Any]]:
     """Yields the full settings and the trainer, with all of it checked and no file written."""
     # The environments come before the learner, so that a wrong id need not wait for TensorFlow.
+    given = _inherited(given.get("init_from")) | {k: x for k, x in given.items() if x is not None}
     settings = settings_module.as_given(given)
     if settings.tensorboard:
         extras.import_extra("tensorboard", "tensorboard")
@@ -94,7 +100,7 @@ def prepared(
         env = settings_module.add_normalizer(raw_env, settings)
         trainer = Trainer(
             env,
-            make_policy(env, settings),
+            make_policy(env, settings, out if resume else None),
             settings_module.keywords(settings),
             learner=settings.learner,
             seed=settings.seed,
@@ -104,12 +110,17 @@ def prepared(
         yield settings, trainer
 
 
-def make_policy(env: BatchEnv, settings: Settings) -> Any:
+def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None = None) -> Any:
     import keras
 
     from rollgrad import policies
 
     keras.utils.set_random_seed(settings.seed % 2**32)
+    if settings.init_from and not settings_module.names_a_policy(settings):
+        from rollgrad._runs.warm_starts import WarmStart
+
+        has_own = resumed is not None and (resumed / run_folder.POLICY).exists()
+        return WarmStart(resumed if resumed and has_own else settings.init_from).policy
     if settings.policy:
         return own_policy.make(Recipe.parse(settings.policy), env)
     options: dict[str, Any] = {}
@@ -127,6 +138,17 @@ def make_policy(env: BatchEnv, settings: Settings) -> Any:
         layer_arguments={"kernel_initializer": keras.initializers.Orthogonal(0.01)},
         **options,
     )
+
+
+def _inherited(init_from: str | None) -> dict[str, Any]:
+    """Returns those settings of an earlier run that its policy depends on. They import nothing."""
+    if not init_from:
+        return {}
+    folder = pathlib.Path(init_from).expanduser()
+    folder = folder if folder.is_dir() else folder.parent
+    folder = folder.parent if folder.name == run_folder.SNAPSHOTS else folder
+    saved = settings_flags.read(folder) if (folder / run_folder.SETTINGS).exists() else {}
+    return {name: saved[name] for name in _INHERITED if name in saved}
 
 
 def _saved(out: pathlib.Path, given: Mapping[str, Any]) -> dict[str, Any]:

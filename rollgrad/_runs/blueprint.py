@@ -76,12 +76,12 @@ class Blueprint:
         is_plain = spec is None or spec.numpy_conversions().follow_from_spaces
         return cls(origin, (), environments, max_steps, None if is_plain else type(spec).__name__)
 
-    def with_state_of(self, env: BatchEnv, folded: Collection[BatchWrapper]) -> Self:
-        """Returns a copy with the batch's present state, but for the wrappers `folded` in."""
+    def with_state_of(self, env: BatchEnv) -> Self:
+        """Returns a copy with the batch's present state."""
         layers = tuple(
             Layer(each.batch_recipe, state.of(each), isinstance(each, Normalize))
             for each in reversed(env.batch_wrappers)
-            if each not in folded and not _only_serves_training(each)
+            if not _only_serves_training(each)
         )
         core, environments = env.batch_core, dict(self.environments)
         with contextlib.suppress(*_UNREACHABLE):  # A run is also saved after its workers are lost.
@@ -97,12 +97,13 @@ class Blueprint:
         check_are_held(kept)
         batch_state.restore(BatchEnv(env.batch_core), batch_state.settings_as_state(kept, len(env)))
 
-    def wrap(self, env: BatchEnv, given: Sequence[Recipe] = ()) -> BatchEnv:
+    def wrap(self, env: BatchEnv, given: Sequence[Recipe] = (), n_held: int = 0) -> BatchEnv:
         """Adds the layers that `env` lacks, and gives all their state.
 
         Args:
             env: It may have the first few.
             given: Each replaces the layer of its name, or else goes inside the last normalisers.
+            n_held: How many of those normalisers the policy applies by itself. They are not added.
         """
         waiting = self._with(given)
         for wrapper in reversed(env.batch_wrappers):
@@ -114,18 +115,23 @@ class Blueprint:
                     f"env has a {type(wrapper).__name__} where the saved policy needs these batch "
                     f"wrappers, innermost first: {needed}. Leave it out; the rest are added."
                 )
+        held = [each for each in reversed(waiting) if each.normalizes][:n_held]
         for layer in waiting:
-            env = _restore(build(layer.recipe, env), layer)
+            if all(layer is not each for each in held):
+                env = _restore(build(layer.recipe, env), layer)
         statistics = self.environments.get("statistics", {})
         if f"{_GYM_STATISTICS}/0/mean" in statistics:
             env.batch_core.apply(None, _freeze_gym_statistics)
         batch_state.write_statistics(env.batch_core, statistics)
         return env
 
-    def has_state_of(self, other: "Blueprint") -> bool:
+    def has_state_of(self, other: "Blueprint", *, but_normalizers: bool) -> bool:
         """Says whether the wrappers of both have the same state."""
         ours, theirs = self._arrays(), other._arrays()  # noqa: SLF001
         names = (ours.keys() | theirs.keys()) - {"settings", "as_made"}
+        if but_normalizers:
+            places = (f"wrappers/{i}/" for i, each in enumerate(self.layers) if each.normalizes)
+            names -= {x for start in ("statistics/", *places) for x in names if x.startswith(start)}
         return all(np.array_equal(ours.get(name, ()), theirs.get(name, ())) for name in names)
 
     def add_to(self, path: PathLike) -> None:
@@ -238,7 +244,7 @@ def build(recipe: Recipe, env: BatchEnv) -> BatchWrapper:
 
 
 def _only_serves_training(wrapper: BatchWrapper) -> bool:
-    is_idle = isinstance(wrapper, Normalize) and wrapper.keeps_observations
+    is_idle = isinstance(wrapper, Normalize) and wrapper.n_observations_seen is None
     return is_idle or isinstance(wrapper, EpisodeMonitor)
 
 

@@ -40,6 +40,9 @@ _RATE_OF_OPTIMIZER = "rate of its optimizer"
 
 def upgraded(arrays: Arrays, stored: Any, folder: pathlib.Path) -> tuple[Arrays, Any]:
     """Returns a checkpoint's arrays, and the JSON of its `history`, as they are written today."""
+    around = (stored.get("description", stored).get("task") or {}).get("around", {})
+    if held := around.pop("normaliser inside the policy", None):
+        around["wrappers inside the policy"] = "none" if held == "none" else "Normalize"
     if "options" not in stored:
         return arrays, stored
     began_in = stored.get("started_in", 1)

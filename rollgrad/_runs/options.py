@@ -25,6 +25,11 @@ class Options:
     algorithm: str | None = option(
         None, "reinforce (the default), a2c, ppo or trpo.", choices=tuple(ALGORITHMS)
     )
+    init_from: str | None = option(
+        None,
+        "A run's folder, a snapshot or a policy's file. The run starts from its weights and its "
+        "statistics, and from a run's value network.",
+    )
     iterations: int | None = option(
         None,
         "Stop after this many collections; 100 unless total_steps is given.",

@@ -9,71 +9,105 @@ import tempfile
 import textwrap
 import warnings
 import zipfile
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import normalizing_once
+from rollgrad._agents import agent as agents
+from rollgrad._agents import statistics, whole
+from rollgrad._agents.agent import Surroundings
+from rollgrad._agents.matching import MisfitError
 from rollgrad._files import array_files, files
 from rollgrad._files.files import PathLike
 from rollgrad._runs.blueprint import Blueprint
 from rollgrad._support import global_random
-from rollgrad._tracing import dense, protocols, variables
+from rollgrad._tracing import kept_traces, variables
 from rollgrad._tracing.protocols import PolicyLike
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec
+from rollgrad.env_spec import EnvSpec, fitting_spec
 from rollgrad.policies import image_network, own_classes
 from rollgrad.policies.base import FORMAT_VERSION, Policy
-from rollgrad.policies.network_policy import EnvInterface, save_with
 from rollgrad.wrappers import Normalize
 
 # What a damaged archive, or a config of the wrong form, leads to.
 _MALFORMED = (*array_files.DAMAGE, LookupError, TypeError, AttributeError, OverflowError)
 _UNSTORED_WEIGHTS = 2**20  # Room for those that Keras does not save, such as LoRA's.
-_UNFOLDED = (
-    "takes normalised observations: only a built-in policy, with a plain EnvSpec and Normalize "
-    "outside any FrameStack or the like, can hold the statistics itself. load_run gives a run's "
-    "policy the batch that it needs; otherwise use Normalize.save_statistics and load_statistics."
-)
+# Holds the agent of a Keras model whose build config lacks it, as that of no `Policy` has.
+_AGENT_MEMBER = "agent.json"
 
 
 def save_policy(
-    policy: keras.Model, path: PathLike, env: BatchEnv, env_spec: EnvSpec | None = None
+    policy: keras.Model,
+    path: PathLike,
+    env: BatchEnv,
+    env_spec: EnvSpec | None = None,
+    *,
+    part_of_env: Sequence[str] = (),
 ) -> None:
-    """Writes a `.keras` file of a policy that normalises observations as `env` does now.
+    """Writes a `.keras` file of a policy, with what `env`'s wrappers and its spec now do.
 
-    It warns if that cannot be folded in: for a policy that is not built in, a custom `EnvSpec`,
-    or a `Normalize` inside a wrapper that changes observations, such as `FrameStack`. The saved
-    policy then needs the same wrappers.
+    If a wrapper that no file can hold changes the shape or the kind of what it gets, the file
+    takes that wrapper's output, and a warning says so. Any other such wrapper is an error.
 
     Args:
         policy: A Keras policy. It is not changed.
         path: Ends in `.keras`.
         env: The batch that the policy acts on.
-        env_spec: The spec that it acts through, if not `EnvSpec(env)`.
+        env_spec: The spec that it acts through; by default the latest of its own, or a plain one.
+        part_of_env: Wrappers, by their classes' names, that whoever uses the file will apply. It
+            then holds only those outside them.
     """
     if not str(path).endswith(".keras"):
         raise ValueError(f"A policy's file name must end in .keras, got {path}.")
-    normalizing_once.check(policy, env)
-    if _needs_normalizer(write(policy, path, env, env_spec, Blueprint.of(env, env_spec))):
-        warnings.warn(f"The saved policy {_UNFOLDED}", UserWarning, stacklevel=2)
+    if not isinstance(policy, keras.Model):
+        raise TypeError(f"A .keras file needs a Keras policy, got {policy!r}. Use export_policy.")
+    spec = spec_of(policy, env, env_spec)
+    surroundings = agents.surroundings_on(policy, env, spec).declaring(part_of_env)
+    check_takes_raw(Surroundings.from_config(surroundings.to_config()))
+    write(policy, path, env, surroundings, Blueprint.of(env, spec))
+
+
+def spec_of(policy: PolicyLike, env: BatchEnv, given: EnvSpec | None) -> EnvSpec:
+    """Returns the given spec; or else any of the user's own that the policy has acted through."""
+    agent, own = agents.of(policy), kept_traces.of(policy).own_spec
+    if given is None and own is not None and not (agent and agent.is_whole):
+        fits = (own.observation_space, own.action_space) == (
+            env.observation_space,
+            env.action_space,
+        )
+        given = own if fits else None
+    return fitting_spec(env, given)
+
+
+def check_takes_raw(surroundings: Surroundings) -> tuple[int, ...]:
+    """Returns the levels at which a file begins. It warns unless that is the raw environment."""
+    try:
+        levels = surroundings.raw_levels()
+    except MisfitError as error:
+        raise ValueError(f"{error} No file is written.") from None
+    if text := surroundings.left_out():
+        warnings.warn(f"The file {text}, since it cannot hold that wrapper.", stacklevel=3)
+    return levels
 
 
 def write(
-    policy: keras.Model, path: PathLike, env: BatchEnv, spec: EnvSpec | None, blueprint: Blueprint
+    policy: keras.Model,
+    path: PathLike,
+    env: BatchEnv,
+    surroundings: Surroundings,
+    blueprint: Blueprint,
 ) -> Blueprint:
-    """Saves the policy with all that it needs of `env`, and returns that."""
-    can_fold = _can_fold(policy, env, spec)
-    folded = observation_normalizers(env) if can_fold else []
-    blueprint = blueprint.with_state_of(env, folded)
-    with files.atomic_path(path) as partial:
-        if can_fold:
-            save_with(policy, _interface(policy, env, folded), partial)
-        else:
-            policy.save(partial)
+    """Saves the policy with all that it needs of `env`, and returns what `load_run` needs."""
+    blueprint = blueprint.with_state_of(env)
+    with files.atomic_path(path) as partial, whole.saving(policy, surroundings):
+        policy.save(partial)
         blueprint.add_to(partial)
+        if whole.KEY not in (policy.get_build_config() or {}):
+            with zipfile.ZipFile(partial, "a") as archive:
+                archive.writestr(_AGENT_MEMBER, json.dumps(whole.config_of(policy)))
     return blueprint
 
 
@@ -100,19 +134,32 @@ def check_can_be_read_back(policy: keras.Model) -> None:
         )
 
 
-def load_policy(path: PathLike, custom_objects: dict[str, Any] | None = None) -> Any:
+def load_policy(
+    path: PathLike, custom_objects: dict[str, Any] | None = None, *, env: Any = None
+) -> Any:
     """Reads a `.keras` policy, in Keras's safe mode. The file may unpack to at most 4 GiB.
 
-    One whose layers claim more weights than it stores is refused before they are made.
+    It takes raw observations and gives the environment's own actions, since it holds the wrappers
+    that it was trained behind. One whose layers claim more weights than it stores is refused.
 
     Args:
         path: The file.
         custom_objects: Classes and functions of your own, by name. A class that has been imported
             is found without, and so is a function that is registered with Keras.
+        env: An environment or a batch that has some of those wrappers, and that you will step by
+            hand. The policy then leaves them out, and they get its statistics.
     """
     policy = read(path, custom_objects)
-    if _needs_normalizer(Blueprint.read(path)):
-        warnings.warn(f"The policy in {path} {_UNFOLDED}", UserWarning, stacklevel=2)
+    if agents.of(policy) is None and _needs_normalizer(Blueprint.read(path)):
+        warnings.warn(
+            f"The policy in {path} takes normalised observations, since its file does not hold its "
+            "wrappers. load_run gives it the batch that it needs; save_policy then makes it whole.",
+            stacklevel=2,
+        )
+    if env is not None:
+        batch = env if isinstance(env, BatchEnv) else BatchEnv([env])
+        statistics.give_for_training(agents.of(policy), batch, EnvSpec(batch))
+        whole.put_behind(policy, batch)
     return policy
 
 
@@ -124,6 +171,8 @@ def read(path: PathLike, custom_objects: dict[str, Any] | None = None) -> Any:
                 array_files.check_size(archive)
                 stored = json.loads(archive.read("config.json"))
                 n_bytes = sum(m.file_size for m in archive.infolist() if "weights" in m.filename)
+                has_member = _AGENT_MEMBER in archive.namelist()
+                beside = json.loads(archive.read(_AGENT_MEMBER)) if has_member else {}
             # A class of the user's own has only its build_config to say it in.
             configs = stored["config"], stored.get("build_config") or {}
             version = max(int(config.get("format_version", 1)) for config in configs)
@@ -139,6 +188,8 @@ def read(path: PathLike, custom_objects: dict[str, Any] | None = None) -> Any:
     try:
         with tf.variable_creator_scope(_WeightBudget(n_bytes)):
             policy = keras.saving.load_model(path, custom_objects, compile=False, safe_mode=True)
+        if surroundings := whole.surroundings_in(beside):
+            whole.attach(policy, surroundings)
     except _MALFORMED as error:
         raise _unreadable(path, error) from None
     finally:
@@ -178,17 +229,6 @@ def observation_normalizers(env: BatchEnv) -> list[Normalize]:
     return [each for each in normalizers if not each.keeps_observations]
 
 
-def _interface(policy: Any, env: BatchEnv, normalizers: list[Normalize]) -> EnvInterface:
-    space = (normalizers[-1].env if normalizers else env).observation_space
-    added, own = [], policy.env_interface
-    for each in reversed(normalizers):
-        added.append(dense.Normalization(*each.feature_normalization() or ()))
-        if (offsets := each.feature_offsets()) is not None:
-            ones = np.ones_like(offsets)
-            added.append(dense.Normalization(-offsets, ones, ones * math.inf))
-    return EnvInterface(space, env.action_space, (*added, *(own.normalizations if own else ())))
-
-
 def _needs_normalizer(blueprint: Blueprint | None) -> bool:
     return blueprint is not None and any(layer.normalizes for layer in blueprint.layers)
 
@@ -220,17 +260,6 @@ def _not_imported(path: PathLike, module: str, name: str) -> ValueError:
     return ValueError(
         f"{path} holds the class {name} of {module}, which is not imported. Import it first "
         f"(--import={where}), or pass it in custom_objects."
-    )
-
-
-def _can_fold(policy: PolicyLike, env: BatchEnv, spec: EnvSpec | None) -> bool:
-    layers, normalizers = env.batch_wrappers, observation_normalizers(env)
-    outside = layers[: layers.index(normalizers[-1])] if normalizers else ()
-    return (
-        hasattr(policy, "env_interface")
-        and (protocols.capabilities_of(policy).in_numpy is not None or not normalizers)
-        and (spec is None or spec.numpy_conversions().follow_from_spaces)
-        and all(each.keeps_observations or each in normalizers for each in outside)
     )
 
 

@@ -6,6 +6,7 @@ import pathlib
 from collections.abc import Iterator
 from typing import Any, Self
 
+from rollgrad._agents import agent as agents
 from rollgrad._batches import description
 from rollgrad._batches.backends import attributes
 from rollgrad._runs import options, run_dials, run_folder
@@ -53,7 +54,7 @@ class RunTask:
     Attributes:
         n_slots: The size of the batch, if it is known.
         environments: Each kind of environment among the slots.
-        around: The batch wrappers, the spec, and any normaliser inside the policy.
+        around: The batch wrappers, the spec, and any wrappers inside the policy.
     """
 
     n_slots: int | None
@@ -69,9 +70,10 @@ class RunTask:
         }
         for name, wrapper in attributes.by_class_name(wrappers).items():
             around[f"{name}'s argument"] = wrapper.batch_arguments
-        # The checkpoint has only the weights, so a policy must come with the same normaliser.
-        held = getattr(getattr(policy, "env_interface", None), "normalizations", ())
-        around["normaliser inside the policy"] = value_texts.text_of(held) if held else "none"
+        # The checkpoint has only the weights, so a policy must come with the same wrappers.
+        held = agents.waiting(policy, spec)
+        around["wrappers inside the policy"] = ", ".join(each.name for each in held) or "none"
+        around["statistics inside the policy"] = value_texts.text_of([_numbers_of(x) for x in held])
         return cls(len(env), env.batch_core.texts(), around)
 
     def differences(self, now: Self) -> Iterator[tuple[str, str, str]]:
@@ -82,6 +84,10 @@ class RunTask:
         n_before, n_now = len(self.environments), len(now.environments)
         if self.n_slots == now.n_slots and n_before != n_now:
             yield "number of different environments", str(n_before), str(n_now)
+
+
+def _numbers_of(part: Any) -> list[Any]:
+    return [part.state or getattr(part.stage, "mean", None), part.signature]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
+from rollgrad._files import files
 from rollgrad._files.files import PathLike
 from rollgrad._runs import study_folder
 
@@ -32,6 +33,10 @@ _RESULTS = (
 )
 MONITOR_FILES = f"{MONITOR}/*.monitor.csv"
 _ALL = (CHECKPOINT, SETTINGS, *_RESULTS, MONITOR_FILES)
+VIDEOS = "videos"
+EXPORTS = {"onnx": "policy.onnx", "saved_model": "saved_model", "litert": "policy.tflite"}
+# What the commands make of a run's policy, and so goes with it.
+_DERIVED = (*EXPORTS.values(), f"{VIDEOS}/episode-*.mp4", f"{VIDEOS}/episode-*.gif")
 _WAITING = ".next-run"
 
 
@@ -124,7 +129,7 @@ class Claim:
     def replace_old_run(self) -> None:
         """Moves the new run's files home. After an interruption, it may be called again."""
         while self._old_files:
-            self._old_files[-1].unlink(missing_ok=True)
+            files.remove(self._old_files[-1])
             self._old_files.pop()
         for path in _find(self.folder, *_ALL):
             target = self.home / path.relative_to(self.folder)
@@ -143,9 +148,10 @@ def claim(out: PathLike, *, resume: bool, overwrite: bool) -> Iterator[Claim]:
     with locked(folder, f"Another run is training in {folder}."):
         check(folder, resume=resume, overwrite=overwrite)
         for path in _find(folder, ".*.partial-*", f"{SNAPSHOTS}/.*.partial-*"):
-            path.unlink()
+            files.remove(path)
         shutil.rmtree(folder / _WAITING, ignore_errors=True)
-        held = Claim(folder, _find(folder, *_ALL) if overwrite else [])
+        old_files = _find(folder, *_ALL) if overwrite else []
+        held = Claim(folder, old_files and old_files + _find(folder, *_DERIVED))
         try:
             held.folder.mkdir(exist_ok=True)
             yield held

@@ -29,9 +29,9 @@ class SavedRun:
 
     Attributes:
         settings: The flags that it was trained with, and any changes.
-        env: A new batch of its environment, with the wrappers that the policy needs. It has a
-            frozen `Normalize` only if the policy cannot hold the statistics itself.
-        policy: The saved policy.
+        env: A new batch of its environment, with the run's wrappers, frozen. An outermost
+            `Normalize` is left to the policy.
+        policy: The saved policy. By hand, it takes what `env` gives.
     """
 
     settings: Settings
@@ -104,7 +104,7 @@ def load_run(
             raise ValueError("env is a batch already: leave out the arguments that would make one.")
         else:
             batch = env
-        policy = _read_policy(path, settings, custom_objects)
+        policy = _read_policy(path, settings, stored, custom_objects)
         if stored is None:
             own = [each.batch_recipe for each in reversed(batch.batch_wrappers)]
             has = own if batch is env else _batch_wrappers_in(settings)
@@ -122,9 +122,12 @@ def load_run(
                 but = [*(env_kwargs or ()), *(each.name for each in of_one)]
                 factory_settings.restore(stored, batch, copies, but)
             stored.set_attributes(batch, but=env_kwargs or ())
-        batch = stored.wrap(batch, of_batch)
+        from rollgrad._agents import whole
+
+        batch = stored.wrap(batch, of_batch, whole.n_outer_normalizers(policy))
+        is_whole = whole.put_behind(policy, batch)
         on_error.pop_all()
-    if stored.own_spec:
+    if stored.own_spec and not is_whole:
         warnings.warn(
             f"The run's policy acted through a {stored.own_spec}, which no file holds. It acts as "
             "it did only in Python, given that as env_spec.",
@@ -174,12 +177,17 @@ def _make_batch(
     )
 
 
-def _read_policy(path: pathlib.Path, settings: Settings, custom_objects: Any) -> Any:
+def _read_policy(
+    path: pathlib.Path, settings: Settings, stored: Blueprint | None, custom_objects: Any
+) -> Any:
     from rollgrad._runs import policy_files
 
     named = [Recipe.parse(settings.policy).module] if settings.policy else []
     for module in (*settings.imports, *named):
         recipes.import_module(module)
+    for layer in stored.layers if stored else ():
+        with contextlib.suppress(ValueError):  # The caller may have given one in its place.
+            recipes.import_module(layer.recipe.module)
     return policy_files.read(path, custom_objects)
 
 
@@ -191,10 +199,10 @@ def _batch_wrappers_in(settings: Settings) -> list[Recipe]:
 
 def _blueprint_of_version_1(folder: pathlib.Path, policy: Any, known: list[Recipe]) -> Blueprint:
     """Returns one for a policy that holds none, with any normaliser in `statistics.npz`."""
-    from rollgrad._tracing import protocols
+    from rollgrad._agents import agent as agents
 
     layers, path = list(map(Layer, known)), folder / run_folder.STATISTICS
-    needs_one = path.exists() and not protocols.capabilities_of(policy).normalizes
+    needs_one = path.exists() and agents.of(policy) is None
     arrays = array_files.read(path, "statistics", stored_statistics.VERSION) if needs_one else {}
     if any("observations" in name for name in arrays):
         has_rewards = any(name.startswith("['returns']") for name in arrays)

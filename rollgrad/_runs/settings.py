@@ -21,7 +21,7 @@ _ATARI_ENV_KWARGS = {"frameskip": 1}  # The preprocessing skips frames itself.
 _MAX_WIDTH = 2**14
 IMPORT_HELP = "A module to import first, for the ids or classes in it."
 
-_OF_BUILT_IN_POLICY = ("hidden_sizes", "activation", "recurrent", "init_std", "fixed_std", "squash")
+OF_BUILT_IN_POLICY = ("hidden_sizes", "activation", "recurrent", "init_std", "fixed_std", "squash")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -141,13 +141,20 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         if settings.normalize_observations is False:
             raise ValueError("--normalize_pixels needs --normalize_observations.")
         resolved["normalize_observations"] = True
-    for name in _OF_BUILT_IN_POLICY if settings.policy else ():
+    for name in OF_BUILT_IN_POLICY if settings.policy else ():
         if getattr(settings, name) != getattr(Settings, name):
             raise ValueError(
                 f"--{name} is for the built-in policy, which --policy replaces. Give your class "
                 "its arguments, as in --policy='module:Class(width=32)'."
             )
     return dataclasses.replace(settings, **resolved)
+
+
+def names_a_policy(settings: Settings) -> bool:
+    """Says whether any setting of the policy is other than its default."""
+    return any(
+        getattr(settings, x) != getattr(Settings, x) for x in ("policy", *OF_BUILT_IN_POLICY)
+    )
 
 
 def learner_of(settings: Settings) -> learner_choice.LearnerClass:

@@ -10,7 +10,7 @@ from gymnasium import spaces as gym_spaces
 
 from rollgrad._spaces import spaces
 from rollgrad._spaces.spaces import Space
-from rollgrad._support import trees
+from rollgrad._support import arithmetic, trees
 from rollgrad._support.errors import NonFiniteError, PolicyNotFiniteError
 from rollgrad._support.trees import Tree
 
@@ -83,13 +83,18 @@ class FourierFeaturizer:
         self._inner = Featurizer(space)
         generator = np.random.default_rng(seed)
         frequencies = generator.standard_normal((spaces.flat_size(space), n_features)) / bandwidth
-        self._frequencies = frequencies.astype(np.float32)
-        self._phases = generator.uniform(0, 2 * np.pi, n_features).astype(np.float32)
+        self.frequencies = frequencies.astype(np.float32)
+        self.phases = generator.uniform(0, 2 * np.pi, n_features).astype(np.float32)
 
     def __call__(self, observations: Tree) -> np.ndarray:
         inputs = self._inner(observations)
-        inputs = inputs.reshape(*inputs.shape[: -len(self._inner.shape)], len(self._frequencies))
-        return math.sqrt(2 / self.shape[0]) * np.cos(inputs @ self._frequencies + self._phases)
+        inputs = inputs.reshape(*inputs.shape[: -len(self._inner.shape)], len(self.frequencies))
+        return fourier_features(inputs, self.frequencies, self.phases)
+
+
+def fourier_features(inputs: Any, frequencies: np.ndarray, phases: np.ndarray) -> Any:
+    """Takes an array or a tensor."""
+    return math.sqrt(2 / len(phases)) * arithmetic.cos(inputs @ frequencies + phases)
 
 
 def _one_hot(leaf: Any, flat: np.ndarray) -> np.ndarray:

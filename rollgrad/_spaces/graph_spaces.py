@@ -18,6 +18,13 @@ def flatten(space: spaces.Space, leaves: Sequence[tf.Tensor], dtype: Any) -> tf.
     return tf.concat([_flatten_leaf(leaf, values, dtype) for leaf, values in pairs], axis=1)
 
 
+def features(space: spaces.Space, leaves: Sequence[tf.Tensor], featurizer: Any) -> tf.Tensor:
+    """Returns what a `Featurizer` of that space makes of the leaves of a batch of observations."""
+    if isinstance(space, gym_spaces.Box) and space.shape == featurizer.shape:
+        return tf.cast(leaves[0], featurizer.dtype)
+    return flatten(space, leaves, featurizer.dtype)
+
+
 def as_action(leaf: Any, raw: tf.Tensor) -> tf.Tensor:
     """Returns one part of a batch of raw actions as the environment takes it."""
     raw = tf.reshape(raw, (-1, *leaf.shape))

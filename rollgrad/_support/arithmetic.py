@@ -27,6 +27,14 @@ def cast(values: Any, dtype: Any) -> Any:
     return values.astype(dtype, copy=False) if library is np else library.cast(values, dtype)
 
 
+def where(condition: Any, yes: Any, no: Any) -> Any:
+    return _library_of(yes).where(condition, yes, no)
+
+
+def cos(values: Any) -> Any:
+    return _library_of(values).cos(values)
+
+
 def reshape_rows(values: Any, shape: Sequence[int]) -> Any:
     """Gives each row, along the first axis, this shape."""
     library = _library_of(values)

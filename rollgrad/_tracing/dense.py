@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._support import arithmetic
-
 _MANY = 8192
 
 
@@ -41,23 +39,6 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Normalization:
-    """`clip((features - mean) * scale, -limit, limit)`, with one of each for every feature.
-
-    All three are float64: in float32, a large mean would swallow what varies around it.
-    """
-
-    mean: np.ndarray
-    scale: np.ndarray
-    limit: np.ndarray
-
-    def __call__(self, features: Any) -> Any:
-        """Takes an array or a tensor of `[rows, features]`."""
-        scaled = arithmetic.rescale(features, self.mean, self.scale, -self.limit, self.limit)
-        return arithmetic.cast(scaled, np.float32)
-
-
-@dataclasses.dataclass(frozen=True)
 class DenseLayer:
     kernel: np.ndarray
     bias: np.ndarray | None
@@ -71,13 +52,11 @@ class DenseEngine:
     Attributes:
         layers: In turn.
         parameters: The head's: each a slice of the last layer's columns, or a constant row.
-        normalizations: Applied to the features first.
         temperature: What the last layer's outputs are divided by.
     """
 
     layers: tuple[DenseLayer, ...]
     parameters: Sequence[slice | np.ndarray]
-    normalizations: tuple[Normalization, ...] = ()
     temperature: float = 1.0
 
     first_state = ()
@@ -100,8 +79,6 @@ class DenseEngine:
         self, features: np.ndarray, state: Sequence[Any]
     ) -> tuple[list[Any], Sequence[Any]]:
         values = features if features.ndim == 2 else features.reshape(len(features), -1)
-        for normalize in self.normalizations:
-            values = normalize(values)
         is_full = len(values) == self._n_slots
         for kernel, biases, activation in self._steps:
             values = values.dot(kernel)

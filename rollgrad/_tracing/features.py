@@ -40,12 +40,11 @@ class Features:
         return tuple(trees.leaves(observations))
 
     def in_graph(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
-        if not self._is_plain:
-            return inputs[0]
-        featurizer: Any = self.in_numpy
-        if isinstance(self._space, gym_spaces.Box) and self._space.shape == featurizer.shape:
-            return tf.cast(inputs[0], featurizer.dtype)
-        return graph_spaces.flatten(self._space, inputs, featurizer.dtype)
+        return (
+            graph_spaces.features(self._space, inputs, self.in_numpy)
+            if self._is_plain
+            else inputs[0]
+        )
 
 
 def _describe(leaf: Any) -> tuple[Any, ...]:

@@ -10,9 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._tensorflow import keras_layers
+from rollgrad._tracing.protocols import AGENT
 
 _PLAIN = frozenset({bool, int, float, str, type(None)})
-_IGNORED = keras_layers.VOLATILE | {"_deterministic"}
+_IGNORED = keras_layers.VOLATILE | {"_deterministic", AGENT}
 _MOST_ITEMS = 1024
 
 

@@ -33,6 +33,7 @@ class KeptTrace:
         checked_for: A weak reference to the latest record that the trace was held to.
         checked_spec: The latest spec that the policy was found to fit.
         checked_kind: All that counts of that spec.
+        own_spec: The latest such spec that has conversions of its own.
     """
 
     def __init__(self) -> None:
@@ -42,6 +43,7 @@ class KeptTrace:
         self.checked_for: Callable[[], Any] = lambda: None
         self.checked_spec: Any = None
         self.checked_kind: Any = None
+        self.own_spec: Any = None
         self._marks: list[Any] | None = None
         self._changes_itself = True  # Until a run of it leaves its marks as they were.
         self._n_changes_in_a_row = 0

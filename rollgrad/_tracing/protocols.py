@@ -7,6 +7,9 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from rollgrad._distributions import heads
 from rollgrad._tracing import dense
 
+# The attribute in which a policy keeps what it knows of the wrappers that it was trained behind.
+AGENT = "_rollgrad_agent"
+
 
 @runtime_checkable
 class FeedForwardPolicy(Protocol):
@@ -75,6 +78,12 @@ def capabilities_of(policy: PolicyLike) -> Capabilities:
             f"(action, log_prob, entropy); got {policy!r}."
         )
     return declared
+
+
+def for_spec(policy: PolicyLike, spec: Any) -> Any:
+    """Returns what acts in a policy's place through a spec: itself, unless it has an agent."""
+    agent = getattr(policy, "__dict__", {}).get(AGENT)
+    return policy if agent is None else agent.for_spec(spec)
 
 
 def is_deterministic(policy: PolicyLike) -> bool:

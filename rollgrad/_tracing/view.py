@@ -44,6 +44,11 @@ class PolicyView:
         if isinstance(policy, keras.Layer):
             check_keras_backend()
 
+    @staticmethod
+    def through(policy: PolicyLike, spec: EnvSpec) -> "PolicyView":
+        """Returns a policy's view, with those of its own wrappers that the spec's batch lacks."""
+        return PolicyView(protocols.for_spec(policy, spec))
+
     def features_of(self, spec: EnvSpec) -> Features:
         return Features(spec, precise=self.capabilities.normalizes)
 
@@ -88,6 +93,8 @@ class PolicyView:
                 self._check(spec)
             kept.forget_attributes()
         kept.checked_spec, kept.checked_kind = spec, kind
+        if not spec.numpy_conversions().follow_from_spaces:
+            kept.own_spec = spec
 
     def at(
         self, spec: EnvSpec, weights: Sequence[Any] | None = None, *, compare: bool = True

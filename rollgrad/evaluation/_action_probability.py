@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from rollgrad._agents import by_hand
 from rollgrad._distributions import distributions
 from rollgrad._spaces import spaces
 from rollgrad._spaces.action_masks import for_observations
@@ -38,13 +39,13 @@ def action_probability(
             observation's `"action_mask"` says.
         log: Return the logarithm.
     """
-    view = PolicyView(policy)
+    spec = env_spec or _spec_of(policy, observations)
+    view = PolicyView.through(policy, spec)
     if not view.capabilities.has_dist or view.capabilities.is_recurrent:
         raise TypeError(
             "action_probability needs a policy with get_dist and no memory. For a recurrent one, "
             "score whole episodes with score_trajectories."
         )
-    spec = env_spec or _spec_of(policy)
     view.prepare(spec)
     observations, shape = _as_rows(spec.observation_space, observations, "observations")
     n_rows = len(trees.leaves(observations)[0])
@@ -64,8 +65,8 @@ def action_probability(
     return log_probs if log else np.exp(log_probs)
 
 
-def _spec_of(policy: PolicyLike) -> EnvSpec:
-    known = getattr(policy, "env_interface", None)
+def _spec_of(policy: PolicyLike, observations: Any) -> EnvSpec:
+    known = by_hand.for_observations(policy, observations)
     if known is None:
         raise ValueError("This policy does not know its spaces. Pass env_spec=EnvSpec(env).")
     return EnvSpec(known)

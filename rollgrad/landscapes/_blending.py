@@ -1,17 +1,20 @@
 """Moves a policy's weights towards those of others, and back."""
 
 import contextlib
+import copy
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from rollgrad._agents import agent as agents
+from rollgrad._agents.formulas import Standardizing
+from rollgrad._agents.parts import AgentPart
 from rollgrad._spaces import spaces
 from rollgrad._support import trees
 from rollgrad._tracing import variables
-from rollgrad._tracing.dense import Normalization
+from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike
 
 Mover = Callable[[Sequence[float], Any], None]
@@ -25,11 +28,11 @@ class Blender:
     An end that is a flat vector has all that from `policy`.
     """
 
-    def __init__(self, policy: PolicyLike, ends: Sequence[Any]) -> None:
+    def __init__(self, policy: PolicyLike, ends: Sequence[Any], spec: EnvSpec) -> None:
         size = len(_flat(policy))
         for end in ends:
             if not isinstance(end, np.ndarray):
-                _check_alike(policy, end)
+                _check_alike(policy, end, spec)
             elif len(end) != size:
                 raise ValueError(
                     f"A vector has {len(end):,} weights, but the policy has {size:,} trainable "
@@ -45,7 +48,8 @@ class Blender:
         own, fixed = variables.trainable(self._policy), _fixed(self._policy)
         spans = variables.spans(own).values()
         settings = [[np.array(v.numpy()) for v in _fixed(each)] for each in self._all]
-        normalizations = [_normalizations(each) for each in self._all]
+        agent, ends = agents.outside(self._policy), list(map(_parts_of, self._all))
+        before = agent and agent.surroundings
 
         def move_to(shares: Sequence[float], shift: Any) -> None:
             mix = np.array([1 - sum(shares), *shares])
@@ -57,25 +61,19 @@ class Blender:
             mix = np.maximum(mix, 0) / np.maximum(mix, 0).sum()
             for variable, *values in zip(fixed, *settings, strict=True):
                 _assign(variable, _blend(mix, values))
-            stages = itertools.zip_longest(*normalizations)
-            self._normalize_with(tuple(_blend_normalizations(mix, each) for each in stages))
+            if agent and before and all(len(each) == len(ends[0]) for each in ends):
+                parts = tuple(_blend_parts(mix, each) for each in zip(*ends, strict=True))
+                agent.surroundings = dataclasses.replace(before, parts=parts)
 
         with variables.restoring([*own, *fixed]):
             try:
                 yield move_to
             finally:
-                self._normalize_with(normalizations[0])
-
-    def _normalize_with(self, normalizations: tuple[Any, ...]) -> None:
-        present = _normalizations(self._policy)
-        if (normalizations or present) and normalizations is not present:
-            policy: Any = self._policy
-            policy.env_interface = dataclasses.replace(
-                policy.env_interface, normalizations=normalizations
-            )
+                if agent and before:
+                    agent.surroundings = before
 
 
-def _check_alike(policy: PolicyLike, other: PolicyLike) -> None:
+def _check_alike(policy: PolicyLike, other: PolicyLike, spec: EnvSpec) -> None:
     ours, theirs = (
         [tuple(v.shape) for v in (*variables.trainable(each), *_fixed(each))]
         for each in (policy, other)
@@ -85,7 +83,7 @@ def _check_alike(policy: PolicyLike, other: PolicyLike) -> None:
             f"The policies have weights of different shapes, {ours} and {theirs}, so no line joins "
             "them. Use two of one architecture, built for one environment."
         )
-    ours_text, theirs_text = map(_describe, (policy, other))
+    ours_text, theirs_text = (_describe(each, spec) for each in (policy, other))
     if ours_text != theirs_text:
         raise ValueError(
             f"One policy is a {ours_text} and the other a {theirs_text}, so equal weights would "
@@ -93,14 +91,11 @@ def _check_alike(policy: PolicyLike, other: PolicyLike) -> None:
         )
 
 
-def _describe(policy: PolicyLike) -> str:
+def _describe(policy: PolicyLike, spec: EnvSpec) -> str:
     parts = [type(policy).__name__]
     for layer in getattr(policy, "hidden_layers", ())[:1]:
         parts.append(getattr(getattr(layer, "activation", None), "__name__", "custom layers"))
-    # A run's first policy lacks the stages that came to stretch its dark images.
-    space = getattr(getattr(policy, "env_interface", None), "observation_space", None)
-    if space is None or not any(map(spaces.is_image, trees.leaves(spaces.as_tree(space)))):
-        parts += ["a normaliser"] * len(_normalizations(policy))
+    parts += ["a normaliser" if x.normalizes else x.name for x in agents.waiting(policy, spec)]
     return " with ".join(parts)
 
 
@@ -110,8 +105,9 @@ def _fixed(policy: PolicyLike) -> list[Any]:
     return [v for v in untrained if "float" in str(v.dtype)]
 
 
-def _normalizations(policy: PolicyLike) -> tuple[Any, ...]:
-    return getattr(getattr(policy, "env_interface", None), "normalizations", ())
+def _parts_of(policy: PolicyLike) -> Sequence[AgentPart]:
+    agent = agents.outside(policy)
+    return agent.surroundings.parts if agent else ()
 
 
 def _flat(policy: PolicyLike) -> np.ndarray:
@@ -129,8 +125,25 @@ def _blend(mix: np.ndarray, values: Sequence[np.ndarray]) -> np.ndarray:
     return np.asarray(blended, values[0].dtype)
 
 
-def _blend_normalizations(mix: np.ndarray, stages: Sequence[Normalization | None]) -> Normalization:
-    """One that is missing changes nothing."""
-    ones = np.ones_like(next(filter(None, stages)).mean)
-    fields = [vars(each or Normalization(0 * ones, ones, np.inf * ones)) for each in stages]
-    return Normalization(**{name: _blend(mix, [x[name] for x in fields]) for name in fields[0]})
+def _blend_parts(mix: np.ndarray, parts: Sequence[AgentPart]) -> AgentPart:
+    """Returns the first, with a blend of their statistics if they are normalisers."""
+    stages: list[Any] = [each.stage for each in parts]
+    if not all(each.normalizes and each.stage for each in parts):
+        return parts[0]
+    if isinstance(stages[0], Standardizing):
+        moments: Any = {
+            name: _blend(mix, [vars(x)[name] for x in stages]) for name in ("mean", "var")
+        }
+        return dataclasses.replace(parts[0], stage=dataclasses.replace(stages[0], **moments))
+
+    def blend(leaf: Any, *rescalings: Any) -> Any:
+        # An image that is not stretched keeps its scale.
+        unchanged = tuple(map(np.float64, (0, 1, 0, spaces.top_of_pixels(leaf) or 0)))
+        numbers = zip(*(each or unchanged for each in rescalings), strict=True)
+        return tuple(_blend(mix, each) for each in numbers) if any(rescalings) else None
+
+    leaves = trees.with_text_keys(spaces.as_tree(parts[0].inner))
+    blended = trees.map_leaves(blend, leaves, *(each.values["observations"] for each in stages))
+    stage = copy.copy(stages[0])
+    stage.values = stage.values | {"observations": blended}
+    return dataclasses.replace(parts[0], stage=stage)

@@ -77,7 +77,7 @@ class Surveyor:
         for each in others:
             if not getattr(each, "built", isinstance(each, np.ndarray)):
                 PolicyView(each).prepare(self._collector.spec)
-        self._blender = Blender(policy, [first, *others])
+        self._blender = Blender(policy, [first, *others], self._collector.spec)
         self._policy, self._seed = policy, env.batch_core.seeds.resolve(seed)
         self._entropy_weight, self._progress = entropy_weight, progress
         self.label = "return" + (f" + {entropy_weight:g} x entropy" if entropy_weight else "")

@@ -115,7 +115,7 @@ class MinibatchUpdate:
                     f"{batch.n_steps} steps. batch.pack turns [T, N] into that."
                 )
         own, critic = self._descent.policy, self._descent.critic
-        policy = None if own is None else PolicyView(own).learning_from(batch)
+        policy = None if own is None else PolicyView.through(own, batch.spec).learning_from(batch)
         values = None if critic is None else _critic.snapshot_of(critic, batch)
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
         data = Data(batch.packed.observations, columns_of(batch.packed), by_row)

@@ -14,7 +14,6 @@ from rollgrad._records.records import EpisodeBatch
 from rollgrad._scoring import scoring
 from rollgrad._scoring.rows import Spans
 from rollgrad._support import checks
-from rollgrad._tracing import protocols
 from rollgrad._tracing.view import PolicyView
 from rollgrad.policies import PolicyLike
 
@@ -40,7 +39,7 @@ class Minibatch:
         self, policy: PolicyLike, *, weights: Sequence[Any] | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns a log-probability and an entropy for each row, under any tape that is open."""
-        snapshot = PolicyView(policy).learning_from(self.batch, weights)
+        snapshot = PolicyView.through(policy, self.batch.spec).learning_from(self.batch, weights)
         spans = self.spans(Spans.of(self.batch), snapshot.view.capabilities.is_recurrent)
         return scoring.score(snapshot, self.batch.packed[self.rows], spans)[:2]
 
@@ -77,7 +76,7 @@ def minibatches(
     if size is None:
         return [Minibatch(batch, slice(None), slice(None))] * epochs
     count = math.ceil(batch.n_steps / checks.check_count("size", size))
-    by_column = any(protocols.capabilities_of(each).is_recurrent for each in networks)
+    by_column = any(PolicyView.through(x, batch.spec).capabilities.is_recurrent for x in networks)
     generator, found = np.random.default_rng(generator), []
     least, n_longer = divmod(batch.n_steps, count)
     bounds = [index * least + min(index, n_longer) for index in range(count + 1)]

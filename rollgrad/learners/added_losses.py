@@ -62,7 +62,10 @@ def penalties(policy: PolicyLike, batch: EpisodeBatch) -> tf.Tensor:
 
     `Descent` adds them by itself.
     """
-    network, observations = PolicyView(policy).learning_from(batch), batch.packed.observations
+    network, observations = (
+        PolicyView.through(policy, batch.spec).learning_from(batch),
+        batch.packed.observations,
+    )
     added = [mean_over(network, observations)] if are_added(network, observations) else []
     return total([*added, *of_weights(variables.trainable(policy))])
 

@@ -112,7 +112,7 @@ class Descent:
         """Takes one step down a loss of the batch. Returns its `loss` and `gradient_norm`."""
         check_scalar(loss)
         if self.policy is not None and self._layers_add_losses:
-            policy = PolicyView(self.policy).at(batch.spec)
+            policy = PolicyView.through(self.policy, batch.spec).at(batch.spec)
             some = remote_records.at_hand(batch.packed, "observations", 1)
             self._layers_add_losses = added_losses.are_added(policy, some)
             if self._layers_add_losses:

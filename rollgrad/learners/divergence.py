@@ -77,7 +77,7 @@ class TrustRegion:
         return outer, own, gradients
 
     def _snapshot(self, policy: PolicyLike) -> Snapshot:
-        view = PolicyView(policy)
+        view = PolicyView.through(policy, self._batch.spec)
         if not view.capabilities.has_dist:
             raise TypeError("A KL divergence needs policies with get_dist(features).")
         return view.learning_from(self._batch)

@@ -36,7 +36,10 @@ def make(
         if not isinstance(network, SmallCNN):
             body += [keras.layers.Dense(width, "tanh") for _ in range(2)]
         layers = [keras.Input(features.shape[1:]), *filter(None, body)]
-        if not (may_remember and protocols.capabilities_of(policy).is_recurrent):
+        if not (
+            may_remember
+            and protocols.capabilities_of(protocols.for_spec(policy, spec)).is_recurrent
+        ):
             return keras.Sequential([*layers, keras.layers.Dense(1)])
         recurrent = RecurrentValueNetwork(keras.Sequential(layers), width)
         recurrent(features)

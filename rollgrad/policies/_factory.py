@@ -5,11 +5,12 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from rollgrad._agents.by_hand import EnvInterface
 from rollgrad._spaces import spaces
 from rollgrad._support import trees
 from rollgrad.env_spec import EnvSpec, SpaceEnum
 from rollgrad.policies import _builtin, image_network
-from rollgrad.policies.network_policy import EnvInterface, NetworkPolicy
+from rollgrad.policies.network_policy import NetworkPolicy
 
 # Between bounds this many standard deviations apart, the far one only stands for infinity.
 _FAR = 1e4

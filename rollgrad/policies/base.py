@@ -10,15 +10,18 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._agents import agent as agents
+from rollgrad._agents import by_hand, whole
+from rollgrad._agents.agent import Surroundings
+from rollgrad._agents.by_hand import EnvInterface
 from rollgrad._distributions import distributions
-from rollgrad._distributions.stateless_seeds import draw_seed, sampling_generator
-from rollgrad._spaces import conversions, spaces
+from rollgrad._spaces import spaces
 from rollgrad._support import forks, trees
 from rollgrad._tensorflow import keras_layers
 from rollgrad._tracing.protocols import Capabilities
 from rollgrad.policies import own_classes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # What Keras adds to every config, though a subclass's constructor need not take it.
 _KERAS_KEYS = ("name", "trainable", "dtype")
@@ -39,11 +42,14 @@ class Policy(keras.Model):
     Attributes:
         CONTINUOUS: Whether actions have real-valued parts.
         DISCRETE: Whether they have choices.
+        env_interface: The two spaces of its network, for `act`. `make_policy` sets it.
     """
 
     CONTINUOUS = False
     DISCRETE = False
+    env_interface: EnvInterface | None = None
     _deterministic = False
+    _surroundings_to_take: Surroundings | None = None  # Of an old file, once it is built.
     _action_tree: trees.Tree = None  # For the keys of a Dict of actions, where they are not text.
     _feature_shape: tuple[int, ...] | None = None
     # The nearest class whose forward pass is the one that its capabilities describe.
@@ -105,6 +111,20 @@ class Policy(keras.Model):
         features = self.as_features(features)
         dist, state = self.get_dist_and_state(features, state)
         return (*self._choose(dist, features), state)
+
+    def act(self, observations: Any, action_masks: Any = None, *, state: Any = None) -> Any:
+        """Returns the environment's actions for a batch of its observations.
+
+        It needs the spaces, which a loaded policy and one from `make_policy` know.
+
+        Args:
+            observations: A batch, or a list of single ones. A loaded policy takes raw ones.
+            action_masks: `[B, choices]`, which choices are allowed, or `True` for all; by default
+                as a Dict observation's `"action_mask"` says.
+            state: For a policy that is recurrent or stacks frames: `initial_state(B)` at the
+                episodes' start. It then returns the actions and the next state.
+        """
+        return by_hand.act(self, observations, action_masks, state=state)
 
     def log_prob(self, features: Any, actions: Any) -> tf.Tensor:
         """Returns the log-probability of one raw action for each row."""
@@ -177,6 +197,7 @@ class Policy(keras.Model):
                 for index, layer in enumerate(keras_layers.inside(self))
                 if layer.quantization_mode
             ],
+            **whole.config_of(self),
         }
 
     def build_from_config(self, config: dict[str, Any]) -> None:
@@ -190,6 +211,8 @@ class Policy(keras.Model):
         for index, mode in config.get("quantized", ()):
             if not layers[index].quantization_mode:
                 layers[index].quantize(mode)
+        if surroundings := whole.surroundings_in(config) or self._surroundings_to_take:
+            whole.attach(self, surroundings)
 
     def __setattr__(self, name: str, value: Any) -> None:
         is_container = isinstance(value, list | tuple | dict)
@@ -208,7 +231,9 @@ class Policy(keras.Model):
             make = self._make_again
             args, kwargs = tf.nest.map_structure(_clone_if_layer, (make.args, make.keywords))
             copy = type(self)(*args, **kwargs)
-        copy.build_from_config(self.get_build_config())
+        with whole.saving(self, None):
+            copy.build_from_config(self.get_build_config())
+        whole.copy_agent(self, copy)
         layers = ([each, *keras_layers.inside(each)] for each in (self, copy))
         # What was done to a layer since it was made is in no config.
         for ours, theirs in zip(*layers, strict=False):
@@ -229,10 +254,14 @@ class Policy(keras.Model):
 
     def as_features(self, features: Any) -> tf.Tensor:
         """Returns a batch of features as a checked tensor, and builds the policy."""
-        dtype = self._feature_dtype()
+        if agents.outside(self):
+            return by_hand.for_features(self, features)[1]
+        return self._as_own_features(features)
+
+    def _as_own_features(self, features: Any) -> tf.Tensor:
         if not tf.is_tensor(features):
-            features = spaces.narrow(np.asarray(features), dtype, "An observation")
-        features = tf.cast(features, dtype)
+            features = spaces.narrow(np.asarray(features), np.float32, "An observation")
+        features = tf.cast(features, np.float32)
         if features.shape.rank < 2:
             raise ValueError(
                 f"A policy takes a batch of features, [B, ...], got shape {features.shape}. "
@@ -253,25 +282,18 @@ class Policy(keras.Model):
             for owner in (self, *classes[: classes.index(base)])
             for name, value in vars(owner).items()
             # Keras puts wrappers of its own on each instance.
-            if name not in _HARMLESS and (owner is not self or name in _DISTS or name in _CALLS)
+            if name not in _HARMLESS and not isinstance(value, whole.Forward)
+            if (owner is not self or name in _DISTS or name in _CALLS)
             if (callable(value) or isinstance(value, property)) and hasattr(base, name)
         }
 
-    def _feature_dtype(self) -> Any:
-        return np.float32
-
     def _batch_rank(self, features: tf.Tensor) -> int:
+        if agents.outside(self):
+            return by_hand.for_features(self, features)[2]
         return features.shape.rank - len(self._feature_shape or ())
 
     def _choose(self, dist: Any, features: tf.Tensor) -> tuple[Any, tf.Tensor, tf.Tensor]:
-        generator = sampling_generator.get()
-        seed = None if generator is None or not tf.executing_eagerly() else draw_seed(generator)
-        action, log_prob = distributions.act(
-            dist, self._deterministic, seed, self._batch_rank(features)
-        )
-        if tf.executing_eagerly() and not np.isfinite(log_prob).all():
-            conversions.check_not_to_blame("An observation", features)
-            conversions.raise_not_finite("log-probability")
+        action, log_prob = by_hand.choose(self, dist, features, self._batch_rank(features))
         return (
             trees.with_keys_of(self._action_tree, action),
             log_prob,

@@ -1,7 +1,5 @@
 """What the built-in policies share: the network from features to a head's outputs."""
 
-import contextvars
-import dataclasses
 import inspect
 import json
 import math
@@ -11,50 +9,21 @@ from typing import Any, Self
 import keras
 import numpy as np
 import tensorflow as tf
-from gymnasium import spaces as gym_spaces
 
+from rollgrad._agents import by_hand, old_normalizers
+from rollgrad._agents.by_hand import EnvInterface
 from rollgrad._distributions import heads
 from rollgrad._files import files
-from rollgrad._spaces import conversions, space_config, spaces
-from rollgrad._spaces.action_masks import for_observations
-from rollgrad._support import checks, trees
+from rollgrad._spaces import space_config
+from rollgrad._support import checks
 from rollgrad._tensorflow import keras_layers
 from rollgrad._tracing import dense, variables
 from rollgrad._tracing.protocols import Capabilities
-from rollgrad._tracing.view import PolicyView
 from rollgrad.policies.base import FORMAT_VERSION, Policy
 from rollgrad.policies.image_network import JoinedCNN, SmallCNN
 
 _MAX_HIDDEN_LAYERS = 1000
 _CELLS = {"lstm": keras.layers.LSTMCell, "gru": keras.layers.GRUCell}
-
-
-@dataclasses.dataclass(frozen=True)
-class EnvInterface:
-    """The environment that a policy takes raw observations from.
-
-    Attributes:
-        observation_space: Of one environment.
-        action_space: Of one environment.
-        normalizations: Applied to the features in turn, before the network.
-    """
-
-    observation_space: spaces.Space
-    action_space: spaces.Space
-    normalizations: tuple[dense.Normalization, ...] = ()
-
-
-# The policy that is being saved, and the interface that its file gets.
-_saving: contextvars.ContextVar[tuple[Any, EnvInterface | None]] = contextvars.ContextVar(
-    "saving", default=(None, None)
-)
-
-
-def save_with(policy: Any, interface: EnvInterface, path: files.PathLike) -> None:
-    """Saves it with another interface. It is not changed, so Ctrl-C finds nothing to undo."""
-    context = contextvars.copy_context()
-    context.run(_saving.set, (policy, interface))
-    context.run(policy.save, path)
 
 
 class NetworkPolicy(Policy, described=True):
@@ -68,12 +37,7 @@ class NetworkPolicy(Policy, described=True):
         network: Any Keras model, applied first.
         recurrent: `"lstm"` or `"gru"`, for a policy with memory.
         recurrent_size: The width of the recurrent cell.
-
-    Attributes:
-        env_interface: What `act` needs. `make_policy` sets it, and a saved policy has it.
     """
-
-    env_interface: EnvInterface | None = None
 
     def __init__(
         self,
@@ -97,7 +61,7 @@ class NetworkPolicy(Policy, described=True):
         sizes = [checks.check_count("Each of hidden_sizes", size) for size in hidden_sizes]
         if len(sizes) > _MAX_HIDDEN_LAYERS:
             raise ValueError(f"The limit is {_MAX_HIDDEN_LAYERS} hidden layers, got {len(sizes)}.")
-        self.autocast = False  # Keras would round raw features before they are normalised.
+        self.autocast = False  # Keras would round raw features before an agent normalises them.
         self.network = network
         self.hidden_layers = [keras.layers.Dense(size, activation) for size in sizes]
         recurrent_size = checks.check_count("recurrent_size", recurrent_size)
@@ -122,7 +86,6 @@ class NetworkPolicy(Policy, described=True):
         return Capabilities(
             is_recurrent=self.is_recurrent,
             is_pure=has_known_layers and all(map(variables.is_stock, layers)),
-            normalizes=bool(self._normalizations),
             choice_dtype="int64",
             in_numpy=self._in_numpy,
         )
@@ -156,35 +119,6 @@ class NetworkPolicy(Policy, described=True):
         outputs, state = self._outputs(self.as_features(features), state)
         return self._distribution(outputs), state
 
-    def act(self, observations: Any, action_masks: Any = None) -> Any:
-        """Returns the environment's actions for a batch of its raw observations.
-
-        It needs the spaces, which `make_policy` and the trainer store in the policy.
-
-        Args:
-            observations: A batch, or a list of single ones.
-            action_masks: `[B, choices]`, which choices are allowed; by default as a Dict
-                observation's `"action_mask"` says.
-        """
-        interface = self.env_interface
-        if interface is None:
-            raise ValueError(
-                "This policy does not know its spaces. Build it with make_policy(spec), or use "
-                "spec.convert_act_tf_to_gym(policy(spec.convert_obs_gym_to_tf(observations))[0])."
-            )
-        batch = spaces.as_batch(interface.observation_space, observations, "observations")
-        features = self.as_features(_featurize(interface, batch))
-        leading = tuple(features.shape[: self._batch_rank(features)])
-        masks = for_observations(action_masks, interface, batch, leading)
-        if masks is None:
-            actions = self(features)[0]
-        elif self.is_recurrent or len(leading) > 1 or not self.capabilities.has_dist:
-            raise ValueError("act obeys masks only for one step of a feed-forward get_dist.")
-        else:
-            actions = self._choose(PolicyView(self).step(features, masks, ())[0], features)[0]
-        convert = conversions.ActionConverter(interface.action_space)
-        return convert(trees.map_leaves(np.asarray, actions))
-
     def build(self, input_shape: Any) -> None:
         if self._feature_shape is None:
             self._set_untracked("_feature_shape", tuple(input_shape[1:]))
@@ -198,16 +132,8 @@ class NetworkPolicy(Policy, described=True):
         self.__dict__.update({k: v for k, v in vars(plain).items() if not inspect.isroutine(v)})
 
     def get_config(self) -> dict[str, Any]:
-        saved, its_interface = _saving.get()
-        interface = its_interface if saved is self else self.env_interface
-        stored_spaces = interface and [
-            space_config.to_config(space)
-            for space in (interface.observation_space, interface.action_space)
-        ]
-        normalizations = [
-            trees.map_leaves(np.ndarray.tolist, vars(each))
-            for each in (interface.normalizations if interface else ())
-        ]
+        interface = self.env_interface
+        stored_spaces = interface and list(map(space_config.to_config, vars(interface).values()))
         arguments = {**self._arguments, "network": self.network}
         return {
             "format_version": FORMAT_VERSION,
@@ -215,7 +141,6 @@ class NetworkPolicy(Policy, described=True):
             "trainable": self.trainable,
             # As text, because Keras would read a Dict space's keys as its own config.
             "spaces": json.dumps(stored_spaces),
-            "normalizations": json.dumps(normalizations),
             **{key: keras.saving.serialize_keras_object(value) for key, value in arguments.items()},
         }
 
@@ -225,18 +150,17 @@ class NetworkPolicy(Policy, described=True):
         version = config.pop("format_version", FORMAT_VERSION)
         files.check_version("This policy", version, FORMAT_VERSION)
         stored_spaces = json.loads(config.pop("spaces", "null"))
-        stored_normalizations = json.loads(config.pop("normalizations", "[]"))
+        normalizations = json.loads(config.pop("normalizations", "[]"))
         for key in ("network", "layer_arguments", "activation"):
             if key in config:
                 config[key] = keras.saving.deserialize_keras_object(config[key], custom_objects)
         policy = cls(**config)
         if stored_spaces:
-            observation_space, action_space = map(space_config.from_config, stored_spaces)
-            size = spaces.flat_size(observation_space)
-            normalizations = tuple(
-                _read_normalization(each, size) for each in stored_normalizations
-            )
-            policy.env_interface = EnvInterface(observation_space, action_space, normalizations)
+            observed, acted = map(space_config.from_config, stored_spaces)
+            policy.env_interface = EnvInterface(observed, acted)
+            if normalizations:
+                old = old_normalizers.surroundings_of(observed, acted, normalizations)
+                policy._set_untracked("_surroundings_to_take", old)
         return policy
 
     def _distribution(self, outputs: tf.Tensor) -> Any:
@@ -261,21 +185,13 @@ class NetworkPolicy(Policy, described=True):
             bias = layer.bias.numpy() if layer.use_bias else None
             layers.append(dense.DenseLayer(layer.kernel.numpy(), bias, str(name)))
         head, parameters, temperature = self._numpy_head()
-        return dense.DenseEngine(tuple(layers), parameters, self._normalizations, temperature), head
+        return dense.DenseEngine(tuple(layers), parameters, temperature), head
 
-    @property
-    def _normalizations(self) -> tuple[dense.Normalization, ...]:
-        return () if self.env_interface is None else self.env_interface.normalizations
-
-    def _feature_dtype(self) -> Any:
-        return np.float64 if self._normalizations else np.float32
-
-    def as_features(self, features: Any) -> tf.Tensor:
+    def _as_own_features(self, features: Any) -> tf.Tensor:
         """Also takes raw observations, if it knows their space."""
-        interface = self.env_interface
-        if interface is not None and _is_raw(features, interface.observation_space):
-            features = _featurize(interface, features)
-        features = super().as_features(features)
+        if self.env_interface is not None:
+            features = by_hand.as_features(self.env_interface.observation_space, features)
+        features = super()._as_own_features(features)
         expected = self._feature_shape or ()
         if features.shape.rank <= len(expected) or features.shape[-len(expected) :] != expected:
             raise ValueError(
@@ -292,9 +208,6 @@ class NetworkPolicy(Policy, described=True):
         return self._decode(values), state
 
     def _encode(self, features: tf.Tensor) -> tf.Tensor:
-        for normalize in self._normalizations:
-            flat = tf.reshape(features, (-1, len(normalize.mean)))
-            features = tf.reshape(normalize(flat), (-1, *features.shape[1:]))
         values = features if self.network is None else self.network(features, training=False)
         if values.shape.rank != 2:
             values = tf.reshape(values, (-1, math.prod(values.shape[1:])))
@@ -318,32 +231,3 @@ class NetworkPolicy(Policy, described=True):
 
     def _decode(self, values: tf.Tensor) -> tf.Tensor:
         return tf.cast(self.output_layer(values), tf.float32)
-
-
-def _featurize(interface: EnvInterface, observations: Any) -> np.ndarray:
-    batch = spaces.as_batch(interface.observation_space, observations, "observations")
-    precise = bool(interface.normalizations)
-    return conversions.Featurizer(interface.observation_space, precise=precise)(batch)
-
-
-def _read_normalization(stored: Mapping[str, Any], size: int) -> dense.Normalization:
-    mean, scale, limit = (np.array(stored[name], np.float64) for name in ("mean", "scale", "limit"))
-    fits = mean.shape == scale.shape == limit.shape == (size,)
-    if not (fits and (np.isfinite(mean * scale) & (scale > 0) & (limit > 0)).all()):
-        raise ValueError(
-            f"its normaliser needs {size} finite means, and scales and limits above 0."
-        )
-    return dense.Normalization(mean, scale, limit)
-
-
-def _is_raw(values: Any, space: Any) -> bool:
-    """Tells raw observations from features, where the two differ."""
-    if isinstance(space, gym_spaces.Dict | gym_spaces.Tuple):
-        is_list_of_nests = isinstance(values, list) and isinstance(values[0], dict | tuple)
-        return is_list_of_nests or isinstance(values, dict | tuple)
-    if tf.is_tensor(values) and not hasattr(values, "numpy"):
-        return False
-    if isinstance(space, gym_spaces.Discrete | gym_spaces.MultiDiscrete):
-        return np.asarray(values).dtype.kind in "iu"
-    is_flattened = len(space.shape) != 1 and not spaces.is_image(space)
-    return is_flattened and np.shape(values)[1:] == space.shape

@@ -11,7 +11,7 @@ from rollgrad._support import lazy
 from rollgrad.studies.curves import plot_runs
 
 if TYPE_CHECKING:
-    from rollgrad._runs.onnx_export import export_policy
+    from rollgrad._exports.export import export_policy
     from rollgrad._runs.policy_files import load_policy, save_policy
     from rollgrad.training.results import Progress, TrainingResult
     from rollgrad.training.trainer import train
@@ -37,7 +37,7 @@ __getattr__ = lazy.exports(
     dict.fromkeys(("Progress", "TrainingResult"), ".results")
     | {"train": ".trainer"}
     | dict.fromkeys(("load_policy", "save_policy"), "rollgrad._runs.policy_files")
-    | {"export_policy": "rollgrad._runs.onnx_export"},
+    | {"export_policy": "rollgrad._exports.export"},
 )
 
 if "keras" in sys.modules:

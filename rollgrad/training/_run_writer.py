@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._agents import agent as agents
 from rollgrad._files import array_files, files
 from rollgrad._runs import metrics_file, policy_files, run_folder, study_folder
 from rollgrad._runs.blueprint import Blueprint
@@ -170,8 +171,9 @@ class RunWriter:
 
     def _save_policy(self, path: pathlib.Path) -> bool:
         if is_keras := isinstance(self._policy, keras.Model):
+            surroundings = agents.surroundings_on(self._policy, self._env, self._spec)
             self._blueprint = policy_files.write(
-                self._policy, path, self._env, self._spec, self._blueprint
+                self._policy, path, self._env, surroundings, self._blueprint
             )
         return is_keras
 

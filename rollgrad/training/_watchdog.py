@@ -65,7 +65,7 @@ class Watchdog:
 
     def __init__(self, env: BatchEnv, policy: PolicyLike, spec: EnvSpec, options: Options) -> None:
         self._normalizers = [each for each in env.batch_wrappers if isinstance(each, Normalize)]
-        self._view, self._spec, self._options = PolicyView(policy), spec, options
+        self._view, self._spec, self._options = PolicyView.through(policy, spec), spec, options
         tree = spaces.as_tree(spec.action_space)
         is_clipped = not spec.numpy_conversions().converts_actions
         self._boxes = {

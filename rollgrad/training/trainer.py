@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import numbers
+import os
 import pathlib
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,13 +12,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from rollgrad._agents import agent as agents
+from rollgrad._agents import statistics, whole
 from rollgrad._batches.backends import time_limits
 from rollgrad._files.files import PathLike
+from rollgrad._records import remote_records
 from rollgrad._runs import learner_choice, policy_files, run_folder
 from rollgrad._runs import options as options_module
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_description import Networks, RunDescription, RunTask
 from rollgrad._runs.run_state import LiveRun
+from rollgrad._runs.warm_starts import WarmStart
 from rollgrad._spaces import spaces
 from rollgrad._support import extras, global_random, seeding
 from rollgrad._support.errors import WeightsError
@@ -26,7 +31,7 @@ from rollgrad._tracing import protocols
 from rollgrad._tracing import variables as variable_utils
 from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec
+from rollgrad.env_spec import EnvSpec, fitting_spec
 from rollgrad.evaluation import Evaluation, evaluate_policy, final_infos
 from rollgrad.learners import Context, Learner, Sample, added_losses, descent
 from rollgrad.policies import PolicyLike
@@ -34,7 +39,7 @@ from rollgrad.training import _columns, _evaluation_env, _watchdog
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
 from rollgrad.training.results import Progress, TrainingResult
-from rollgrad.trajectory_collector import Collector, PackedTrajectories, Trajectories
+from rollgrad.trajectory_collector import Collector, EpisodeBatch, PackedTrajectories, Trajectories
 from rollgrad.wrappers import Normalize
 
 # Added to (seed, iteration), which seeds the collection, for an iteration's other streams.
@@ -49,6 +54,7 @@ def train(
     loss_fn: Callable[[Trajectories], Any] | None = None,
     extra_loss: Callable[[Sample], Any] | None = None,
     seed: Seed | None = None,
+    init_from: PathLike | None = None,
     out: PathLike | None = None,
     resume: bool = False,
     overwrite: bool = False,
@@ -75,6 +81,9 @@ def train(
         seed: Decides the episodes, the minibatches and the value network's first weights. The
             policy's first weights follow `keras.utils.set_random_seed`. Without it, a resumed run
             keeps its own, and a new one draws a seed as an unseeded collection does.
+        init_from: A run's folder, a snapshot or a policy's file, for a task with the same shapes.
+            The policy takes its weights, the batch its statistics, and the learner a run's value
+            network. The policy itself applies any of that one's wrappers which the batch lacks.
         out: A folder for the metrics, the checkpoint, the policy and the learning curve.
         resume: Go on from the checkpoint in `out`, or start if there is no run there yet.
         overwrite: Replace the run in `out`, once the first iteration is done. Other files there
@@ -92,6 +101,9 @@ def train(
     """
     options |= {"loss_fn": loss_fn, "extra_loss": extra_loss}
     options |= {"value_network": value_network, "optimizer": optimizer}
+    options["init_from"] = None if init_from is None else os.fspath(init_from)
+    if out is not None:
+        run_folder.check(out, resume=resume, overwrite=overwrite)
     trainer = Trainer(
         env,
         policy,
@@ -147,6 +159,8 @@ class Trainer:
         stored = _stored_description(resumes)
         if given.get("max_steps") is None and stored and stored.options.get("max_steps") == 10_000:
             given = {**given, "max_steps": 10_000}  # Earlier releases stored this as the default.
+        if given.get("init_from") is None and stored:
+            given = {**given, "init_from": stored.options.get("init_from")}
         self._options = options = options_module.resolve(given, kind)
         if options.tensorboard:
             extras.import_extra("tensorboard", "tensorboard")
@@ -155,6 +169,7 @@ class Trainer:
         if not isinstance(env, BatchEnv):
             raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
         self._env, self._policy, self._seed = env, policy, env.batch_core.seeds.resolve(seed)
+        self._warm_start = _prepare_policy(policy, env, spec, options, resumes if stored else None)
         self._collector = self._make_collector(spec, learn=True)
         self._spec = self._collector.spec
         _check_trainable(policy)
@@ -213,6 +228,13 @@ class Trainer:
         run, finish = self._run, getattr(self._learner, "finish", lambda: None)
         with contextlib.ExitStack() as stack:
             writer = eval_env = None
+            if self._warm_start is not None:
+                self._warm_start.give_weights(self._policy, self._value_network, self._env)
+            self._agent = whole.for_training(self._policy, self._env, self._spec)
+            stack.enter_context(self._agent.training(self._env, self._spec))
+            self._has_noted_masks = not self._options.use_action_masks
+            if self._has_noted_masks:
+                self._agent.note_masks(agents.IGNORED)
             if claim is not None:
                 writer = RunWriter(
                     claim, self._policy, self._env, self._spec, self._options.max_steps
@@ -236,6 +258,8 @@ class Trainer:
         """Returns whether a callback asks to stop. The record is freed before the next is made."""
         run, evaluation = self._run, None
         collected, losses = self._collect_and_learn()
+        if not self._has_noted_masks:
+            self._note_masks(collected.batch)
         final_infos.note_flags(collected.batch, self._env.batch_core.flag_names)
         if eval_env and run.is_evaluation_due(collected.batch.n_steps):
             evaluation = self._evaluate(eval_env)
@@ -244,6 +268,12 @@ class Trainer:
         votes_to_stop = [callback(progress) for callback in callbacks]
         run.commit(metrics)
         return any(votes_to_stop)
+
+    def _note_masks(self, batch: EpisodeBatch) -> None:
+        self._has_noted_masks = True
+        are_given = remote_records.at_hand(batch.packed, "action_masks", 1) is not None
+        if are_given and self._agent.masks != agents.IN_OBSERVATIONS:
+            self._agent.note_masks(agents.GIVEN)
 
     def _collect_and_learn(self) -> tuple[PackedTrajectories, dict[str, float]]:
         run = self._run
@@ -325,6 +355,25 @@ class Trainer:
                 self._run.diverged(_first_sentence(error))
 
 
+def _prepare_policy(
+    policy: PolicyLike,
+    env: BatchEnv,
+    spec: EnvSpec | None,
+    options: options_module.Options,
+    resumed: PathLike | None,
+) -> WarmStart | None:
+    """Gives the batch the statistics that the policy needs. Returns what is to give it weights."""
+    spec = fitting_spec(env, spec)
+    if options.init_from is None:
+        statistics.give_for_training(agents.of(policy), env, spec)
+        return None
+    # A resumed run needs only the wrappers that its policy applies, and has those itself.
+    has_own = resumed is not None and pathlib.Path(resumed, run_folder.POLICY).exists()
+    source = WarmStart(resumed if resumed and has_own else options.init_from)
+    source.give_surroundings(policy, env, spec)
+    return None if resumed else source
+
+
 def _check_trainable(policy: PolicyLike) -> None:
     if not protocols.capabilities_of(policy).has_dist:
         raise TypeError("train needs a policy with get_dist(features); see policies.Policy.")
@@ -351,7 +400,7 @@ def _check_can_learn_from(
     example = spaces.example(spec.observation_space, 1)
     if getattr(learner, "needs_observations", not getattr(learner, "needs_tape", False)):
         cause = f"{type(learner).__name__} needs them in the parent, to score them or for values"
-    elif added_losses.are_added(PolicyView(policy).at(spec), example):
+    elif added_losses.are_added(PolicyView.through(policy, spec).at(spec), example):
         cause = "the policy's layers add losses, which need them in the parent"
     else:
         return

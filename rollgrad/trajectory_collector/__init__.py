@@ -19,9 +19,9 @@ from rollgrad._support.seeding import Seed
 from rollgrad._tensorflow import graphs
 from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec
+from rollgrad.env_spec import EnvSpec, fitting_spec
 from rollgrad.policies import PolicyLike
-from rollgrad.trajectory_collector import _collector, _in_function, trajectories
+from rollgrad.trajectory_collector import _in_function, trajectories
 from rollgrad.trajectory_collector._collector import Collector
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
@@ -121,13 +121,14 @@ def score_trajectories(
         env_spec: For a dataset; by default that of its spaces.
     """
     if isinstance(batch, _Stored):
-        batch = batch.as_record(_collector.fitting_spec(batch, env_spec))
+        batch = batch.as_record(fitting_spec(batch, env_spec))
     elif env_spec is not None:
         raise ValueError("env_spec is for a dataset: a record has its own.")
-    view = PolicyView(policy)
     if isinstance(of_graph := getattr(batch, "batch", batch), TensorBatch):
+        view = PolicyView.through(policy, of_graph.spec)
         return _in_function.score(view.at(of_graph.spec, weights), of_graph)
     batch = records.record_of(batch)
+    view = PolicyView.through(policy, batch.spec)
     if not view.capabilities.has_dist:
         raise TypeError(
             "Scoring needs a policy with get_dist(features): a callable cannot be asked for the "

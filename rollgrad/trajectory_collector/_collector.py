@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import choice, fitting_state, jobs, normalizing_once, open_episodes, replay
+from rollgrad._acting import choice, fitting_state, jobs, open_episodes, replay
 from rollgrad._acting.audit import Audit
 from rollgrad._acting.open_episodes import OpenEpisodes
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.unroll import NO_LIMIT
+from rollgrad._agents import agent as agents
+from rollgrad._agents import statistics
 from rollgrad._batches import action_spaces, watching
 from rollgrad._batches.backends import time_limits
 from rollgrad._records.records import EpisodeBatch
@@ -26,7 +28,7 @@ from rollgrad._tensorflow import graphs
 from rollgrad._tracing import protocols
 from rollgrad._tracing.view import PolicyView, Snapshot
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec
+from rollgrad.env_spec import EnvSpec, fitting_spec
 from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies import PolicyLike
 from rollgrad.trajectory_collector import _in_function, _tensor_seeds, trajectories
@@ -104,8 +106,8 @@ class Collector:
             check_backend(env)
         if drift_tolerance is not None:
             checks.check_positive("drift_tolerance", drift_tolerance)
-        self.env, self.policy, self.spec = env, policy, fitting_spec(env, env_spec)
-        normalizing_once.check(policy, env)
+        self.env, self.policy = env, policy
+        self.spec = agents.spec_for(policy, env, fitting_spec(env, env_spec))
         if not isinstance(max_steps, time_limits.Default | None):
             max_steps = checks.check_count("max_steps", max_steps)
         self._max_steps = max_steps
@@ -118,7 +120,7 @@ class Collector:
         self._actor, self._drift_tolerance = actor, drift_tolerance
         self._keep_infos, self._use_action_masks = keep_infos, use_action_masks
         self._deterministic, self._learn = deterministic, learn
-        PolicyView(policy).prepare(self.spec)
+        self._view().prepare(self.spec)
 
     @graphs.unconverted
     def episodes(
@@ -183,7 +185,11 @@ class Collector:
         audit, core = self._audit(weights, is_scored=True), self.env.batch_core
         with core.lock:
             opened = self._open_episodes()
-            with core.collecting(opened), global_random.lent_to_environments():
+            with (
+                core.collecting(opened),
+                self._with_own_statistics(),
+                global_random.lent_to_environments(),
+            ):
                 plan = self._plan(audit, opened.n_slots, opened.seed, opened.first_episode, n_steps)
                 acted = audit.run(lambda: self._try(audit, plan, opened))
             if self._seed is not None:
@@ -202,7 +208,7 @@ class Collector:
         try:
             opened = OpenEpisodes.from_state(state) if state else None
             if opened is not None:
-                fitting_state.check(opened, self.env, PolicyView(self.policy))
+                fitting_state.check(opened, self.env, self._view())
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"The state of the open episodes is damaged: {cause}.") from None
@@ -230,10 +236,17 @@ class Collector:
     def _audit(self, weights: Sequence[Any] | None, *, is_scored: bool) -> Audit:
         _check_eager()
         self._check_action_space()
-        view = PolicyView(self.policy)  # A new one, since its capabilities may have changed.
+        view = self._view()
         return Audit(
             self.env, lambda: view.at(self.spec, weights, compare=False), is_scored=is_scored
         )
+
+    def _view(self) -> PolicyView:
+        """Returns a new one, since the policy's capabilities may have changed."""
+        return PolicyView.through(self.policy, self.spec)
+
+    def _with_own_statistics(self) -> contextlib.AbstractContextManager[None]:
+        return statistics.lent(self.policy, self.env, self.spec, learn=self._learn)
 
     def _check_action_space(self) -> None:
         if (now := self.env.action_space) is not self._action_space:
@@ -267,7 +280,8 @@ class Collector:
                 else key
             )
             self._n_seeded += 1
-        policy = PolicyView(self.policy).at(self.spec, weights)
+        statistics.check_none_are_lent(self.policy, self.env, self.spec, learn=self._learn)
+        policy = self._view().at(self.spec, weights)
         return _in_function.collect(
             self.env,
             policy,
@@ -307,7 +321,7 @@ class Collector:
         goes_on = seed is None and self._seed is not None
         seed = self._seed if seed is None else _tensor_seeds.for_python(seed)
         core.warn_if_ignored(seed)
-        with core.collecting():
+        with core.collecting(), self._with_own_statistics():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
             plan = self._plan(audit, self._count(n_episodes), *start, None, keep_observations)
             with global_random.lent_to_environments(episodes_end=True):
@@ -413,18 +427,3 @@ def _check_eager() -> None:
             "tf.function, which would replay any others for ever. Collect eagerly, and compile "
             "only the loss and the update."
         )
-
-
-def fitting_spec(env: Any, spec: Any) -> EnvSpec:
-    if spec is None:
-        return EnvSpec(env)
-    if not isinstance(spec, EnvSpec):
-        raise TypeError(f"env_spec must be an EnvSpec, got {spec!r}. Pass max_steps by name.")
-    for name in ("observation_space", "action_space"):
-        ours, theirs = getattr(spec, name), getattr(env, name)
-        if ours is not theirs and ours != theirs:
-            raise ValueError(
-                f"env_spec has the {name} {ours}, but the batch has {theirs}. "
-                "Make the spec from this batch, with its wrappers: EnvSpec(env)."
-            )
-    return spec

@@ -71,7 +71,7 @@ class BatchWrapper(BatchEnv):
     def keeps_observations(self) -> bool:
         """Whether its stage passes observations unchanged. Set it in a subclass to say so.
 
-        A saved policy can then hold the statistics of a `Normalize` inside this wrapper.
+        Otherwise a policy that is saved has to try the stage out.
         """
         return not self.has_stage
 

@@ -44,6 +44,8 @@ class FrameStack(BatchWrapper):
 
 
 class _Stacking(GraphStage):
+    takes_arrays = True
+
     def __init__(self, space: spaces.Space, n_frames: int) -> None:
         self.first_state, self._n_frames = spaces.zeros(space, 1), n_frames
 

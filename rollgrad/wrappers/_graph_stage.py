@@ -8,7 +8,7 @@ from rollgrad._support.trees import Tree
 
 
 class GraphStage:
-    """Does all that a wrapper's `Stage` does, for the `xla` actor and for an ONNX export.
+    """Does all that a wrapper's `Stage` does, for the `xla` actor, a saved policy and an export.
 
     It passes everything through; a subclass changes what it needs. Its functions are traced once
     for a wrapper, so any number that may change must be among its `values`.
@@ -16,6 +16,7 @@ class GraphStage:
     Attributes:
         values: A nest of arrays, which its functions get as tensors.
         first_state: What `observe` carries through an episode: a nest of one row of zeros.
+        takes_arrays: Whether its functions work on NumPy arrays too.
         reports: Whether `report` needs what the stage has seen.
         is_frozen: Whether the wrapper would now ignore that report.
         on_nonfinite: What a NaN or an infinity among the observations and rewards that it takes
@@ -24,6 +25,7 @@ class GraphStage:
 
     values: Tree = ()
     first_state: Tree = ()
+    takes_arrays = False
     reports = False
     is_frozen = False
     on_nonfinite = "ignore"

@@ -1,9 +1,10 @@
 """Normalisation of observations and rewards by running statistics."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -90,15 +91,15 @@ class Normalize(BatchWrapper):
             self._statistics.observations,
         )
         super().__init__(env, spaces.from_tree(normalized))
-        self._has_moments = bool(trees.leaves(self._statistics.observations))
         self._frozen = False
+        self._shown: Any = None
         self.raw_observations = spaces.zeros(env.observation_space, len(env))
         self.raw_rewards = np.zeros(len(env))
 
     @property
     def keeps_observations(self) -> bool:
         """Whether observations pass unchanged for now."""
-        return not (self._has_moments or self.stretches_images)
+        return not trees.leaves(self._statistics.rescalings)
 
     @property
     def stretches_images(self) -> bool:
@@ -106,10 +107,12 @@ class Normalize(BatchWrapper):
         return bool(trees.leaves(self._statistics.stretching))
 
     @property
-    def may_change_observations(self) -> bool:
-        """Whether it changes them now, or may once it has seen some."""
-        ranges = trees.leaves(self._statistics.ranges)
-        return self._has_moments or not all(each.is_whole for each in ranges)
+    def n_observations_seen(self) -> int | None:
+        """`None` if it keeps no statistics of them. Images alone count as 1, however many."""
+        statistics = self._statistics
+        counts = [each.count for each in trees.leaves(statistics.observations)]
+        counts += [int(each.high.any()) for each in trees.leaves(statistics.ranges)]
+        return max(counts, default=None)
 
     @property
     def observation_statistics(self) -> Tree:
@@ -179,16 +182,27 @@ class Normalize(BatchWrapper):
         except ValueError as error:
             raise ValueError(f"{path}: {error}") from None
 
-    def feature_normalization(self) -> tuple[np.ndarray, ...] | None:
-        """Returns the mean, scale and limit of each flat feature; `None` if all are unchanged."""
-        return None if self.keeps_observations else self._statistics.by_feature()[:3]
+    def take_statistics(self, state: Arrays, *, of_observations: bool = True) -> None:
+        """Takes another normaliser's `get_state()`, but keeps its own way with rewards."""
+        self.set_state(stored_statistics.taken_over(self.get_state(), state, of_observations))
 
-    def feature_offsets(self) -> np.ndarray | None:
-        """Returns what is then added to each, for the sake of a stretched image; or `None`."""
-        return self._statistics.by_feature()[3] if self.stretches_images else None
+    def pass_observations(self) -> None:
+        """Leaves observations as they are from now on. That is stored with the statistics."""
+        before = self._statistics
+        emptied = before.emptied(dataclasses.replace(before.rules, passes_observations=True))
+        self._statistics = dataclasses.replace(emptied, returns=before.returns)
+
+    @contextlib.contextmanager
+    def showing(self, stage: GraphStage) -> Iterator[None]:
+        """Inside, collections get the observations of another normaliser's `graph_stage()`."""
+        self._shown = stage
+        try:
+            yield
+        finally:
+            self._shown = None
 
     def stage_factory(self) -> StageFactory:
-        formulas, link = Normalizing(self._statistics), LinkToWrapper(self._see_by_hand)
+        formulas, link = self._formulas(is_frozen=False), LinkToWrapper(self._see_by_hand)
         return functools.partial(NormalizingStage, formulas=formulas, link=link)
 
     def absorb(self, reports: Sequence[Any], *, learn: bool) -> None:
@@ -202,7 +216,13 @@ class Normalize(BatchWrapper):
         self._statistics = stored_statistics.from_arrays(state, self._statistics, self._given)
 
     def graph_stage(self) -> GraphStage:
-        return Normalizing(self._statistics, self._frozen)
+        return self._formulas(is_frozen=self._frozen)
+
+    def _formulas(self, *, is_frozen: bool) -> Normalizing:
+        formulas = Normalizing(self._statistics, is_frozen)
+        if self._shown is not None:
+            formulas.show_as(self._shown)
+        return formulas
 
     def _see_by_hand(
         self, slots: np.ndarray, observations: Tree, rewards: Any, sums: np.ndarray

@@ -21,7 +21,7 @@ _NUMBERS_PER_FOLD = 2**22
 class Normalizing(GraphStage):
     """Applies fixed statistics, to arrays or to tensors."""
 
-    reports = True
+    reports = takes_arrays = True
 
     def __init__(self, statistics: Statistics, is_frozen: bool = False) -> None:
         self._statistics, self.is_frozen = statistics, is_frozen
@@ -31,6 +31,10 @@ class Normalizing(GraphStage):
             "observations": trees.with_text_keys(statistics.rescalings),
             "returns": statistics.returns and tuple(map(np.array, returns)),
         }
+
+    def show_as(self, other: "Normalizing") -> None:
+        """Treats observations as another does. Rewards and reports stay its own."""
+        self.values["observations"], self._dtypes = other.values["observations"], other._dtypes  # noqa: SLF001
 
     def observe(self, values: Tree, state: Tree, observations: Tree) -> tuple[Tree, Tree]:
         if not isinstance(observations, dict | tuple):  # The usual case, with few calls.

@@ -34,6 +34,8 @@ class Rules:
         shrinks_epsilon: Whether less than the usual amount is added to a small variance.
         sizes_equal_sums: Whether sums that have all been equal scale rewards by their size, and
             not by their spread of 0.
+        passes_observations: Whether they are left alone after all, for the sake of a policy that
+            was trained without a normaliser.
     """
 
     discount: float = 0.99
@@ -42,6 +44,7 @@ class Rules:
     covers_images: bool = True
     shrinks_epsilon: bool = True
     sizes_equal_sums: bool = True
+    passes_observations: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +76,7 @@ class Statistics:
             return Moments.empty(leaf.shape) if self._covers(leaf, rules) else None
 
         may_stretch = self.covers_observations and not self.covers_pixels
-        may_stretch &= rules.stretches_dark_images
+        may_stretch &= rules.stretches_dark_images and not rules.passes_observations
         return dataclasses.replace(
             self,
             observations=trees.map_leaves(moments, self.leaves),
@@ -154,21 +157,9 @@ class Statistics:
 
         return trees.map_leaves(undo, observations, self.rescalings, self.stretching)
 
-    def by_feature(self) -> tuple[np.ndarray, ...]:
-        """Returns each flat feature's mean, scale and limit, and what is added after those."""
-
-        def columns(leaf: Any, rescaling: Any) -> np.ndarray:
-            shift, gain, low, high = rescaling or (0.0, 1.0, -math.inf, math.inf)
-            middle = 0.0 if low == -high else (low + high) / 2  # A limit holds on both sides.
-            rows = shift + middle / gain, gain, high - middle, middle
-            return np.array([np.broadcast_to(np.ravel(x), spaces.flat_size(leaf)) for x in rows])
-
-        parts = trees.map_leaves(columns, self.leaves, self.rescalings)
-        return tuple(np.concatenate(trees.leaves(parts), axis=1))
-
     def _covers(self, leaf: Any, rules: Rules) -> bool:
         passes = spaces.top_of_pixels(leaf) if rules.covers_images else spaces.is_image(leaf)
-        is_box = isinstance(leaf, gym_spaces.Box)
+        is_box = isinstance(leaf, gym_spaces.Box) and not rules.passes_observations
         return self.covers_observations and is_box and (self.covers_pixels or not passes)
 
 

@@ -1,6 +1,7 @@
 """The statistics of `Normalize` as named arrays, those of earlier formats too."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,9 @@ from rollgrad.wrappers._moments import Moments
 from rollgrad.wrappers._statistics import Rules, Statistics, Summary
 
 VERSION = 3
-_RULES = "rules"
+_RULES, _IF_TRUE = "rules", "passes_observations"
+_SUMS = "['returns']"
+_OF_REWARDS = (_SUMS, "rules/discount", "rules/reward_limit", "rules/sizes_equal_sums")
 _OF_VERSION_2 = Rules(reward_limit=10.0, stretches_dark_images=False, sizes_equal_sums=False)
 _OF_VERSION_1 = dataclasses.replace(_OF_VERSION_2, covers_images=False, shrinks_epsilon=False)
 
@@ -39,7 +42,7 @@ def from_arrays(arrays: Arrays, like: Statistics, given: Mapping[str, Any]) -> S
             raise _damaged(f"{name} is not all finite numbers")
         if not name.endswith("/mean") and (values < 0).any():
             raise _damaged(f"{name} cannot be {values}")
-    names = (name for name, _ in trees.named_leaves(model.summaries))
+    names = (_plain(name) for name, _ in trees.named_leaves(model.summaries))
 
     def stored(empty: Summary) -> Summary:
         fields = array_files.under_prefix(next(names), arrays)
@@ -53,20 +56,33 @@ def from_arrays(arrays: Arrays, like: Statistics, given: Mapping[str, Any]) -> S
     return dataclasses.replace(model, **trees.map_leaves(stored, model.summaries))
 
 
+def taken_over(own: Arrays, other: Arrays, of_observations: bool) -> Arrays:
+    """Returns the other's statistics. Those of rewards come only if both have the same discount."""
+    other = _migrated(other)
+    source = other if of_observations else own
+    found = {name: each for name, each in source.items() if not name.startswith(_OF_REWARDS)}
+    found |= {name: each for name, each in own.items() if name.startswith(_OF_REWARDS)}
+    if _rules_in(own).discount == _rules_in(other).discount:
+        found |= {name: x for name, x in other.items() if name.startswith(_SUMS) and name in own}
+    return found
+
+
 def _summaries_of(statistics: Statistics) -> Arrays:
     return {
-        f"{name}/{field}": np.array(getattr(each, field))
+        f"{_plain(name)}/{field}": np.array(getattr(each, field))
         for name, each in trees.named_leaves(statistics.summaries)
         for field in (vars(each) if isinstance(each, Moments) else ("low", "high"))
     }
 
 
 def _arrays_of(rules: Rules) -> Arrays:
-    return array_files.with_prefix(_RULES, {k: np.array(v) for k, v in vars(rules).items()})
+    listed = {name: np.array(x) for name, x in vars(rules).items() if x or name != _IF_TRUE}
+    return array_files.with_prefix(_RULES, listed)
 
 
 def _migrated(arrays: Arrays) -> Arrays:
     """Fills in the rules, where version 2 has only its number and version 1 nothing."""
+    arrays = {_plain(name): each for name, each in arrays.items()}
     if array_files.under_prefix(_RULES, arrays):
         return arrays
     if _RULES in arrays and not np.array_equal(arrays[_RULES], 2):
@@ -74,8 +90,13 @@ def _migrated(arrays: Arrays) -> Arrays:
     return arrays | _arrays_of(_OF_VERSION_2 if _RULES in arrays else _OF_VERSION_1)
 
 
+def _plain(name: str) -> str:
+    """Writes a key such as NumPy's or an enum's 3 as the 3 that a stored space has."""
+    return re.sub(r"np\.\w+\(([^()]*)\)|<\w+\.\w+: ([^<>]*)>", r"\1\2", name)
+
+
 def _rules_in(arrays: Arrays) -> Rules:
-    stored = array_files.under_prefix(_RULES, arrays)
+    stored = {_IF_TRUE: np.array(False)} | array_files.under_prefix(_RULES, arrays)
     for name, default in vars(Rules()).items():
         value = stored.get(name)
         if value is None or value.shape or value.dtype != np.array(default).dtype:

@@ -23,12 +23,11 @@ class DarkImagesTest(parameterized.TestCase):
         policy = policies.make_policy(env, network=None)
         for _ in range(2):
             path = pathlib.Path(self.create_tempdir(), "policy.keras")
-            training.save_policy(policy, path, normalized)
+            training.save_policy(policy, path, normalized, part_of_env=["TransformObservation"])
             ends.append(training.load_policy(path))
             Collector(normalized, policy, seed=0, max_steps=1).act(9)
-        self.assertEqual([each.capabilities.normalizes for each in ends], [False, True])
+        self.assertTrue(normalized.stretches_images)
         line = landscapes.line(env, *ends, n_points=2, n_episodes=4, seed=5, progress=False)
         for end, returns in zip(ends, line.returns, strict=True):
             expected = Collector(env, end, seed=5).act(4).episode_returns
             np.testing.assert_allclose(returns, expected, atol=1e-4)
-        self.assertFalse(ends[0].capabilities.normalizes)

@@ -9,7 +9,6 @@ from absl.testing import parameterized
 from gymnasium import spaces
 
 from rollgrad import batch_env, evaluation, training
-from rollgrad._runs.onnx_export import export_policy
 from rollgrad.trajectory_collector import Collector
 from tests.envs import Pay
 from tests.policies.closed_forms_test import mixture
@@ -118,7 +117,7 @@ class MostLikelyActionsTest(Quiet):
         found = evaluation.evaluate_policy(policy, env, n_episodes=1).mean
         self.assertAlmostEqual(found, np.sum(expected), 4)
         path = f"{self.create_tempdir().full_path}/policy.onnx"
-        export_policy(policy, path, env)
+        training.export_policy(policy, path, env)
         inputs = {"observation": np.zeros((1, 1), np.float32)}
         self.assert_action(onnxruntime.InferenceSession(path).run(None, inputs), expected)
 
@@ -167,7 +166,7 @@ class MaskedSubclassesTest(Quiet):
         import onnxruntime
 
         path = f"{self.create_tempdir().full_path}/policy.onnx"
-        export_policy(Own(CASES["own_mode"][0]), path, pay(1, THREE), action_masks=True)
+        training.export_policy(Own(CASES["own_mode"][0]), path, pay(1, THREE), action_masks=True)
         masks = np.array([[1, 1, 1], [1, 1, 0]], bool)
         inputs = {"observation": np.zeros((2, 1), np.float32), "action_mask": masks}
         np.testing.assert_array_equal(

@@ -41,17 +41,22 @@ class PolicyFilesTest(parameterized.TestCase):
         np.testing.assert_allclose(found.batch.actions, expected.batch.actions, atol=1e-5)
         np.testing.assert_allclose(found.log_probs, expected.log_probs, atol=1e-5)
 
-    def test_a_normaliser_that_cannot_be_folded_in_is_not_dropped_in_silence(self):
-        env = wrappers.FrameStack(wrappers.Normalize(batch_env.BatchEnv([envs.Counter()])), 2)
-        with self.assertWarnsRegex(UserWarning, "takes normalised observations"):
-            training.save_policy(policies.make_policy(env), self.path, env)
-
     def test_a_version_1_policy_still_acts(self):
         # Its mean is 0.25 * (x - 1) / sqrt(2 / 3) + 0.1, and actions end at 1.
         policy = keras.saving.load_model(DATA / "policy-v1.keras")
         with policy.evaluation_mode():
             actions = policy.act([[1.0], [2.0], [9.0]])
         np.testing.assert_allclose(actions[:, 0], [0.1, 0.1 + 0.25 * 1.5**0.5, 1], rtol=1e-6)
+
+    def test_a_version_3_policy_acts_through_its_wrappers(self):
+        # RescaleObservation takes 0..8 to 0..1, and two frames are stacked, the first repeated.
+        # Normalize has mean 0.5 and variance 0.25. The mean action is 0.5 + (newer - older) / 4,
+        # and RescaleAction takes 0..1 to -2..2.
+        policy = training.load_policy(DATA / "policy-v3.keras")
+        policy.set_deterministic(True)
+        first, state = policy.act([[2.0]], state=policy.initial_state(1))
+        second, _ = policy.act([[6.0]], state=state)
+        np.testing.assert_allclose([first, second], [[[0]], [[1]]], atol=1e-6)
 
     def test_truncated_foreign_and_newer_files_are_named(self):
         self.path.write_bytes((DATA / "policy-v1.keras").read_bytes()[:-100])
@@ -61,8 +66,8 @@ class PolicyFilesTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "policy.keras.*Sequential.*not a policy"):
             training.load_policy(self.path)
         with zipfile.ZipFile(self.path, "w") as archive:
-            archive.writestr("config.json", json.dumps({"config": {"format_version": 3}}))
-        with self.assertRaisesRegex(ValueError, "policy.keras has format version 3"):
+            archive.writestr("config.json", json.dumps({"config": {"format_version": 4}}))
+        with self.assertRaisesRegex(ValueError, "policy.keras has format version 4"):
             training.load_policy(self.path)
 
     def test_a_version_1_policy_of_ones_own_gets_the_image_network_that_it_had(self):
@@ -83,7 +88,7 @@ class PolicyFilesTest(parameterized.TestCase):
         ('"hidden_sizes": [5, 5]', '"hidden_sizes": [12000, 12000]', "claim 144,"),
         ('"units": 7', '"units": 900000', r"claim [\d,]+ weights"),
         ('"feature_shape": [1]', '"feature_shape": [100000, 100000]', "the limit is"),
-        (r"\"scale\": [0.", r"\"scale\": [-0.", "its normaliser needs"),
+        ("/variance", "/spread", "statistics are for another normaliser"),
     )
     def test_a_config_that_claims_the_impossible_is_refused_by_name(self, old, new, cause):
         env = wrappers.Normalize(batch_env.BatchEnv([envs.Counter()]))

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from rollgrad import batch_env, evaluation, training, trajectory_collector, wrappers
+from rollgrad import batch_env, training, wrappers
 from rollgrad._batches import open_files
 from tests import envs
 from tests.cli.run_commands_test import command
@@ -90,28 +90,12 @@ class GymStatisticsTest(FolderTestCase):
 
 @pytest.mark.slow
 class NormalizingTwiceTest(FolderTestCase):
-    def test_a_policy_that_normalises_is_refused_by_a_batch_that_does(self):
-        env = wrappers.Normalize(make(envs.Cue, 2))
-        idle(env, out=self.out)
-        loaded, before = training.load_policy(self.out / "policy.keras"), files_in(self.out)
-        for call in (
-            lambda: trajectory_collector.collect_trajectories(env, loaded),
-            lambda: evaluation.evaluate_policy(loaded, env),
-            lambda: idle(wrappers.FrameStack(env, 1), loaded),
-            lambda: idle(env, loaded, out=self.out, resume=True),
-            lambda: training.save_policy(loaded, self.out / "policy.keras", env),
-            lambda: training.export_policy(loaded, self.out / "policy.onnx", env),
-        ):
-            with self.assertRaisesRegex(ValueError, "normalises raw observations itself"):
-                call()
-        self.assertEqual(files_in(self.out), before)
-
-    def test_a_run_of_such_a_policy_is_not_resumed_without_its_normaliser(self):
+    def test_a_run_of_a_loaded_policy_is_not_resumed_without_its_normaliser(self):
         idle(wrappers.Normalize(make(envs.Cue, 2)), out=self.root / "first")
         load = functools.partial(training.load_policy, self.root / "first/policy.keras")
         batch = lambda: wrappers.Normalize(make(envs.Cue, 2), observations=False)  # noqa: E731
         idle(batch(), load(), out=self.out)
-        with self.assertRaisesRegex(ValueError, "normaliser inside the policy"):
+        with self.assertRaisesRegex(ValueError, "wrappers inside the policy"):
             idle(batch(), out=self.out, resume=True)
         self.assertLen(idle(batch(), load(), out=self.out, resume=True, iterations=2).metrics, 2)
 

@@ -145,26 +145,10 @@ class RememberingTest(parameterized.TestCase):
             training.load_run(self.out)
         self.assert_loads_to(expected, wrappers=["tests.wrappers.helpers:Scaled(3)"])
 
-    def test_a_second_normaliser_is_refused(self):
-        self.train(Normalize(pendulum()))
-        for options in (
-            {"env": Normalize(pendulum())},
-            {"wrappers": ["rollgrad.wrappers:Normalize"]},
-        ):
-            with self.assertRaisesRegex(ValueError, "Normalize"):
-                training.load_run(self.out, **options)
-
-    def test_a_policy_alone_says_that_it_needs_its_normaliser(self):
-        self.train(Normalize(pendulum()), own)
-        with self.assertWarnsRegex(UserWarning, "takes normalised observations.*load_run"):
-            training.load_policy(self.out / "policy.keras")
-
-    def test_a_spec_of_ones_own_is_named(self):
-        env = pendulum()
-        spec = env_spec.RBFEnvSpec(env, 4)
-        train(env, policies.make_policy(spec), env_spec=spec, out=self.out, iterations=1)
-        with self.assertWarnsRegex(UserWarning, "RBFEnvSpec"):
-            training.load_run(self.out).env.close()
+    def test_a_normaliser_that_the_caller_gives_takes_the_place_of_the_runs(self):
+        expected = self.train(Normalize(pendulum()))
+        self.assert_loads_to(expected, env=Normalize(pendulum()))
+        self.assert_loads_to(expected, wrappers=["rollgrad.wrappers:Normalize"])
 
     def test_a_damaged_description_is_refused(self):
         self.train(pendulum())

@@ -145,7 +145,7 @@ class AnyInterruptionTest(FolderTestCase):
                 sys.settrace(saboteur.enter)
                 save_policy(policy, self.root / "policy.keras", env)
             sys.settrace(None)
-            self.assertEmpty(policy.env_interface.normalizations)
+            self.assertNotIn("agent", policy.get_build_config())
             if saboteur.count < nth:
                 break
         self.assertGreater(nth, 10)

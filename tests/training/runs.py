@@ -44,5 +44,5 @@ def assert_same_files(found, expected):
 
 def _policy_in(path):
     with zipfile.ZipFile(path) as archive:
-        statistics = json.loads(archive.read("config.json"))["config"]["normalizations"]
+        statistics = json.loads(archive.read("config.json"))["build_config"]["agent"]
     return statistics, training.load_policy(path).get_weights()

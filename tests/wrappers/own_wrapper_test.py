@@ -79,12 +79,6 @@ class OwnWrapperTest(parameterized.TestCase):
             training.train(env, policies.make_policy(env), out=out, **options)
             self.assertLen(env.seen, 6 * iterations)
 
-    def test_statistics_from_inside_it_are_not_folded_into_a_saved_policy(self):
-        env = Halve(wrappers.Normalize(batch_env.BatchEnv([envs.Counter()])))
-        path = pathlib.Path(self.create_tempdir(), "policy.keras")
-        with self.assertWarnsRegex(UserWarning, "takes normalised observations"):
-            training.save_policy(policies.make_policy(env), path, env)
-
     @parameterized.parameters((lambda env: env.reset(),), (lambda env: collect(env, 1),))
     def test_observations_that_are_not_as_declared_are_refused(self, use):
         with self.assertRaisesRegex(ValueError, r"gives observations of float64 \(1,\), but"):

@@ -17,7 +17,7 @@ from rollgrad.trajectory_collector import Collector
 from tests import envs
 from tests.cli.run_commands_test import command
 from tests.training import runs
-from tests.training.nothing_lost_test import Still, idle
+from tests.training.nothing_lost_test import Still
 from tests.training.trainer_test import PaysForOne, train
 from tests.wrappers.helpers import Codes, collect
 
@@ -143,8 +143,7 @@ class DarkImagesTest(parameterized.TestCase):
                 evaluation.action_probability(policy, env.normalize_observations(raw)),
                 atol=1e-5,
             )
-        with self.assertRaisesRegex(ValueError, "a second time"):
-            idle(Normalize(make(task)), saved)
+        self.assertEqual(evaluation.evaluate_policy(saved, Normalize(make(task)), seed=0).mean, 8)
 
     @pytest.mark.slow
     def test_an_export_stretches_alike(self):

@@ -25,8 +25,8 @@ class VectorGroup(protocol.LocalBackend):
     def __init__(self, env: Any) -> None:
         if not isinstance(env, vector.VectorEnv):
             raise TypeError(f"Expected a gymnasium.vector.VectorEnv, got {env!r}.")
-        self._env: Any = env
-        inner: Any = self._env.unwrapped
+        self.vector_env: Any = env
+        inner: Any = self.vector_env.unwrapped
         mode = getattr(inner, "autoreset_mode", None) or env.metadata.get("autoreset_mode")
         self._mode = vector.AutoresetMode(mode or vector.AutoresetMode.NEXT_STEP)
         if (
@@ -75,20 +75,20 @@ class VectorGroup(protocol.LocalBackend):
         if self._started and self.layout.reset_size == 1:
             mask = np.isin(np.arange(self.layout.n_slots), slots)
             options = {**(options or {}), "reset_mask": mask}
-        observations, infos = self._env.reset(seed=seed, options=options)
+        observations, infos = self.vector_env.reset(seed=seed, options=options)
         self._started = True
         self._follow_masks(observations, infos)
         return self._rows(observations, slots), VectorInfos(infos, slots)
 
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
         if self._has_mask_method and self._can_mask and len(slots) < self.layout.n_slots:
-            self._fill_by(dict(enumerate(self._env.unwrapped.call(METHOD))))
+            self._fill_by(dict(enumerate(self.vector_env.unwrapped.call(METHOD))))
         all_actions = trees.copy(self._filler)
         trees.put(all_actions, slots, actions)
         meter = None if self._unscaled is None else raw_rewards.Meter.start_on(self._unscaled)
         has_meters = any(each is not None for each in self._unscaled_members)
         meters = raw_rewards.start_meters(self._unscaled_members, slots) if has_meters else None
-        observations, rewards, terminated, truncated, infos = self._env.step(all_actions)
+        observations, rewards, terminated, truncated, infos = self.vector_env.step(all_actions)
         self._follow_masks(observations, infos)
         observations = self._rows(observations, slots)
         rewards = np.asarray(rewards, np.float64)[slots]
@@ -101,12 +101,12 @@ class VectorGroup(protocol.LocalBackend):
                 self._write(observations, row, row_of(infos, slots[row])["final_obs"])
         elif self._mode is vector.AutoresetMode.DISABLED and ended.any():
             # Or the next step would be refused.
-            self._follow_masks(*self._env.reset(options={"reset_mask": ended}))
+            self._follow_masks(*self.vector_env.reset(options={"reset_mask": ended}))
         flags = terminated[slots], truncated[slots]
         return Outcome(observations, rewards, raw, *flags, VectorInfos(infos, slots))
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
-        inner = self._env.unwrapped
+        inner = self.vector_env.unwrapped
         if isinstance(inner, vector.SyncVectorEnv):
             return [function(inner.envs[slot]) for slot in slots]
         ask_all = functools.cache(lambda: inner.call(METHOD))
@@ -118,7 +118,7 @@ class VectorGroup(protocol.LocalBackend):
         return [function(member(slot)) for slot in slots]
 
     def close(self) -> None:
-        self._env.close()
+        self.vector_env.close()
 
     def _follow_masks(self, observations: Tree, infos: Any) -> None:
         n_slots = self.layout.n_slots

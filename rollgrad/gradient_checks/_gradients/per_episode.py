@@ -35,7 +35,7 @@ def per_episode_gradients(
     batch, own = scored.batch, variables.trainable(policy)
     sampling.check_storable(len(batch), _size(policy))
     weights = batch.pack(_sensitivities(policy, scored, loss_fn))
-    snapshot, spans = PolicyView(policy).learning_from(batch), Spans.of(batch)
+    snapshot, spans = PolicyView.through(policy, batch.spec).learning_from(batch), Spans.of(batch)
     gradients = np.empty((len(batch), _size(policy)), np.float32)
     for episode, (first, length) in enumerate(zip(batch.first_rows, batch.lengths, strict=True)):
         rows = slice(first, first + length)

@@ -57,13 +57,14 @@ class Task(gym.Env[Any, Any]):
         raise NotImplementedError(f"{type(self).__name__} has no table of values; TabularMDP has.")
 
     def _distribution(self, policy: PolicyLike, features: Any) -> Any:
-        view = PolicyView(policy)
+        spec = EnvSpec(self)
+        view = PolicyView.through(policy, spec)
         if not view.capabilities.has_dist or view.capabilities.is_recurrent:
             raise ValueError(
                 "An exact return needs a policy with get_dist(features) and no memory. "
                 "check_policy works with any policy."
             )
-        view.prepare(EnvSpec(self))
+        view.prepare(spec)
         sampling.check_samples(policy)
         return view.step(tf.constant(features, tf.float32), None, ())[0]
 

@@ -1,0 +1,1 @@
+"""A policy with all that stands between it and the raw environment."""

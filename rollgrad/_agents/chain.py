@@ -1,0 +1,58 @@
+"""An agent's stages in turn, from features to features, for NumPy arrays or tensors alike."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rollgrad._agents import formulas
+from rollgrad._spaces.spaces import Space
+from rollgrad._support import trees
+from rollgrad.wrappers import GraphStage
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """Takes the features of `inner`, and gives those of `outer`."""
+
+    inner: Space
+    stages: Sequence[GraphStage]
+    outer: Space
+
+    @functools.cached_property
+    def first_state(self) -> list[np.ndarray]:
+        """The leaves of the stages' state at an episode's start, of one row."""
+        return trees.leaves(tuple(each.first_state for each in self.stages))
+
+    def __call__(
+        self, features: Any, leaves: Sequence[Any], as_value: Callable[[Any], Any] = np.asarray
+    ) -> tuple[Any, list[Any]]:
+        """Returns the features, and the leaves of the next state."""
+        states = trees.with_leaves(tuple(each.first_state for each in self.stages), leaves)
+        observations, after = formulas.observations_of(self.inner, features), []
+        for stage, state in zip(self.stages, states, strict=True):
+            values = trees.map_leaves(as_value, stage.values)
+            observations, state = stage.observe(values, state, observations)
+            after.append(trees.map_leaves(lambda _, leaf: leaf, stage.first_state, state))
+        return formulas.features_of(self.outer, observations), trees.leaves(tuple(after))
+
+
+@dataclasses.dataclass
+class ChainedEngine:
+    """An `actor.Engine` that puts a chain before one which has no state."""
+
+    chain: Chain
+    engine: Any
+
+    @property
+    def first_state(self) -> list[np.ndarray]:
+        return self.chain.first_state
+
+    def begin(self, n_slots: int) -> None:
+        self.engine.begin(n_slots)
+
+    def __call__(self, features: np.ndarray, state: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        features, state = self.chain(features, state)
+        return self.engine(features, ())[0], state

@@ -1,0 +1,139 @@
+"""Which of an agent's parts a batch applies already, so that none is applied twice.
+
+Each function takes the parts of observations, or those of actions, innermost first.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from rollgrad._agents import parts as kinds
+from rollgrad._agents.parts import AgentPart
+from rollgrad._spaces import conversions
+from rollgrad._support import trees
+
+
+class MisfitError(ValueError):
+    """The agent cannot act on what it is given."""
+
+
+class Match(NamedTuple):
+    """How a batch meets an agent.
+
+    Attributes:
+        n_applied: How many of the agent's parts, from the innermost, the batch has seen to.
+        pairs: Each part of the agent's that the batch has, and the batch's.
+        foreign: The batch's other parts, which count as its environment.
+    """
+
+    n_applied: int
+    pairs: list[tuple[AgentPart, AgentPart]]
+    foreign: list[AgentPart]
+
+
+def match(ours: Sequence[AgentPart], theirs: Sequence[AgentPart], space: Any) -> Match:
+    """Pairs parts by name. The batch, whose `space` is given, may also do one in its own way."""
+    pairs, foreign, start = [], [], 0
+    for part in theirs:
+        names = [each.name for each in ours[start:]]
+        if part.name not in names:
+            foreign.append(part)
+            continue
+        place = start + names.index(part.name)
+        _check_can_be_passed_over(ours[start:place])
+        if ours[place].signature != part.signature:
+            raise MisfitError(
+                f"The policy was trained behind a {part.name} with {ours[place].signature}, but "
+                f"this one has {part.signature}. Make it as it was, or leave it out."
+            )
+        pairs.append((ours[place], part))
+        start = place + 1
+    return Match(
+        level_of(ours, start, lambda x, strict: fits(x, space, strict), space), pairs, foreign
+    )
+
+
+def level_of(
+    ours: Sequence[AgentPart], start: int, accepts: Callable[[Any, bool], bool], given: Any
+) -> int:
+    """Returns the first part to apply, from `start` on, going by the form of what is given.
+
+    Args:
+        ours: The agent's parts.
+        start: How many are known to be applied.
+        accepts: Says whether what is given is of a space. Its second argument is true where no
+            other shape with the same features will do.
+        given: What errors call that.
+    """
+    first = first_held(ours, start)
+    for level in range(first, len(ours) + 1):
+        if level == start == len(ours) or accepts(space_at(ours, level), level > start):
+            _check_can_be_passed_over(ours[start:level])
+            return level
+    _check_can_be_passed_over(ours[start:first])
+    noun = "gives actions" if ours[0].of_actions else "takes observations"
+    source = f", as behind {ours[first - 1].name}" if first else ""
+    raise MisfitError(
+        f"The policy {noun} in {space_at(ours, first)}{source}; got {given}. Use the environment "
+        "that it was trained on, or one with the same spaces."
+    )
+
+
+def first_held(ours: Sequence[AgentPart], start: int = 0) -> int:
+    """Returns the place from which the agent can apply all its parts."""
+    return max([start, *(place + 1 for place, each in enumerate(ours) if each.stage is None)])
+
+
+def space_at(ours: Sequence[AgentPart], level: int) -> Any:
+    """Returns the space behind that many parts."""
+    return ours[level].inner if level < len(ours) else ours[-1].outer
+
+
+def fits(space: Any, given: Any, strict: bool) -> bool:
+    if space is None or strict:
+        return kinds.form_of(space) == kinds.form_of(given)
+    return conversions.Featurizer(space).shape == conversions.Featurizer(given).shape
+
+
+def check_normalizes_once(found: Match, ours: Sequence[AgentPart]) -> None:
+    """Raises if the batch has a normaliser at work that the agent was not trained behind."""
+    for part in found.foreign:
+        values = part.stage.values if part.kind == kinds.BATCH and part.stage else None
+        if part.normalizes and (values is None or trees.leaves(values["observations"])):
+            own = [each.name for each in ours if each.normalizes]
+            cause = f"holds the statistics of its {own[0]}" if own else "was trained without one"
+            raise MisfitError(
+                f"The batch's {part.name} would normalise the observations of a policy that "
+                f"{cause}. Leave it out; for rewards, use Normalize(env, observations=False)."
+            )
+
+
+def _check_can_be_passed_over(passed: Sequence[AgentPart]) -> None:
+    """Raises unless the form of what is given shows that these parts have been applied."""
+    for part in reversed(passed):
+        if not (part.changes_form or part.is_declared):
+            raise MisfitError(_lacking(part))
+        if part.stage is None:
+            return
+
+
+def _lacking(part: AgentPart) -> str:
+    if part.kind == kinds.SPEC:
+        return (
+            f"The policy acted through a {part.name}, whose conversions no file can hold. Pass "
+            "that spec as env_spec=; or convert in a wrapper, or in the policy's get_dist."
+        )
+    what = "actions" if part.of_actions else "observations"
+    if part.stage is not None:
+        return (
+            f"The policy was trained behind {part.name}, but is given {what} from further on that "
+            "have not passed through it. Give it raw ones, or all the wrappers that it had."
+        )
+    needs = " That takes a graph_stage, plain arguments and an imported class." * (
+        part.kind == kinds.BATCH
+    )
+    return (
+        f"The policy was trained behind {part.name}, which changes {what} in a way that no file "
+        f"can hold.{needs} Act in an environment that has it; by hand, say so with "
+        f"load_policy(path, env=env). To save or export, pass part_of_env=[{part.name!r}], and "
+        "apply it yourself."
+    )

@@ -1,0 +1,133 @@
+"""Gives a policy its agent: a loaded one acts through it, and a trained one remembers it."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rollgrad._agents import agent as agents
+from rollgrad._agents import by_hand, reading
+from rollgrad._agents import parts as kinds
+from rollgrad._agents.agent import Agent, Surroundings
+from rollgrad._batches.batch import BatchEnv
+from rollgrad._tracing.protocols import AGENT
+from rollgrad.env_spec import EnvSpec
+
+KEY = "agent"
+# The policy that is being saved, and the surroundings that its file gets.
+_saving = contextvars.ContextVar[tuple[Any, Surroundings | None]]("saving", default=(None, None))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Forward:
+    """Stands in for a method of a loaded policy, whatever its class, and goes through its agent."""
+
+    policy: Any
+    name: str
+
+    def __call__(self, given: Any = None, *others: Any, **named: Any) -> Any:
+        policy, agent = self.policy, agents.outside(self.policy)
+        given = named.pop("features", named.pop("batch_size", given))
+        if agent is None:
+            return getattr(type(policy), self.name)(policy, given, *others, **named)
+        if self.name == "initial_state":
+            return agent.at(agent.first_levels()).initial_state(given)
+        acting, features, _ = by_hand.for_features(policy, given)
+        return getattr(acting, self.name)(features, *others, **named)
+
+
+def attach(policy: Any, surroundings: Surroundings) -> Agent:
+    """Makes a policy that has been built act on raw observations, and give raw actions."""
+    vars(policy)[AGENT] = agent = Agent(policy, surroundings, is_whole=True)
+    for name in ("get_dist", "get_dist_and_state", "initial_state") if surroundings.parts else ():
+        if hasattr(type(policy), name):
+            vars(policy)[name] = Forward(policy, name)
+    if not hasattr(policy, "act"):  # A Keras model that is no `Policy`.
+        vars(policy)["act"] = functools.partial(by_hand.act, policy)
+        vars(policy).setdefault("initial_state", Forward(policy, "initial_state"))
+    return agent
+
+
+def remember(policy: Any, surroundings: Surroundings) -> Agent:
+    """Lets a policy know its surroundings, without a change to its own methods."""
+    # A wrapper of the user's own may have been meant for training alone.
+    kept = (x for x in surroundings.parts if x.normalizes or (x.stage and not _is_users(x)))
+    agent = Agent(policy, dataclasses.replace(surroundings, parts=tuple(kept)), is_whole=False)
+    getattr(policy, "__dict__", {})[AGENT] = agent
+    return agent
+
+
+def for_training(policy: Any, env: BatchEnv, spec: EnvSpec) -> Agent:
+    """Returns the agent that is to follow a run on this batch."""
+    agent = agents.of(policy)
+    if agent is not None and agent.is_whole:
+        return agent
+    return remember(policy, agents.surroundings_on(policy, env, spec, probe=False))
+
+
+def put_behind(policy: Any, env: BatchEnv) -> bool:
+    """Has a loaded policy take by hand what this batch gives, with the state that this has.
+
+    Returns:
+        Whether the policy has an agent.
+    """
+    if (agent := agents.of(policy)) is None:
+        return False
+    spec = EnvSpec(env)
+    # Whoever steps by hand also converts by hand.
+    ours = (x for x in agent.surroundings.parts if x.kind != kinds.SPEC or x.stage)
+    bare = Agent(policy, dataclasses.replace(agent.surroundings, parts=tuple(ours)), is_whole=True)
+    agent.start = tuple(
+        x.n_applied for x in bare.matches(reading.read(env, spec, probe=False), spec)
+    )
+    agent.follow(env, spec)
+    return True
+
+
+def n_outer_normalizers(policy: Any) -> int:
+    """Returns how many of its outermost parts are a `Normalize` that it can apply by itself."""
+    side = agent.surroundings.sides[0] if (agent := agents.of(policy)) else []
+    flags = [bool(x.normalizes and x.stage and x.kind == kinds.BATCH) for x in reversed(side)]
+    return [*flags, False].index(False)
+
+
+def copy_agent(policy: Any, copy: Any) -> None:
+    if (agent := agents.of(policy)) is None:
+        return
+    if agent.is_whole:
+        attach(copy, agent.surroundings).start = agent.start
+    else:
+        remember(copy, agent.surroundings)
+
+
+@contextlib.contextmanager
+def saving(policy: Any, surroundings: Surroundings | None) -> Iterator[None]:
+    """Inside, its config has these surroundings. It is not changed, so Ctrl-C undoes nothing."""
+    token = _saving.set((policy, surroundings))
+    try:
+        yield
+    finally:
+        _saving.reset(token)
+
+
+def config_of(policy: Any) -> dict[str, str]:
+    """Returns the entry for its build config; as text, since Keras would read a dict as its own."""
+    saved, surroundings = _saving.get()
+    if saved is not policy:
+        agent = agents.of(policy)
+        surroundings = agent.surroundings if agent and agent.is_whole else None
+    try:
+        return {} if surroundings is None else {KEY: json.dumps(surroundings.to_config())}
+    except ValueError:  # No file holds the keys of its Dict, but a run must keep its network.
+        return {}
+
+
+def surroundings_in(config: Mapping[str, Any]) -> Surroundings | None:
+    return Surroundings.from_config(json.loads(config[KEY])) if KEY in config else None
+
+
+def _is_users(part: kinds.AgentPart) -> bool:
+    return part.recipe is not None and not part.recipe.module.startswith("rollgrad.")

@@ -1,0 +1,1 @@
+"""A policy and its wrappers as a file that runs without rollgrad."""
