@@ -114,7 +114,7 @@ class WarmStartTest(cue.WithFolder):
         ("run-v3", None, wrappers.Normalize),
         ("run-v3-gym", None, lambda env: env),
         ("run-v1-own", "Pendulum-v1", wrappers.Normalize),
-        ("run-v2-own", None, lambda env: wrappers.Normalize(remembering_test.stack(env))),
+        ("run-v2-own", None, lambda env: remembering_test.stack(wrappers.Normalize(env))),
     )
     @pytest.mark.slow
     def test_a_run_of_an_earlier_release_starts_one_that_acts_as_it_did(self, name, task, wrap):
@@ -124,7 +124,7 @@ class WarmStartTest(cue.WithFolder):
             env = wrap(batch_env.make_batch_env(run.settings.env, 2, wrappers=own))
         policy = training.load_policy(DATA / name / "policy.keras")
         policy.set_weights([0 * each + 1 for each in policy.get_weights()])
-        if isinstance(env, wrappers.Normalize):
+        if env.batch_wrappers:
             env.freeze()
         else:
             env.set_attr("update_running_mean", False)
