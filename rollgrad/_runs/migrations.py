@@ -12,7 +12,7 @@ import collections
 import contextlib
 import dataclasses
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -35,6 +35,7 @@ _OWNERS = ("value_network", "optimizer", "learner")
 _BY_PLACE = "by_place"
 # What a built-in learner did before these were options.
 _LATER_SETTINGS = {"whiten": True, "baseline": "leave_one_out", "target_kl": None}
+_OLD_DEFAULTS = {"max_steps": 10_000}
 _RATE_OF_OPTIMIZER = "rate of its optimizer"
 
 
@@ -66,6 +67,12 @@ def upgraded(arrays: Arrays, stored: Any, folder: pathlib.Path) -> tuple[Arrays,
         },
     }
     return _as_tree(arrays), stored | {"description": description, "arrays": []}
+
+
+def with_old_defaults(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the options that resume a run, which keeps a default that has changed since."""
+    kept = {name: x for name, x in _OLD_DEFAULTS.items() if stored.get(name) == x}
+    return {**given, **{name: x for name, x in kept.items() if given.get(name) is None}}
 
 
 def with_named_variables(

@@ -117,8 +117,7 @@ class Run:
                     yield
                 finish()
                 if writer is not None:
-                    writer.check_in_place()
-                    writer.agree(self._checkpoint())
+                    writer.finish(self._checkpoint())
             except BaseException as error:
                 self._rescue(error)
                 raise

@@ -2,7 +2,6 @@
 
 import os
 import pathlib
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +47,6 @@ class RunWriter:
         self._n_evaluations = self._last_row_start = 0
         self._columns: list[str] = []
         self._first_folder = claim.folder
-        self._callers_error = sys.exception()  # `train` may be called in an `except` clause.
         self._lead_monitors(claim.home, claim.folder)
 
     def close(self) -> None:
@@ -56,8 +54,12 @@ class RunWriter:
         self._close_summaries()
         if self._handle is not None:
             os.close(self._handle)
-        if sys.exception() is self._callers_error:  # No error or signal has ended the run.
-            study_folder.RunOutcome(study_folder.FINISHED).write(self._folder, study_folder.STATUS)
+
+    def finish(self, checkpoint: Checkpoint) -> None:
+        """Writes all files, and marks the run as one that came to a good end."""
+        self.check_in_place()
+        self.agree(checkpoint)
+        study_folder.RunOutcome(study_folder.FINISHED).write(self._folder, study_folder.STATUS)
 
     @property
     def is_in_place(self) -> bool:

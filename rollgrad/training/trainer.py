@@ -17,7 +17,7 @@ from rollgrad._agents import statistics, whole
 from rollgrad._batches.backends import time_limits
 from rollgrad._files.files import PathLike
 from rollgrad._records import remote_records
-from rollgrad._runs import learner_choice, policy_files, run_folder
+from rollgrad._runs import learner_choice, migrations, policy_files, run_folder
 from rollgrad._runs import options as options_module
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_description import Networks, RunDescription, RunTask
@@ -157,8 +157,7 @@ class Trainer:
             learner_choice.check_ready_made(learner, policy, given)
         kind = learner if chosen is None else chosen.kind
         stored = _stored_description(resumes)
-        if given.get("max_steps") is None and stored and stored.options.get("max_steps") == 10_000:
-            given = {**given, "max_steps": 10_000}  # Earlier releases stored this as the default.
+        given = migrations.with_old_defaults(given, stored.options if stored else {})
         if given.get("init_from") is None and stored:
             given = {**given, "init_from": stored.options.get("init_from")}
         self._options = options = options_module.resolve(given, kind)
