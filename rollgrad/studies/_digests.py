@@ -13,9 +13,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import cloudpickle
+import gymnasium as gym
 import numpy as np
 
 from rollgrad.studies import _sources
+from rollgrad.studies._job import JobPickler
 
 # What says nothing of a class's work, or is added to it only when something asks.
 _INCIDENTAL = re.compile(
@@ -131,11 +133,16 @@ def _is_imported(value: Any) -> bool:
 
 def _held_by(value: Any) -> Any:
     """Returns what an object is made from, or its name if it is one of a module's."""
+    if name := JobPickler.names.get(id(value)):
+        return [name]
+    if isinstance(value, gym.Space):  # It gets a generator when it is first sampled.
+        return [type(value), vars(value) | {"_np_random": None}]
     if hasattr(value, "__dlpack__") and not (array := np.asarray(value)).dtype.hasobject:
         return [str(array.dtype), array.shape, hashlib.sha256(array.tobytes()).digest()]
-    if hasattr(value, "get_config") and hasattr(value, "variables"):
-        # Keras would pickle a file that has the date in it.
-        weights = [np.asarray(each) for each in value.variables]
+    is_of_keras = hasattr(value, "variables") or type(value).__module__.startswith("keras.")
+    if is_of_keras and hasattr(value, "get_config"):
+        # A pickle would have the date in it, or a seed that an initialiser drew for itself.
+        weights = [np.asarray(each) for each in getattr(value, "variables", ())]
         return [type(value), _without_names(value.get_config()), weights]
     reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)

@@ -7,13 +7,16 @@ import numbers
 import os
 import pathlib
 import pickle
+import pkgutil
 import re
 import sys
 import tempfile
 import traceback
 import warnings
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, ClassVar
+
+import cloudpickle
 
 from rollgrad._runs import study_folder
 from rollgrad._runs.study_folder import RunOutcome
@@ -21,6 +24,19 @@ from rollgrad._support.errors import summary_of
 
 ONE_THREAD = dict.fromkeys(("TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"), "1")
 _FOREIGN = re.compile(r"[\\/](tensorflow|tensorflow_probability|tf_keras)[\\/]")
+# A function holds these after `from random import gauss`, say. A copy would miss the run's seed.
+_OF_EACH_PROCESS = ("random:_inst", "numpy.random.mtrand:_rand", "os:environ")
+
+
+class JobPickler(cloudpickle.Pickler):
+    """Leaves out the objects of which a job has its own."""
+
+    names: ClassVar = {id(pkgutil.resolve_name(name)): name for name in _OF_EACH_PROCESS}
+
+    def reducer_override(self, value: Any) -> Any:
+        if name := self.names.get(id(value)):
+            return pkgutil.resolve_name, (name,)
+        return super().reducer_override(value)
 
 
 @dataclasses.dataclass(frozen=True)

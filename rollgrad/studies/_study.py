@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import io
 import itertools
 import numbers
 import pathlib
@@ -12,7 +13,6 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import cloudpickle
 import tqdm
 
 from rollgrad._files.files import PathLike
@@ -21,7 +21,7 @@ from rollgrad._runs.study_folder import RunOutcome, StudyPlan
 from rollgrad._support import checks
 from rollgrad.studies import _arms, run_search
 from rollgrad.studies._comparison import Comparison, compare
-from rollgrad.studies._job import Answer, JobCall
+from rollgrad.studies._job import Answer, JobCall, JobPickler
 from rollgrad.studies._pools import LocalPool, Pool, RayPool
 
 _OUR_ARGUMENTS = {"out", "seed", "resume"}
@@ -165,7 +165,8 @@ def _check_arguments(function: Any, shared: Mapping[str, Any], varied: Mapping[s
 
 def _pickled(function: Callable[..., Any], settings: Mapping[str, Any]) -> bytes:
     try:
-        return cloudpickle.dumps((function, settings))
+        JobPickler(file := io.BytesIO()).dump((function, settings))
+        return file.getvalue()
     except Exception as error:
         raise ValueError(
             f"The function and its settings go to other processes, but cannot be pickled: {error}. "

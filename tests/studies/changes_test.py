@@ -7,6 +7,8 @@ import importlib
 import json
 import os
 import pathlib
+import pickle
+import random
 import shutil
 import signal
 import subprocess
@@ -15,11 +17,13 @@ import textwrap
 import time
 from unittest import mock
 
+import gymnasium as gym
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from absl.testing import parameterized
+from scipy import stats
 
 from rollgrad import studies
 from rollgrad._runs import study_folder
@@ -151,6 +155,9 @@ class ChangesTest(StudyCase):
         ("optimizer", lambda x: keras.optimizers.Adam(beta_1=1 / (1 + x))),
         ("schedule", lambda x: keras.optimizers.schedules.CosineDecay(0.1, x)),
         ("generator", np.random.default_rng),
+        ("initializer", lambda x: keras.initializers.Orthogonal(gain=x)),
+        ("loss", lambda x: keras.losses.Huber(float(x))),
+        ("space", lambda x: gym.spaces.Discrete(x + 1)),
     )
     def test_an_equal_value_goes_on_and_another_one_is_refused(self, make):
         for cause, options in {
@@ -162,6 +169,24 @@ class ChangesTest(StudyCase):
             self.study(takes_v, seeds=1, **options(1))
             self.study(takes_v, seeds=2, **options(1))
             self.assert_refused(takes_v, cause, **options(100))
+
+    def test_to_have_used_a_value_is_no_change(self):
+        used = [gym.spaces.Discrete(2).sample, random.random, np.random.rand]
+        for seeds in (1, 2):
+            study = self.study(takes_v, seeds=seeds, settings={"v": Config(used)})
+            for each in used:
+                each()
+        self.assertLen(study.runs["all"], 2)
+
+    def test_a_draw_that_was_imported_by_name_follows_the_seed_of_its_run(self):
+        draws = [random.random, np.random.rand, stats.uniform.rvs]
+        self.pool = InProcess(lambda: sent.append(self.pool.calls[-1].pickled))
+        sent, source = [], "def experiment(out, seed): return [each() for each in draws]"
+        self.study(in_notebook(source, draws=draws), seeds=1)
+        experiment, _ = pickle.loads(sent[0])
+        keras.utils.set_random_seed(3)
+        expected = [random.Random(3).random(), *np.random.RandomState(3).rand(2)]
+        self.assertEqual(experiment(None, 3), expected)
 
     def test_a_value_with_a_new_label_gets_an_arm_of_its_own(self):
         self.study(takes_v, seeds=1, vary={"v": {"a": Config(1)}})
