@@ -7,6 +7,8 @@ while a run is in progress. So their attributes are noted before they first move
 
 import collections
 import contextlib
+import datetime
+import functools
 import json
 import os
 import re
@@ -37,7 +39,10 @@ _PLAYED = ("", "has been reset")
 _NO_SETTINGS = re.compile(
     r"(^|[_.])render|^(spec|metadata|env)$|^_(cached_spec|ezpickle|np_random|saved_kwargs)"
     r"|(^|[_.])(fd|fileno|handle|host|hostname|pid|port)$"
+    r"|(^|_)obs_buffer$"  # That of Atari's wrappers begins as whatever was in memory.
 )
+# A space stands for any separator, or none.
+_TIMESTAMPS = ("(%Y|%y) %m %d", "%d %m %Y", "%m %d %Y", "%b %d|%b %e", "%d %b", r"%H:\d\d:\d\d")
 # Slots mostly share a large table, and its fingerprint takes a fraction of the time of its JSON.
 _too_long: dict[member_state.Fingerprint, str] = {}
 
@@ -66,7 +71,7 @@ def read(env: Any) -> Notes:
     package = sys.modules.get(type(env.unwrapped).__module__.partition(".")[0])
     installed = tuple(getattr(package, "__path__", ()))
     for name, layer in member_state.named_layers(env).items():
-        inside = dict(member_state.attributes_of(layer))
+        inside = dict(member_state.attributes_of(layer)) | member_state.physics_of(layer)
         for path, value in (vars(layer) | inside).items():
             # An odd object, or one that is too large, must not keep the batch from moving.
             with contextlib.suppress(Exception):
@@ -130,8 +135,21 @@ def _is_of_this_process(value: Any, installed: tuple[str, ...]) -> bool:
     if isinstance(value, int | float):
         # A small process id, as in a container, may well be a setting's value too.
         is_id = value > 1000 and value in (os.getpid(), threading.get_ident())
-        return is_id or abs(value - time.time()) < _DAY
-    return isinstance(value, str | os.PathLike) and os.fspath(value).startswith(installed)
+        return is_id or any(abs(value / unit - time.time()) < _DAY for unit in (1, 1000))
+    if not isinstance(value, str | os.PathLike | datetime.date):
+        return False
+    text = str(value)
+    return text.startswith(installed) or bool(_timestamps(int(time.time()) // 60).search(text))
+
+
+@functools.lru_cache(1)
+def _timestamps(minute: int) -> re.Pattern[str]:
+    """Finds the present time in a text, such as the name of a folder for logs."""
+    moments = (60 * minute, 60 * minute - 3600)
+    clocks = [clock(each) for each in moments for clock in (time.localtime, time.gmtime)]
+    forms = {time.strftime(x, each).replace(" ", r"\D?") for x in _TIMESTAMPS for each in clocks}
+    forms |= {rf"{each // 10**4}\d{{4}}" for each in moments}
+    return re.compile(rf"(?<!\d)({'|'.join(forms)})")
 
 
 def _as_json(value: Any, is_whole: bool) -> str:

@@ -30,7 +30,7 @@ def restore(
         return
     with blueprint.reading(blueprint.MEMBER):
         noted = as_made.NotedBatch(state.from_leaf(stored.environments["as_made"]), len(env))
-    if not any(map(noted.differs_from, env.batch_core.apply(0, as_made.read))) and not but:
+    if not any(map(noted.differs_from, env.batch_core.apply(0, as_made.read))):
         return
     try:
         with global_random.left_as_found(), make_copies() as copies:

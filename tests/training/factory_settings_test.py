@@ -1,8 +1,11 @@
 """A loaded run's environments have what its factory set, and nothing else of the old ones."""
 
+import datetime
 import itertools
 import os
+import time
 import types
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -117,6 +120,40 @@ class FactoryTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, f"{name} was set.*a batch"):
             self.load()
         self.assertLen(self.load(None, env=batch_env.make_batch_env(made, 1)), 1)
+
+    @parameterized.parameters(
+        lambda: time.strftime("logs/%Y%m%d-%H%M%S"),
+        lambda: time.strftime("%d.%m.%Y"),
+        lambda: time.strftime("%b%d_%H-%M-%S"),
+        lambda: f"run-{int(time.time())}.csv",
+        lambda: int(time.time() * 1000),
+        time.asctime,
+        datetime.date.today,
+    )
+    def test_a_timestamp_is_no_setting_but_another_date_is(self, now):
+        self.save(batch_env.make_batch_env(lambda: made(area=now(), first_day="2020-02-03"), 2))
+        env = self.load(1)[0].unwrapped
+        self.assertEqual((env.area, env.first_day), (1, "2020-02-03"))
+
+    def test_what_was_in_memory_before_a_buffer_of_frames_is_no_setting(self):
+        self.save(batch_env.make_batch_env(lambda: made(obs_buffer=np.ones(10**5)), 2))
+        self.assertEmpty(self.load(1).batch_core.changes().settings)
+
+    def test_the_physics_of_a_mujoco_model_are_set_again(self):
+        def on_the_moon():
+            env = gym.make("Hopper-v5")
+            env.unwrapped.model.opt.gravity[2], env.unwrapped.model.body_mass[1] = -1.6, 7.0
+            return env
+
+        self.save(batch_env.make_batch_env(on_the_moon, 1))
+        model = self.load(1)[0].unwrapped.model
+        self.assertEqual((model.opt.gravity[2], model.body_mass[1]), (-1.6, 7.0))
+
+    def test_a_new_argument_alone_makes_no_other_copies(self):
+        self.save(batch_env.make_batch_env(lambda: gym.make("Pendulum-v1"), 1))
+        with mock.patch.object(gym, "make", wraps=gym.make) as make:
+            self.load(1, env_kwargs={"render_mode": "rgb_array"})
+        self.assertEqual(make.call_count, 1)
 
     @parameterized.parameters("HalfCheetah-v5", "CartPole-v1", "Taxi-v4", "FrozenLake-v1")
     def test_an_ordinary_factory_has_set_nothing(self, env_id):

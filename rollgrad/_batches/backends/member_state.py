@@ -4,6 +4,7 @@ import collections
 import contextlib
 import copy
 import enum
+import operator
 import pickle
 import types
 import zlib
@@ -24,6 +25,12 @@ Place = tuple[str, str]
 _INNERMOST = "environment"
 # Of a larger attribute only a part is read, since a lent environment is read at each collection.
 _MOST_BYTES, _N_SAMPLED = 2**22, 4096
+_OF_MUJOCO = (
+    *("opt.density", "opt.gravity", "opt.timestep", "opt.viscosity", "opt.wind"),
+    *("actuator_ctrlrange", "actuator_gear", "body_inertia", "body_mass", "body_pos"),
+    *("dof_armature", "dof_damping", "dof_frictionloss", "geom_friction", "geom_pos", "geom_size"),
+    *("jnt_range", "jnt_stiffness"),
+)
 _NO_SETTINGS = (type, gym.Space, gym.envs.registration.EnvSpec)
 
 
@@ -104,6 +111,9 @@ def assign(place: Place, value: Any, env: Any) -> None:
     if isinstance(env, attributes.ReadOnlyMember):
         setattr(env, name, value)  # It says why not.
     owner = named_layers(env).get(place[0])
+    if place[1] in physics_of(owner):
+        setattr(operator.attrgetter(holder)(owner), name, value)
+        return
     owner = getattr(owner, "__dict__", {}).get(holder) if holder else owner
     if not hasattr(owner, "__dict__"):
         return
@@ -163,6 +173,13 @@ def attributes_of(layer: Any) -> Iterator[tuple[str, Any]]:
             is_data = not (callable(value) or state.is_variable(value) or state.are_moments(value))
             inside = list(vars(value).items()) if is_data else []
             yield from ((f"{name}.{inner}", each) for inner, each in inside)
+
+
+def physics_of(layer: Any) -> dict[str, Any]:
+    """Returns the usual settings of a MuJoCo `model`, which has no `__dict__` to show them."""
+    if type(getattr(layer, "__dict__", {}).get("model")).__name__ != "MjModel":
+        return {}
+    return {f"model.{name}": operator.attrgetter(name)(layer.model) for name in _OF_MUJOCO}
 
 
 def fingerprint(value: Any) -> Fingerprint | None:
