@@ -32,6 +32,8 @@ nav:
       - how-to/training.md
       - how-to/own-algorithms.md
       - how-to/evaluation.md
+      - how-to/saved-policies.md
+      - how-to/warm-starts.md
       - how-to/studies.md
       - how-to/wrappers.md
       - how-to/datasets-and-video.md

@@ -26,6 +26,7 @@ RUNS = {
         "--tiny",
         r"\| ray \| built-in \| HalfCheetah-v5 x 2 \| [\d.]+k \| process backend",
     ),
+    "warm_starts": ("--tiny --seeds=1", r"\| 0 \| \d+ ± \d+ \| \d+ ± \d+; \d+ \|"),
     "whole_iterations": ("--tiny", r"\| Pong, two workers \| Stable-Baselines3 \| [\d,]+ \|"),
     "worker_costs": ("--tiny", r"\| HalfCheetah-v5 \| process \| workers \| \d+ kB"),
 }

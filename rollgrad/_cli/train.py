@@ -88,7 +88,9 @@ def prepared(
 ) -> Iterator[tuple[Settings, Any]]:
     """Yields the full settings and the trainer, with all of it checked and no file written."""
     # The environments come before the learner, so that a wrong id need not wait for TensorFlow.
-    given = _inherited(given.get("init_from")) | {k: x for k, x in given.items() if x is not None}
+    if given.get("init_from") and not (resume and out and (out / run_folder.SETTINGS).exists()):
+        named = {name: value for name, value in given.items() if value is not None}
+        given = _inherited(given["init_from"]) | named
     settings = settings_module.as_given(given)
     if settings.tensorboard:
         extras.import_extra("tensorboard", "tensorboard")
@@ -119,8 +121,7 @@ def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None 
     if settings.init_from and not settings_module.names_a_policy(settings):
         from rollgrad._runs.warm_starts import WarmStart
 
-        has_own = resumed is not None and (resumed / run_folder.POLICY).exists()
-        return WarmStart(resumed if resumed and has_own else settings.init_from).policy
+        return WarmStart(settings.init_from, resumed).policy
     if settings.policy:
         return own_policy.make(Recipe.parse(settings.policy), env)
     options: dict[str, Any] = {}
@@ -140,10 +141,8 @@ def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None 
     )
 
 
-def _inherited(init_from: str | None) -> dict[str, Any]:
+def _inherited(init_from: str) -> dict[str, Any]:
     """Returns those settings of an earlier run that its policy depends on. They import nothing."""
-    if not init_from:
-        return {}
     folder = pathlib.Path(init_from).expanduser()
     folder = folder if folder.is_dir() else folder.parent
     folder = folder.parent if folder.name == run_folder.SNAPSHOTS else folder

@@ -14,7 +14,7 @@ from rollgrad._distributions.heads import EDGE
 from rollgrad._spaces import action_masks, spaces
 from rollgrad._support import trees
 from rollgrad._support.trees import Tree
-from rollgrad._tensorflow import structure
+from rollgrad._tensorflow import graphs, structure
 from rollgrad._tensorflow.structure import IMPOSSIBLE, innermost, is_a, is_plain, tfd
 
 # With more choices than this, an estimate stands in for asking a user's class about each.
@@ -227,6 +227,7 @@ def act(
     return actions, score(dist, actions, batch_rank, unsquashed)
 
 
+@graphs.unconverted
 def score(dist: Any, actions: Tree, batch_rank: int = 1, unsquashed: Tree = None) -> tf.Tensor:
     """Returns log-probabilities whose gradient raises where the weights move the support."""
     return supports.guarded(log_prob(dist, actions, batch_rank, unsquashed), dist)

@@ -40,13 +40,17 @@ class WarmStart:
 
     Args:
         source: A run's folder or a policy's file. The `policy.keras` of a run stands for the run.
+        resumed: The folder of the new run, if that is being resumed. Its own policy then takes the
+            place of the source, which may be gone.
 
     Attributes:
         policy: As it was loaded.
     """
 
-    def __init__(self, source: PathLike) -> None:
+    def __init__(self, source: PathLike, resumed: PathLike | None = None) -> None:
         path = pathlib.Path(source).expanduser()
+        if resumed is not None and (own := pathlib.Path(resumed, run_folder.POLICY)).exists():
+            path = own
         if not path.exists():
             raise FileNotFoundError(f"init_from is {path}, which does not exist.")
         self._path = (
@@ -150,38 +154,37 @@ class WarmStart:
             variable.assign(tf.cast(values, variable.dtype))
 
     def _surroundings(self, env: BatchEnv, spec: EnvSpec) -> Surroundings:
-        """Returns those of the file. An old one leaves its statistics to the batch."""
+        """Returns those of the file, or what stands for them in one of an earlier release."""
         agent, known = agents.of(self.policy), getattr(self.policy, "env_interface", None)
         if agent is not None and agent.surroundings.has_gym_parts:
             return agent.surroundings
-        present = [x for x in reading.read(env, spec, probe=False) if x.normalizes]
-        of_gym = self._blueprint.environments.get("statistics", {})
         states = [each.state for each in self._blueprint.layers if each.normalizes]
         if not (states or agent or known) and any("observations" in x for x in self._statistics):
             states = [self._statistics]
+        self._give_old_statistics(env, spec, states)
+        if agent is not None:
+            return agent.surroundings
+        # It was trained behind the batch's wrappers, but for any further normalisers.
+        held = [
+            x for x in reading.read(env, spec, probe=False) if x.kind == parts.BATCH and x.stage
+        ]
+        surplus = [each for each in held if each.normalizes][len(states) :]
+        own = tuple(each for each in held if states and each not in surplus)
+        sides = (known or spec).observation_space, (known or spec).action_space
+        return Surroundings(*sides, own, has_gym_parts=False)
+
+    def _give_old_statistics(self, env: BatchEnv, spec: EnvSpec, states: Sequence[Arrays]) -> None:
+        """Such a file leaves those to the batch."""
+        present = [each for each in reading.read(env, spec, probe=False) if each.normalizes]
         normalizers = [env.batch_wrappers[::-1][x.place] for x in present if x.kind == parts.BATCH]
-        has_gym = any(each.kind == parts.GYMNASIUM for each in present)
-        if len(normalizers) < len(states) or (any("obs_rms" in x for x in of_gym) and not has_gym):
-            raise MisfitError(
-                "It is of an earlier release, and needs the normaliser that its run had."
-            )
+        of_gym = self._blueprint.environments.get("statistics", {})
+        lacks_gym = len(normalizers) == len(present) and any("obs_rms" in x for x in of_gym)
+        if lacks_gym or len(normalizers) < len(states):
+            name = "gym.wrappers.NormalizeObservation" if lacks_gym else "wrappers.Normalize"
+            raise MisfitError(f"Its file does not hold its normaliser, so the batch needs {name}.")
         batch_state.write_statistics(env.batch_core, of_gym)
         for normalizer, stored in zip(normalizers, states, strict=False):
             normalizer.take_statistics(stored)
-        if agent is not None:
-            return agent.surroundings
-        taken = [
-            x
-            for x in reading.read(env, spec, probe=False)
-            if x.normalizes and x.kind == parts.BATCH
-        ]
-        spaces_of = known or spec
-        return Surroundings(
-            spaces_of.observation_space,
-            spaces_of.action_space,
-            tuple(taken[: len(states)]),
-            has_gym_parts=False,
-        )
 
 
 def _weights_of(policy: Any) -> list[Any]:

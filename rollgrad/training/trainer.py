@@ -366,9 +366,7 @@ def _prepare_policy(
     if options.init_from is None:
         statistics.give_for_training(agents.of(policy), env, spec)
         return None
-    # A resumed run needs only the wrappers that its policy applies, and has those itself.
-    has_own = resumed is not None and pathlib.Path(resumed, run_folder.POLICY).exists()
-    source = WarmStart(resumed if resumed and has_own else options.init_from)
+    source = WarmStart(options.init_from, resumed)
     source.give_surroundings(policy, env, spec)
     return None if resumed else source
 
