@@ -32,7 +32,7 @@ _RESULTS = (
     *(EVENTS, _SNAPSHOT_FILES),
 )
 MONITOR_FILES = f"{MONITOR}/*.monitor.csv"
-_ALL = (CHECKPOINT, SETTINGS, *_RESULTS, MONITOR_FILES)
+_ALL = (CHECKPOINT, SETTINGS, *_RESULTS, MONITOR_FILES, study_folder.STATUS)
 VIDEOS = "videos"
 EXPORTS = {"onnx": "policy.onnx", "saved_model": "saved_model", "litert": "policy.tflite"}
 # What the commands make of a run's policy, and so goes with it.

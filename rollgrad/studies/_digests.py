@@ -86,7 +86,7 @@ class ValueDigest:
 
     def _imported(self, module: str, name: str) -> list[str]:
         self._modules.add(module)
-        self._words.update(_sources.words_in(name))
+        self._words.update(_sources.words_in(name or module))
         # A library may move a name between its private modules.
         return [module.partition(".")[0], name or module]
 

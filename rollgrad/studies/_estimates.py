@@ -38,7 +38,7 @@ class Estimate(float):
         if not width > 0:
             return f"{self:.4g}" if math.isnan(width) else f"{self:.4g} (no spread)"
         # Two digits of the width are all that a few runs can tell.
-        digits = max(0, 1 - math.floor(math.log10(width)))
+        digits = max(0, 2 - math.ceil(math.log10(width)))
         return "{:z.{n}f} ({:z.{n}f} to {:z.{n}f})".format(self, *self.interval, n=digits)
 
 

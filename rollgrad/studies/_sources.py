@@ -55,13 +55,21 @@ def reached(modules: Iterable[str], words: Iterable[str]) -> list[str]:
             found |= dict(_own_modules(module))
         tried |= waiting
         kept = [
-            x for _, its in sorted(found.items()) for x in its if not x.binds or x.binds & in_use
+            each
+            for module, its in sorted(found.items())
+            for each in its
+            if not each.binds or each.binds & in_use or _is_searched(module, in_use)
         ]
         more = set().union(*(words_in(each.text) for each in kept))
         waiting = set().union(*(each.imports for each in kept))
         if more <= in_use and waiting <= tried:
             return [each.text for each in kept if each.text]
         in_use |= more
+
+
+def _is_searched(module: str, in_use: set[str]) -> bool:
+    """Says whether a setting may choose any of its definitions, as in `getattr(losses, name)`."""
+    return "globals" in in_use or {"getattr", module.rpartition(".")[2]} <= in_use
 
 
 def _own_modules(module: str) -> Iterator[tuple[str, list[_Statement]]]:

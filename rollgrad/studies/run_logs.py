@@ -131,8 +131,7 @@ def _table(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
         raise
     values, places = values[np.isfinite(places)], places[np.isfinite(places)]
     counter = _COUNTERS.get(metrics_file.plain(x))
-    if len(places) > 2 and (np.diff(places) < 0).all():  # A spreadsheet has sorted it.
-        places, values = places[::-1], values[::-1]
+    places, values = _oldest_first([places, values])
     if counter and _SB3_MARK in header:
         places, values = _restarts.of_sb3(places, values, counter, "time/episodes" in header)
     elif counter and not _RLLIB_MARKS.isdisjoint(header):
@@ -145,6 +144,12 @@ def _table(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     if not is_last.all() and not may_repeat:
         raise ValueError(f"{path} has two rows with {x} = {places[~is_last][0]:g}. Keep one.")
     return Curve(places[is_last], values[is_last], end, metric)
+
+
+def _oldest_first(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """Turns a table over if a spreadsheet has sorted it by its first column, newest first."""
+    table = np.array(columns)
+    return table[:, ::-1] if table.shape[1] > 2 and (np.diff(table[0]) < 0).all() else table
 
 
 def _is_of_library(path: pathlib.Path, x: str) -> bool:
@@ -170,7 +175,9 @@ def _monitors(paths: Sequence[pathlib.Path], x: str, metric: str) -> Curve:
     tables, delays, errors = [], [], []
     for path, start in zip(paths, starts, strict=True):
         try:
-            tables.append(table := np.array(metrics_file.read(path, ["t", "l", metric], names)))
+            tables.append(
+                table := _oldest_first(metrics_file.read(path, ["t", "l", metric], names))
+            )
         except NoValuesError as error:  # An environment may not have ended an episode yet.
             errors.append(error)
             continue

@@ -212,6 +212,14 @@ class ChangesTest(StudyCase):
         self.study(experiment, seeds=3, allow_changes=True)
         self.assertLen(self.study(experiment, seeds=4).runs["all"], 4)
 
+    def test_a_definition_that_a_setting_chooses_by_its_name_counts(self):
+        module = self.imported().__globals__["helper"]
+        source = "def experiment(out, seed, name): return getattr(found, name)()"
+        experiment, settings = in_notebook(source, found=module), {"name": "other"}
+        self.study(experiment, seeds=1, settings=settings)
+        self.edit("helper", "other():\n    return 1", "other():\n    return 100")
+        self.assert_refused(experiment, "the function", settings=settings)
+
     def test_an_edit_that_no_run_can_notice_is_no_change(self):
         self.study(experiment := self.imported(), seeds=2)
         self.edit("trial", "    import late", '    """Doc."""\n\n    import late  # Why.')

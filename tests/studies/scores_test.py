@@ -72,13 +72,14 @@ class ScoresTest(parameterized.TestCase):
         with self.assertRaisesRegex(ValueError, "it has env_steps, mean_return"):
             compare({"a": self.run_of("a", mean_return={})}, metric="mean_retrun")
 
-    def test_an_interrupted_run_is_unfinished_until_it_is_resumed_to_its_end(self):
+    @parameterized.parameters(2, 3)
+    def test_an_interrupted_run_is_unfinished_until_it_is_resumed_to_its_end(self, iterations):
         with self.assertRaises(KeyboardInterrupt):
             train(self.folder, interrupt)
         for run in (self.folder, self.folder / "metrics.csv"):
             found = compare({"c": run}, failed_score=-7)
             self.assertEqual((found.n_missing["c"], found.mean["c"]), (1, -7))
-        train(self.folder, iterations=3, resume=True)
+        train(self.folder, iterations=iterations, resume=True)
         self.assertEqual(compare({"c": self.folder}).n_missing["c"], 0)
 
     def test_a_finished_run_is_unfinished_while_it_goes_on_and_if_that_fails(self):
@@ -136,6 +137,7 @@ class ScoresTest(parameterized.TestCase):
         runs = {"a": [1, nan, nan, nan], "b": [1, 1, 1, 0], "z": [nan] * 4}
         profiles = compare(runs).profiles([0.5])
         np.testing.assert_equal(profiles.shares, {"a": [0.25], "b": [0.75], "z": [0]})
+        self.assertRegex(repr(profiles), r"0\.25 \(.* 0\.75 \(")
         self.assertIn("a lacks 3 of its 4 runs, and each is above no score", repr(profiles))
         self.assertEqual(compare(runs, failed_score=9).profiles([0.5]).shares["z"], [1])
         self.assertFalse(compare({"z": [nan]}).profiles().shares["z"].any())

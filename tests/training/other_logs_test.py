@@ -144,6 +144,10 @@ class RestartsTest(parameterized.TestCase):
         np.testing.assert_array_equal(curve(run, x="wall_time")[:, 0], [1, 2, 3, 3.5, 4.5])
         self.assertEqual(studies.compare({"a": run}).mean["a"], 50)
 
+    def test_a_monitor_that_was_sorted_newest_first_is_turned_over(self):
+        run = self.run_of({"monitor.csv": monitor([30, 20, 10], [3, 2, 1])})
+        np.testing.assert_array_equal(curve(run), [[10, 10], [20, 20], [30, 30]])
+
     def test_several_monitors_that_were_added_to_restart_together(self):
         first, second = monitor([1, 2, 4], [1, 2, 0.5]), monitor([3, 5], [9, 0.7])
         run = self.run_of({"0.monitor.csv": first, "1.monitor.csv": second})
