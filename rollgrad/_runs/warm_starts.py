@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
@@ -53,21 +54,20 @@ class WarmStart:
             path = own
         if not path.exists():
             raise FileNotFoundError(f"init_from is {path}, which does not exist.")
-        self._path = (
-            run_folder.policy_path(path, best=False, snapshot=None) if path.is_dir() else path
-        )
+        if path.is_dir():
+            path = run_folder.policy_path(path, best=False, snapshot=None)
+        self._path = path
         with global_random.left_as_found():
             self.policy = policy_files.read(self._path)
         self._blueprint = Blueprint.read(self._path) or Blueprint()
         self._of_learner: Arrays = {}
         self._statistics: Arrays = {}
         self._has_same_features = True
-        checkpoint, stored = (
-            self._path.with_name(x) for x in (run_folder.CHECKPOINT, run_folder.STATISTICS)
-        )
-        if self._path.name == run_folder.POLICY and checkpoint.exists():
+        if path.name != run_folder.POLICY:
+            return
+        if (checkpoint := path.with_name(run_folder.CHECKPOINT)).exists():
             self._of_learner = state.flatten(Checkpoint.read(checkpoint).state["learner"])
-        if self._path.name == run_folder.POLICY and stored.exists():
+        if (stored := path.with_name(run_folder.STATISTICS)).exists():
             self._statistics = array_files.read(stored, "statistics", stored_statistics.VERSION)
 
     def give_surroundings(self, policy: Any, env: BatchEnv, spec: EnvSpec) -> None:
@@ -192,17 +192,21 @@ def _weights_of(policy: Any) -> list[Any]:
 
 
 def _check_spaces(needed: Sequence[Any], given: Sequence[Any]) -> None:
+    """Raises for the first part of the observations or the actions that has another form."""
     for noun, *both in zip(("observation", "action"), needed, given, strict=True):
-        theirs, ours = ({x[0]: x[1:] for x in parts.form_of(each) or ()} for each in both)
+        theirs, ours = (dict(trees.named_leaves(spaces.as_tree(each), noun)) for each in both)
         for name in {**theirs, **ours} if theirs and ours else ():
-            if theirs.get(name) != ours.get(name):
-                leaves = [
-                    dict(trees.named_leaves(spaces.as_tree(x))).get(name, "missing") for x in both
-                ]
+            if parts.form_of(theirs.get(name)) != parts.form_of(ours.get(name)):
                 raise MisfitError(
-                    f"Its {noun}{name} is {leaves[0]}, but here that is {leaves[1]}. A task may "
-                    "differ only in what leaves the shapes alone."
+                    f"Its {name} is {_text_of(theirs.get(name))}, but here that is "
+                    f"{_text_of(ours.get(name))}. A task may differ in all but its shapes."
                 )
+
+
+def _text_of(leaf: Any) -> str:
+    if isinstance(leaf, gym.spaces.Box):
+        return f"{leaf.dtype} of the shape {leaf.shape}"
+    return "missing" if leaf is None else str(leaf)
 
 
 def _groups_in(arrays: Arrays) -> dict[str, list[np.ndarray]]:

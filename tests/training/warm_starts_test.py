@@ -69,7 +69,7 @@ class WarmStartTest(cue.WithFolder):
         np.testing.assert_allclose(policy.get_dist([[0.0, 0.0]]).stddev(), [[0.25, 0.25]], 1e-5)
 
     @parameterized.parameters(
-        ({"arm": (3,)}, {}, r"observation\['arm'\] is Box\(.*\(2,\).*here that is Box\(.*\(3,\)"),
+        ({"arm": (3,)}, {}, r"observation\['arm'\] is .* \(2,\), but here that is .* \(3,\)"),
         ({"arm": (2,), "leg": (1,)}, {}, r"observation\['leg'\] is missing"),
         (
             {"arm": (2,)},
