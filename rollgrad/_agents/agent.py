@@ -50,7 +50,7 @@ class Surroundings:
         return sides_of(self.parts)
 
     def spaces_at(self, levels: Sequence[int]) -> tuple[Space, Space]:
-        """Returns the two spaces behind that many parts of each side."""
+        """Returns the observation space and the action space at these levels."""
         own = self.observation_space, self.action_space
         observed, acted = (
             matching.space_at(side, level) if side else space
@@ -59,10 +59,10 @@ class Surroundings:
         return observed, acted
 
     def raw_levels(self, start: Sequence[int] = (0, 0)) -> tuple[int, ...]:
-        """Returns where a file begins: behind the last part that it cannot hold.
+        """Returns the lowest levels, from `start` on, beyond which every part is held.
 
         Raises:
-            MisfitError: If raw input would pass unnoticed there.
+            MisfitError: If raw input could be mistaken for input of those levels.
         """
         return tuple(
             matching.level_of(side, level, lambda *_: True, None)
@@ -103,6 +103,7 @@ class Surroundings:
     def from_config(config: dict[str, Any]) -> "Surroundings":
         observed, acted = map(space_config.from_config, config["spaces"])
         found = tuple(map(AgentPart.from_config, config["parts"]))
+        checks.check_choice("masks", config["masks"], (None, IN_OBSERVATIONS, GIVEN, IGNORED))
         return Surroundings(observed, acted, found, config["masks"], config["has_gym_parts"])
 
 
@@ -113,28 +114,35 @@ class _Training(NamedTuple):
 
 
 class Agent:
-    """A policy's surroundings. It is an attribute of that policy.
+    """Fits a policy to what it is given, by applying the parts that the giver lacks.
+
+    A policy that has been trained or loaded keeps its agent as an attribute.
 
     Args:
         policy: The network.
         surroundings: What it was trained behind.
-        is_whole: It stands for them everywhere, as a loaded policy does. Otherwise the policy only
-            remembers them: its own methods are the network's, and a batch that it cannot make sense
-            of is taken as it is.
+        is_whole: True for a loaded policy: its own methods go through the agent, and a batch that
+            does not fit is an error. A trained policy only remembers its surroundings: its methods
+            are the network's, and a batch that does not fit is taken as it is.
 
     Attributes:
-        start: How many parts of each side are applied to what it gets by hand.
+        start: The lowest levels that a call by hand can be at. `load_policy(env=)` raises them.
     """
 
     def __init__(self, policy: Any, surroundings: Surroundings, *, is_whole: bool) -> None:
         self.policy, self._surroundings, self.is_whole = policy, surroundings, is_whole
         self.start: tuple[int, ...] = (0, 0)
         self._training: _Training | None = None
-        self._fitted = cachetools.LRUCache[tuple[int, ...], Fitted](4)
+        self._fitted = cachetools.LRUCache[tuple[AgentPart, ...], Fitted](4)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy takes today's statistics, and no part in a run that is under way."""
+        state = {"_surroundings": self.surroundings, "_training": None}
+        return vars(self) | state | {"_fitted": cachetools.LRUCache(4)}
 
     @property
     def surroundings(self) -> Surroundings:
-        """In training, they follow the batch."""
+        """What it stands behind. During a run, that has the batch's latest statistics."""
         if self._training is not None:
             self.follow(*self._training[:2])
         return self._surroundings
@@ -172,7 +180,7 @@ class Agent:
 
     def for_spec(self, spec: EnvSpec) -> Any:
         """Returns the policy that takes this spec's features, and gives its raw actions."""
-        if self._training is not None and spec is self._training.spec:
+        if self._training and self.is_training_through(spec):
             return self._training.policy
         ours = self.surroundings
         try:
@@ -188,13 +196,13 @@ class Agent:
         return self.at(list(map(_level_by_spaces, ours.sides, self.start, given, own)))
 
     def at(self, levels: Sequence[int]) -> Any:
-        """Returns the policy that takes what that many parts of each side have made."""
+        """Returns the policy that takes features, and gives actions, at these levels."""
         observed, acted = (
             x[level:] for x, level in zip(self._surroundings.sides, levels, strict=True)
         )
         if not (observed or acted or (self.is_whole and self._surroundings.parts)):
             return self.policy
-        key = tuple(map(id, (*observed, *acted)))
+        key = (*observed, *acted)
         if key not in self._fitted:
             self._fitted[key] = Fitted(self.policy, observed, acted)
         return self._fitted[key]
@@ -202,13 +210,13 @@ class Agent:
     def by_hand(
         self, leading: Callable[[Space], int | None], given: str, start: Sequence[int]
     ) -> tuple[int, ...]:
-        """Returns the levels for input that only its form tells about.
+        """Returns the levels of a call by hand, going by the shape and the kind of its input.
 
         Args:
             leading: Returns how many axes lead the input, if that is of a space. Otherwise it
                 returns `None`, or raises.
             given: What errors call the input.
-            start: The levels that are known to be applied.
+            start: The lowest levels that the call can be at.
         """
         ours = self.surroundings
         side = ours.sides[0]
@@ -226,7 +234,7 @@ class Agent:
         return ours.raw_levels((observed, start[1]))
 
     def first_levels(self) -> list[int]:
-        """Returns the levels from which on it can apply all its parts by hand."""
+        """Returns the lowest levels that it can act at by hand."""
         return list(map(matching.first_held, self.surroundings.sides, self.start))
 
     def prefers(self, ours: AgentPart, theirs: AgentPart) -> bool:
@@ -247,8 +255,12 @@ class Agent:
         if self.is_whole:
             matching.check_normalizes_once(found[0], ours.parts)
         pairs = (*found[0].pairs, *found[1].pairs)
-        own = {id(y): x for x, y in pairs if x.is_declared or self.prefers(x, y)}
-        listed = [own.get(id(each), each) for each in theirs]
+        own = {
+            y: dataclasses.replace(x, place=y.place)
+            for x, y in pairs
+            if x.is_declared or self.prefers(x, y)
+        }
+        listed = [own.get(each, each) for each in theirs]
         for side, each in zip(ours.sides, found, strict=True):
             listed += side[each.n_applied :]
         return _around(env, spec, listed, ours.masks)
@@ -258,13 +270,13 @@ class Agent:
         ours = self._surroundings
         with contextlib.suppress(WorkerError, MisfitError):
             found = self.matches(reading.read(env, spec, probe=False), spec)
-            latest = {id(part): other for part, other in found[0].pairs if not part.is_declared}
-            parts = tuple(latest.get(id(each), each) for each in ours.parts)
+            latest = {part: other for part, other in found[0].pairs if not part.is_declared}
+            parts = tuple(latest.get(each, each) for each in ours.parts)
             self._surroundings = dataclasses.replace(ours, parts=parts)
 
     @contextlib.contextmanager
     def training(self, env: BatchEnv, spec: EnvSpec) -> Iterator[None]:
-        """Inside, the batch's statistics count, for all that goes through this very spec."""
+        """Marks a run. Whatever acts through this very spec then uses the batch's statistics."""
         self._training = _Training(env, spec, self.for_spec(spec))
         try:
             yield
@@ -274,6 +286,7 @@ class Agent:
 
 
 def of(policy: Any) -> Agent | None:
+    """Returns the agent of a policy that has been trained or loaded."""
     return getattr(policy, "__dict__", {}).get(AGENT)
 
 

@@ -1,4 +1,4 @@
-"""A policy outside a collection, where only the form of its input tells how raw that is."""
+"""A policy that its user calls. With no batch to look at, the input's form tells its level."""
 
 import dataclasses
 from typing import Any
@@ -30,7 +30,7 @@ class EnvInterface:
 
 
 def act(policy: Any, observations: Any, action_masks: Any = None, *, state: Any = None) -> Any:
-    """Is `Policy.act`."""
+    """Returns the environment's actions for its observations, as `Policy.act` describes."""
     agent, interface = agents.outside(policy), for_observations(policy, observations)
     if interface is None:
         raise ValueError(

@@ -38,7 +38,7 @@ def as_network(policy: Any) -> Iterator[PolicyView]:
 
 
 class Fitted:
-    """Any attribute that it lacks is the network's.
+    """A policy made of a network and some parts. Any attribute that it lacks is the network's.
 
     Args:
         network: The policy that was trained.
@@ -47,7 +47,7 @@ class Fitted:
 
     Attributes:
         policy: The network.
-        parts: All of those.
+        parts: Those of both sides.
     """
 
     def __init__(
@@ -79,7 +79,7 @@ class Fitted:
         )
 
     def __call__(self, features: Any) -> Any:
-        """Is for a network that can only be called."""
+        """Calls a network that has no `get_dist`."""
         if self._n_leaves or self._scalings:
             raise TypeError(f"Behind {self.parts[0].name}, a policy needs get_dist(features).")
         with as_network(self.policy):
@@ -120,7 +120,7 @@ class Fitted:
         return self._scaled(dist), (tuple(leaves), own) if self._n_leaves else own
 
     def _through_chain(self, features: tf.Tensor, leaves: Any) -> tuple[tf.Tensor, Any]:
-        """Takes any leading axes."""
+        """Returns the network's features, with the same leading axes, and the next state."""
         if self._chain is None:
             return features, leaves
         shape = conversions.Featurizer(self._chain.inner).shape
@@ -132,7 +132,7 @@ class Fitted:
         return rows, leaves
 
     def _scaled(self, dist: Any) -> Any:
-        """Clipping an action and then scaling it is scaling it and then clipping."""
+        """Returns the distribution on the environment's scale. Clipping can come after that."""
         for each in self._scalings:
             dist = distributions.scorable(dist)
             is_flat = structure.sample_shape(dist)[-each.gain.ndim :] != each.gain.shape

@@ -19,7 +19,7 @@ from rollgrad.wrappers import GraphStage
 
 @dataclasses.dataclass(eq=False)
 class Formula(GraphStage):
-    """It reshapes and casts; a subclass does more.
+    """A stage that reshapes and casts observations to `outer`. A subclass computes them first.
 
     Attributes:
         inner: The space on the environment's side.
@@ -44,6 +44,11 @@ class Affine(Formula):
 
     gain: np.ndarray
     offset: np.ndarray
+
+    def __post_init__(self) -> None:
+        fits = np.shape(self.gain) == np.shape(self.offset) == self.outer.shape
+        if not (fits and np.isfinite(self.gain + self.offset).all()):
+            raise ValueError(f"its rescaling needs finite numbers of the shape {self.outer.shape}")
 
     def compute(self, observations: Tree) -> Any:
         return arithmetic.cast(observations, np.float64) * self.gain + self.offset

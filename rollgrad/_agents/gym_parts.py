@@ -18,13 +18,15 @@ _AROUND_A_MADE_ONE = (gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecke
 
 
 def read(env: Any, *, probe: bool) -> list[AgentPart]:
-    """Returns them innermost first. Without `probe`, an unknown wrapper may change anything."""
+    """Returns its parts, innermost first. `probe` is as for `reading.read`."""
     acting, of_task = attributes.acting_wrappers(env), _of_the_task(env)
     found: list[AgentPart] = []
     for place, wrapper in enumerate(acting):
         # What `gym.make` puts on is the task itself, but for statistics that it would lose.
         is_added = found or id(wrapper) not in of_task or hasattr(wrapper, "obs_rms")
-        if is_added and isinstance(wrapper, gym.Wrapper):
+        # Sticky actions are noise in the task: they leave each action its meaning.
+        is_noise = type(wrapper) is gym.wrappers.StickyAction
+        if is_added and isinstance(wrapper, gym.Wrapper) and not is_noise:
             found += _parts_of(wrapper, place, probe)
     return found
 
@@ -57,7 +59,7 @@ def set_moments(place: int, formula: Any, env: Any) -> None:
 
 
 def replace_formula(place: int, formula: Any, env: Any) -> None:
-    """Has it apply the formula until `put_formula_back`, and leave its own statistics alone."""
+    """Has the normaliser at that place apply a formula, and not learn, until `put_formula_back`."""
     attributes.acting_wrappers(env)[place].observation = functools.partial(_observe, formula)
 
 
@@ -86,7 +88,7 @@ def insert_tap(place: int, env: Any) -> None:
 
 
 def remove_tap(env: Any) -> list[Any]:
-    """Returns those observations."""
+    """Undoes `insert_tap`, and returns the observations that were noted."""
     (wrapper,) = (x for x in attributes.layers(env) if isinstance(vars(x).get("env"), _Tap))
     tap, wrapper.env = wrapper.env, wrapper.env.env
     return tap.seen
@@ -140,6 +142,8 @@ def _formula_of(wrapper: Any, inner: Any, outer: Any) -> tuple[formulas.Formula,
         return formulas.Standardizing(inner, outer, *moments, float(wrapper.epsilon)), ""
     if kind in (known.RescaleObservation, known.RescaleAction):
         offset, at_one = (np.float64(wrapper.func(np.full(outer.shape, x))) for x in (0.0, 1.0))
+        if not np.isfinite(at_one - offset).all():  # Bounds that are equal leave no scale.
+            return None
         stage = formulas.Affine(inner, outer, np.array(at_one - offset), np.array(offset))
         return stage, f"the bounds {outer.low.tolist()} and {outer.high.tolist()}"
     if kind is known.FlattenObservation:

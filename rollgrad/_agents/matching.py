@@ -1,6 +1,6 @@
 """Which of an agent's parts a batch applies already, so that none is applied twice.
 
-Each function takes the parts of observations, or those of actions, innermost first.
+Each function takes one side's parts. The package's docstring defines sides and levels.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class Match(NamedTuple):
     """How a batch meets an agent.
 
     Attributes:
-        n_applied: How many of the agent's parts, from the innermost, the batch has seen to.
+        n_applied: The level that the batch is at: how many of the agent's parts it applies.
         pairs: Each part of the agent's that the batch has, and the batch's.
         foreign: The batch's other parts, which count as its environment.
     """
@@ -31,7 +31,11 @@ class Match(NamedTuple):
 
 
 def match(ours: Sequence[AgentPart], theirs: Sequence[AgentPart], space: Any) -> Match:
-    """Pairs parts by name. The batch, whose `space` is given, may also do one in its own way."""
+    """Pairs the agent's parts with the batch's by name.
+
+    The batch's `space` may show that it also does further ones under other names, as a task does
+    whose frames come stacked.
+    """
     pairs, foreign, start = [], [], 0
     for part in theirs:
         names = [each.name for each in ours[start:]]
@@ -55,7 +59,7 @@ def match(ours: Sequence[AgentPart], theirs: Sequence[AgentPart], space: Any) ->
 def level_of(
     ours: Sequence[AgentPart], start: int, accepts: Callable[[Any, bool], bool], given: Any
 ) -> int:
-    """Returns the first part to apply, from `start` on, going by the form of what is given.
+    """Returns the lowest level, from `start` on, whose space fits what is given.
 
     Args:
         ours: The agent's parts.
@@ -79,16 +83,17 @@ def level_of(
 
 
 def first_held(ours: Sequence[AgentPart], start: int = 0) -> int:
-    """Returns the place from which the agent can apply all its parts."""
+    """Returns the lowest level, from `start` on, beyond which every part is held."""
     return max([start, *(place + 1 for place, each in enumerate(ours) if each.stage is None)])
 
 
 def space_at(ours: Sequence[AgentPart], level: int) -> Any:
-    """Returns the space behind that many parts."""
+    """Returns the space at that level."""
     return ours[level].inner if level < len(ours) else ours[-1].outer
 
 
 def fits(space: Any, given: Any, strict: bool) -> bool:
+    """Says whether two spaces have the same form; or, unless `strict`, the same feature shape."""
     if space is None or strict:
         return kinds.form_of(space) == kinds.form_of(given)
     return conversions.Featurizer(space).shape == conversions.Featurizer(given).shape

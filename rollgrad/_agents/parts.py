@@ -1,5 +1,6 @@
 """One thing between a policy and its environment: a wrapper of either kind, or a spec."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Sequence
@@ -11,10 +12,10 @@ import numpy as np
 from rollgrad._agents import formulas
 from rollgrad._batches.batch import BatchEnv
 from rollgrad._spaces import json_values, spaces
-from rollgrad._support import global_random, recipes, state, trees
+from rollgrad._support import checks, global_random, recipes, state, trees
 from rollgrad._support.recipes import Recipe
 from rollgrad._support.trees import Arrays
-from rollgrad.wrappers import BatchWrapper, GraphStage, Normalize
+from rollgrad.wrappers import BatchWrapper, FrameStack, GraphStage, Normalize
 
 GYMNASIUM, BATCH, SPEC = "gymnasium", "batch", "spec"
 
@@ -75,10 +76,11 @@ class AgentPart:
 
     @staticmethod
     def from_config(config: dict[str, Any]) -> "AgentPart":
-        """It imports nothing. A batch wrapper whose class is not imported gets no stage."""
+        """The inverse of `to_config`. A batch wrapper whose class is not imported gets no stage."""
         fields = {name: json_values.load(value) for name, value in config.items()}
         stored: Any = {name: None if fields[name] is ... else fields[name] for name in _STORED}
         part = AgentPart(**stored)
+        checks.check_choice("A part's kind", part.kind, (GYMNASIUM, BATCH, SPEC))
         if "recipe" in fields:
             part = dataclasses.replace(
                 part, recipe=Recipe.parse(fields["recipe"]), state=dict(fields["state"])
@@ -87,6 +89,7 @@ class AgentPart:
             return part
         if "formula" in fields:
             name, values = fields["formula"]
+            checks.check_choice("A part's formula", name, tuple(formulas.BY_NAME))
             stage = formulas.BY_NAME[name](part.inner, part.outer, *values)
             return dataclasses.replace(part, stage=stage)
         wrapper = part.made_again() if fields.get("is_held") else None
@@ -97,6 +100,10 @@ class AgentPart:
         assert self.recipe is not None
         module, args, kwargs = self.recipe.module, self.recipe.args, self.recipe.kwargs
         kind: Any = recipes.imported_subclass(module, self.recipe.name, BatchWrapper)
+        if kind is FrameStack:  # Before it takes the memory for as many frames as a file claims.
+            (n_frames,) = *args, *kwargs.values()
+            if n_frames != spaces.flat_size(self.outer) // max(spaces.flat_size(self.inner), 1):
+                raise ValueError(f"its {n_frames} frames do not fit the space that they make")
         wrapper = None
         with global_random.left_as_found(), contextlib.suppress(Exception):
             wrapper = kind(BatchEnv([StandIn(self.inner)]), *args, **kwargs)
@@ -125,15 +132,17 @@ class StandIn(gym.Env[Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         self.n_shown += 1
-        return trees.snapshot(self.latest), {}
+        # A wrapper may read any entry of the real environment's infos.
+        return trees.snapshot(self.latest), collections.defaultdict(lambda: 1)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         self.actions.append(action)
-        return self.reset()[0], 0.0, False, False, {}
+        observation, info = self.reset()
+        return observation, 0.0, False, False, info
 
 
 def of_batch_wrapper(wrapper: BatchWrapper, place: int = 0) -> AgentPart:
-    """Returns what it does to observations now."""
+    """Returns a part for what the wrapper does to observations now."""
     outer = wrapper.observation_space
     leaves = trees.leaves(spaces.as_tree(outer))
     return AgentPart(

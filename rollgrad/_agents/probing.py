@@ -1,5 +1,6 @@
 """Tries an unknown wrapper on a stand-in, to see whether it changes observations or actions."""
 
+import contextlib
 import copy
 import functools
 import warnings
@@ -19,18 +20,20 @@ from rollgrad.wrappers import BatchWrapper
 Verdict = tuple[bool, bool]
 
 _N_STEPS = 8
+_PLAIN = int | float | str | tuple | list | dict | set | np.ndarray | np.generic
 _verdicts = weakref.WeakKeyDictionary[Any, Verdict]()
 
 
 def of_gym_wrapper(wrapper: Any) -> Verdict:
-    """Tries a copy of it, once. One that cannot run so is taken to change neither."""
+    """Tries a copy of the wrapper, once. If that fails, only the changes seen until then count."""
 
     def around(stand_in: StandIn) -> tuple[Callable[..., Any], Callable[..., Any]]:
         real = wrapper.unwrapped
-        # Wrappers of rewards often read the environment's state.
+        # Wrappers often read the environment's state.
         for name, value in vars(real).items():
-            if isinstance(value, int | float | str | tuple | np.ndarray | np.generic):
-                vars(stand_in).setdefault(name, copy.copy(value))
+            if isinstance(value, _PLAIN):
+                with contextlib.suppress(Exception):
+                    vars(stand_in).setdefault(name, copy.deepcopy(value))
         twin = copy.deepcopy(wrapper, {id(wrapper.env): stand_in, id(real): stand_in})
         return (lambda: twin.reset()[0]), (lambda action: twin.step(action)[0])
 
@@ -40,7 +43,7 @@ def of_gym_wrapper(wrapper: Any) -> Verdict:
 
 
 def of_batch_wrapper(wrapper: BatchWrapper) -> Verdict:
-    """Tries a new stage of it."""
+    """Tries a new stage of the wrapper. If that fails, it is taken to change observations."""
 
     def around(stand_in: StandIn) -> tuple[Callable[..., Any], Callable[..., Any]]:
         stage: Any = wrapper.stage_factory()(BatchEnv([stand_in]).batch_core.backend)
@@ -57,10 +60,10 @@ def of_batch_wrapper(wrapper: BatchWrapper) -> Verdict:
 
 def _tried(around: Any, observed: Any, acted: Any, unless_it_runs: bool = False) -> Verdict:
     with global_random.left_as_found(), warnings.catch_warnings(action="ignore"):
+        changes_observations = changes_actions = False
         try:
-            stand_in, changes_observations = StandIn(observed, acted, _rows_of(observed)), False
+            stand_in = StandIn(observed, acted, _rows_of(observed))
             reset, step = around(stand_in)
-            changes_actions = False
             for action in (None, *_rows_of(acted)):
                 stand_in.actions.clear()
                 seen = reset() if action is None else step(trees.snapshot(action))
@@ -68,7 +71,7 @@ def _tried(around: Any, observed: Any, acted: Any, unless_it_runs: bool = False)
                 if action is not None:
                     changes_actions |= not all(_are_equal(action, x) for x in stand_in.actions)
         except Exception:
-            return unless_it_runs, False
+            changes_observations |= unless_it_runs
     return changes_observations, changes_actions
 
 

@@ -22,7 +22,10 @@ from rollgrad.wrappers import Normalize
 
 @contextlib.contextmanager
 def lent(policy: Any, env: BatchEnv, spec: EnvSpec, *, learn: bool) -> Iterator[None]:
-    """Holds a collection. The batch keeps its own statistics, unless it has none."""
+    """Has the batch apply the agent's statistics for one collection.
+
+    Afterwards the batch has its own again, unless it had none and the policy is still learning.
+    """
     with contextlib.ExitStack() as stack:
         for ours, theirs in _to_lend(policy, env, spec, learn):
             stack.enter_context(_lending(ours, theirs, env))
@@ -30,7 +33,7 @@ def lent(policy: Any, env: BatchEnv, spec: EnvSpec, *, learn: bool) -> Iterator[
 
 
 def check_none_are_lent(policy: Any, env: BatchEnv, spec: EnvSpec, *, learn: bool) -> None:
-    """Is for a collection inside `tf.function`, which runs after any loan has ended."""
+    """Raises if `lent` would change anything: a `tf.function` runs after that has ended."""
     for ours, theirs in _to_lend(policy, env, spec, learn):
         stages: Any = ours.stage, theirs.stage
         is_fixed = not (learn and stages[1].reports) or stages[1].is_frozen
@@ -42,7 +45,7 @@ def check_none_are_lent(policy: Any, env: BatchEnv, spec: EnvSpec, *, learn: boo
 
 
 def give_for_training(agent: Agent | None, env: BatchEnv, spec: EnvSpec) -> None:
-    """Loads them into the batch, so that the agent acts there as it did before."""
+    """Loads an agent's statistics into the batch, so that it acts there as it did before."""
     if agent is None:
         return
     found = agent.matches(reading.read(env, spec, probe=False), spec)[0]

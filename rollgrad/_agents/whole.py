@@ -5,8 +5,11 @@ import contextvars
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from rollgrad._agents import agent as agents
 from rollgrad._agents import by_hand, reading
@@ -17,6 +20,8 @@ from rollgrad._tracing.protocols import AGENT
 from rollgrad.env_spec import EnvSpec
 
 KEY = "agent"
+_MAX_SPACE_BYTES = 2**28
+AgentState = tuple[Surroundings, bool, tuple[int, ...]] | None
 # The policy that is being saved, and the surroundings that its file gets.
 _saving = contextvars.ContextVar[tuple[Any, Surroundings | None]]("saving", default=(None, None))
 
@@ -94,18 +99,22 @@ def n_outer_normalizers(policy: Any) -> int:
     return [*flags, False].index(False)
 
 
-def copy_agent(policy: Any, copy: Any) -> None:
-    if (agent := agents.of(policy)) is None:
-        return
-    if agent.is_whole:
-        attach(copy, agent.surroundings).start = agent.start
-    else:
-        remember(copy, agent.surroundings)
+def state_of(policy: Any) -> AgentState:
+    """Returns what a copy of the policy needs of its agent."""
+    agent = agents.of(policy)
+    return None if agent is None else (agent.surroundings, agent.is_whole, agent.start)
+
+
+def restore(policy: Any, state: AgentState) -> None:
+    """Gives a policy the agent that `state_of` described."""
+    if state is not None:
+        surroundings, is_whole, start = state
+        (attach if is_whole else remember)(policy, surroundings).start = start
 
 
 @contextlib.contextmanager
 def saving(policy: Any, surroundings: Surroundings | None) -> Iterator[None]:
-    """Inside, its config has these surroundings. It is not changed, so Ctrl-C undoes nothing."""
+    """Puts these surroundings in the policy's config for a while, without changing the policy."""
     token = _saving.set((policy, surroundings))
     try:
         yield
@@ -126,7 +135,22 @@ def config_of(policy: Any) -> dict[str, str]:
 
 
 def surroundings_in(config: Mapping[str, Any]) -> Surroundings | None:
-    return Surroundings.from_config(json.loads(config[KEY])) if KEY in config else None
+    """The inverse of `config_of`. It adds up the sizes of the spaces before it makes any."""
+    n_bytes = 0
+
+    def count(entry: dict[str, Any]) -> dict[str, Any]:
+        nonlocal n_bytes
+        if "shape" in entry:
+            n_bytes += (
+                math.prod(abs(int(x)) for x in entry["shape"]) * np.dtype(entry["dtype"]).itemsize
+            )
+        if n_bytes > _MAX_SPACE_BYTES:
+            raise ValueError(f"the spaces of its wrappers claim over {_MAX_SPACE_BYTES:,} bytes.")
+        return entry
+
+    if KEY not in config:
+        return None
+    return Surroundings.from_config(json.loads(config[KEY], object_hook=count))
 
 
 def _is_users(part: kinds.AgentPart) -> bool:

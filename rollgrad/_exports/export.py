@@ -64,7 +64,8 @@ def export_policy(
     uses_masks = surroundings.masks != agents.IGNORED if action_masks is None else action_masks
     episodes = visiting.visit(policy, env, surroundings, levels, uses_masks or are_observed)
     if action_masks is None:
-        action_masks = episodes[0][1] is not None and not are_observed
+        are_given = episodes[0][1] is not None if episodes else surroundings.masks == agents.GIVEN
+        action_masks = are_given and not are_observed
     with files.atomic_path(path) as partial:
         try:
             step = ExportedStep(snapshot, takes_masks=action_masks, observes_masks=are_observed)

@@ -20,16 +20,16 @@ Episode = tuple[Tree, np.ndarray | None]
 
 
 class ExportedStep:
-    """From a flat list of inputs to one of outputs.
+    """One step of a policy, as a graph from a flat list of inputs to one of outputs.
 
     Args:
-        policy: With its wrappers inside it. It must have a trace.
+        policy: One that applies its wrappers by itself, and has a trace.
         takes_masks: Add the input `action_mask`.
         observes_masks: Otherwise obey a mask in a Dict observation.
 
     Attributes:
-        inputs: Their names.
-        outputs: Likewise.
+        inputs: The names of the inputs.
+        outputs: The names of the outputs.
         values: The policy's weights.
         graph: Takes those, and then the inputs.
     """
@@ -49,6 +49,9 @@ class ExportedStep:
             "action_mask"
         ] * takes_masks
         self.outputs = [*_names(self._acted, "action"), *(f"next_{name}" for name in states)]
+        for names in (self.inputs, self.outputs):
+            if twice := [name for name in names if names.count(name) > 1]:
+                raise ValueError(f"two parts would both be named {twice[0]}. Rename a Dict's key.")
         self.values = [np.asarray(each.numpy()) for each in policy.values()]
         self._made_up = self._rows((spaces.varied(spec.observation_space, _N_MADE_UP), None))
         self.graph = policy.traced.graph(policy.view, self._step, graphs.any_rows((self._made_up,)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -25,12 +26,19 @@ _MOST_EPISODES, _MOST_STEPS = 8, 200
 def visit(
     policy: Any, env: BatchEnv, surroundings: Surroundings, levels: Sequence[int], use_masks: bool
 ) -> list[Episode]:
-    """It leaves the wrappers' statistics, and any episodes in progress, as they are."""
+    """Returns episodes at these levels. Statistics and episodes in progress stay as they are."""
     unheld = [x for side, n in zip(surroundings.sides, levels, strict=True) for x in side[:n]]
     depth = max((each.place + 1 for each in unheld if each.kind == parts.BATCH), default=0)
     episodes: list[Episode] = []
     with global_random.left_as_found(), contextlib.ExitStack() as stack:
         core = env.batch_core if depth else stack.enter_context(_idle(env.batch_core))
+        if core.is_closed or core.holder:
+            warnings.warn(
+                "The batch is closed or in the middle of a segment, and cannot be made again. So "
+                "the export is checked only on made-up observations. Pass another batch as env.",
+                stacklevel=3,
+            )
+            return []
         batch = env.batch_wrappers[-depth] if depth else BatchEnv(core)
         spec = agents.naming_parts(batch, EnvSpec(batch))
         acting = Agent(policy, surroundings, is_whole=True).for_spec(spec)

@@ -76,6 +76,11 @@ class Blueprint:
         is_plain = spec is None or spec.numpy_conversions().follow_from_spaces
         return cls(origin, (), environments, max_steps, None if is_plain else type(spec).__name__)
 
+    @property
+    def has_gym_statistics(self) -> bool:
+        """Whether the environments had Gymnasium's `NormalizeObservation`."""
+        return f"{_GYM_STATISTICS}/0/mean" in self.environments.get("statistics", {})
+
     def with_state_of(self, env: BatchEnv) -> Self:
         """Returns a copy with the batch's present state."""
         layers = tuple(
@@ -119,10 +124,9 @@ class Blueprint:
         for layer in waiting:
             if all(layer is not each for each in held):
                 env = _restore(build(layer.recipe, env), layer)
-        statistics = self.environments.get("statistics", {})
-        if f"{_GYM_STATISTICS}/0/mean" in statistics:
+        if self.has_gym_statistics:
             env.batch_core.apply(None, _freeze_gym_statistics)
-        batch_state.write_statistics(env.batch_core, statistics)
+        batch_state.write_statistics(env.batch_core, self.environments.get("statistics", {}))
         return env
 
     def has_state_of(self, other: "Blueprint", *, but_normalizers: bool) -> bool:

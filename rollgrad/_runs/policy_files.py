@@ -150,7 +150,7 @@ def load_policy(
             hand. The policy then leaves them out, and they get its statistics.
     """
     policy = read(path, custom_objects)
-    if agents.of(policy) is None and _needs_normalizer(Blueprint.read(path)):
+    if _lacks_normalizer(policy, path):
         warnings.warn(
             f"The policy in {path} takes normalised observations, since its file does not hold its "
             "wrappers. load_run gives it the batch that it needs; save_policy then makes it whole.",
@@ -229,8 +229,12 @@ def observation_normalizers(env: BatchEnv) -> list[Normalize]:
     return [each for each in normalizers if not each.keeps_observations]
 
 
-def _needs_normalizer(blueprint: Blueprint | None) -> bool:
-    return blueprint is not None and any(layer.normalizes for layer in blueprint.layers)
+def _lacks_normalizer(policy: Any, path: PathLike) -> bool:
+    """Says whether a file of an earlier release holds a normaliser that its policy does not."""
+    agent = agents.of(policy)
+    if (agent and agent.surroundings.has_gym_parts) or not (stored := Blueprint.read(path)):
+        return False
+    return stored.has_gym_statistics or (not agent and any(x.normalizes for x in stored.layers))
 
 
 def _own_functions(policy: keras.Model) -> dict[str, Any]:

@@ -214,6 +214,15 @@ class Policy(keras.Model):
         if surroundings := whole.surroundings_in(config) or self._surroundings_to_take:
             whole.attach(self, surroundings)
 
+    def __reduce__(self) -> Any:
+        """Keras pickles and copies a model as its file, which lacks a trained policy's agent."""
+        with whole.saving(self, None):
+            load, arguments = super().__reduce__()
+        classes = {type(each).__name__: type(each) for each in (self, *keras_layers.inside(self))}
+        # Keras finds a registered class by itself.
+        own = {k: x for k, x in classes.items() if keras.saving.get_registered_name(x) == k}
+        return _unpickle, (load, arguments, own, whole.state_of(self))
+
     def __setattr__(self, name: str, value: Any) -> None:
         is_container = isinstance(value, list | tuple | dict)
         parts = (value.values() if isinstance(value, dict) else value) if is_container else [value]
@@ -233,7 +242,7 @@ class Policy(keras.Model):
             copy = type(self)(*args, **kwargs)
         with whole.saving(self, None):
             copy.build_from_config(self.get_build_config())
-        whole.copy_agent(self, copy)
+        whole.restore(copy, whole.state_of(self))
         layers = ([each, *keras_layers.inside(each)] for each in (self, copy))
         # What was done to a layer since it was made is in no config.
         for ours, theirs in zip(*layers, strict=False):
@@ -299,6 +308,13 @@ class Policy(keras.Model):
             log_prob,
             distributions.entropy(dist, log_prob),
         )
+
+
+def _unpickle(load: Any, arguments: Any, classes: dict[str, type], agent: whole.AgentState) -> Any:
+    with keras.saving.custom_object_scope(classes):
+        policy = load(*arguments)
+    whole.restore(policy, agent)
+    return policy
 
 
 def _clone_if_layer(value: Any) -> Any:

@@ -70,7 +70,8 @@ class NetworkPolicy(Policy, described=True):
         arguments = {
             "layer_arguments": dict(layer_arguments or {}),
             "hidden_sizes": sizes,
-            "activation": activation,
+            # A file must not ask for a function that no layer uses.
+            "activation": activation if sizes or not callable(activation) else "tanh",
             "recurrent": recurrent,
             "recurrent_size": recurrent_size,
         }

@@ -1,5 +1,8 @@
 """A normaliser's statistics are neither lost nor applied twice."""
 
+import copy
+import pickle
+
 import gymnasium as gym
 import keras
 import numpy as np
@@ -153,6 +156,15 @@ class LiveTest(cue.WithFolder):
             self.assertEqual((score(each, NORMALIZED[kind]()), score(each, raw())), (8, 8))
             for env in (NORMALIZED[kind](), raw()):
                 self.assertGreater(train(env, each, **IDLE).metrics[0]["mean_return"], 7.5)
+
+    @parameterized.parameters(None, cue.Own)
+    def test_pickles_and_deep_copies_keep_them(self, make):
+        live = train(NORMALIZED["batch"](), make and make(), out=self.out).policy
+        for policy in (live, training.load_policy(self.path)):
+            for twin in (copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
+                self.assertEqual(score(twin, raw()), 8)
+                logits = [each.get_dist(np.float32([[3]])).logits for each in (twin, policy)]
+                np.testing.assert_array_equal(*logits)
 
     def test_so_it_does_in_a_loop_of_ones_own(self):
         policy, env = train(NORMALIZED["batch"]()).policy, NORMALIZED["batch"]()

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from absl.testing import parameterized
 
 from rollgrad import batch_env, env_spec, policies, training, wrappers
+from rollgrad._exports import visiting
 from rollgrad.trajectory_collector import Collector
 from tests import tiny
 from tests._agents import cue
@@ -38,6 +40,14 @@ class Centring(gym.Wrapper):
     def step(self, action):
         observation, *rest = self.env.step(action)
         return centred(observation), *rest
+
+
+class Nosy(gym.Wrapper):
+    """It needs an info and a list of the real environment's."""
+
+    def step(self, action):
+        observation, *rest, info = self.env.step(action)
+        return observation + info["offset"] + self.unwrapped.offsets[0], *rest, info
 
 
 class Shaping(gym.Wrapper):
@@ -145,6 +155,12 @@ class HeldTest(cue.WithFolder):
             training.save_policy(train(env).policy, self.path, env)
         self.assertEqual(score(training.load_policy(self.path), raw()), 8)
 
+    def test_sticky_actions_belong_to_the_task(self):
+        env = raw(wrappers=[lambda x: G.StickyAction(x, 0.25)])
+        policy = policies.make_policy(env)
+        training.save_policy(policy, self.path, env)
+        self.assertEqual(score(training.load_policy(self.path), raw()), score(policy, raw()))
+
     def test_a_policy_is_saved_whole_after_its_batch_has_been_closed(self):
         with cue.NORMALIZED["gymnasium"]() as env:
             policy = train(env).policy
@@ -194,6 +210,13 @@ class LackingTest(cue.WithFolder):
         self.assertEqual(list(self.folder.iterdir()), [self.out])
         self.assertEqual(score(loaded, env), 8)
 
+    def test_so_is_one_that_reads_the_infos_and_the_state_of_its_environment(self):
+        inner = cue.Cue()
+        inner.offsets = [2.0]
+        env = batch_env.BatchEnv([Nosy(inner)])
+        with self.assertRaisesRegex(ValueError, "trained behind Nosy"):
+            training.save_policy(policies.make_policy(env), self.path, env)
+
     def test_each_cure_that_the_error_names_works(self):
         env = raw(wrappers=[Centring])
         policy, shown = train(env, out=self.out).policy, np.float32([[-1], [1]])
@@ -210,6 +233,13 @@ class LackingTest(cue.WithFolder):
         )
         with self.assertRaisesRegex(ValueError, "part_of_env names Centering.*are: Centring"):
             training.save_policy(policy, self.path, env, part_of_env=["Centering"])
+
+    def test_a_loaded_policy_is_exported_behind_the_batch_wrapper_that_it_lacks(self):
+        env = helpers.Scaled(wrappers.FrameStack(raw(), 2), 2.0)
+        with mock.patch.object(visiting, "_play", wraps=visiting._play) as play:
+            training.save_policy(policies.make_policy(env), self.path, env, part_of_env=["Scaled"])
+            training.export_policy(training.load_policy(self.path), self.folder / "p.onnx", env)
+        self.assertIs(play.call_args.args[0].env, env)
 
     def test_one_that_changes_the_shape_is_left_to_the_user_and_the_file_says_so(self):
         env = wrappers.Normalize(raw(wrappers=[doubled]))

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import gymnasium as gym
+import keras
 import numpy as np
 import pytest
 from absl.testing import parameterized
@@ -156,6 +157,35 @@ class ExportTest(parameterized.TestCase):
         self.assertEqual((env.time, round(env.obs_rms.count)), (1, 2))
         env.close()
         training.export_policy(policy, self.path, env)
+
+    @pytest.mark.slow
+    def test_a_run_on_segments_goes_on_exactly_in_a_batch_that_cannot_be_made_again(self):
+        def weights_after(*callbacks):
+            keras.utils.set_random_seed(0)
+            policy = policies.make_policy(env := batch_env.BatchEnv([envs.Cue(), envs.Cue()]))
+            own = [lambda _, each=each: each(policy, self.path, env) for each in callbacks]
+            options = {"segment_steps": 3, "iterations": 2, "show_progress": False, "seed": 0}
+            training.train(env, policy, algorithm="a2c", callbacks=own, **options)
+            return policy.get_weights()
+
+        def export(*arguments):
+            training.export_policy(*arguments)
+
+        with self.assertWarnsRegex(UserWarning, "checked only on made-up observations"):
+            np.testing.assert_equal(weights_after(export), weights_after())
+
+    def test_a_closed_batch_that_cannot_be_made_again_still_gives_a_file(self):
+        with batch_env.BatchEnv([envs.Cue()]) as env:
+            policy = policies.make_policy(env)
+        with self.assertWarnsRegex(UserWarning, "checked only on made-up observations"):
+            training.export_policy(policy, self.path, env)
+        self.assertTrue(self.path.exists())
+
+    def test_keys_that_would_give_two_inputs_one_name_are_refused(self):
+        space = gym.spaces.Dict({"a.b": VECTOR, "a": gym.spaces.Dict(b=VECTOR)})
+        env = batch_env.BatchEnv([envs.AnySpaces(space)])
+        with self.assertRaisesRegex(ValueError, "both be named observation.a.b"):
+            training.export_policy(policies.make_policy(env), self.path, env)
 
     def test_a_saved_model_replaces_only_another(self):
         env = batch_env.BatchEnv([envs.Cue()])

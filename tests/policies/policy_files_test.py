@@ -2,6 +2,7 @@ import json
 import pathlib
 import zipfile
 
+import gymnasium as gym
 import keras
 import numpy as np
 import pytest
@@ -103,6 +104,39 @@ class PolicyFilesTest(parameterized.TestCase):
                 archive.writestr(name, content.replace(old.encode(), new.encode()))
         with self.assertRaisesRegex(ValueError, f"policy.keras.*{cause}"):
             training.load_policy(self.path)
+
+    @parameterized.parameters(
+        ('"gymnasium"', '"gymnastics"', "kind must be"),
+        ('"Affine"', '"Newer"', "formula must be"),
+        ('"masks": null', '"masks": "some"', "masks must be"),
+        ('"<f8", [1]', '"<f8", [1, 1]', "its rescaling needs"),
+        ("FrameStack(2)", "FrameStack(2000000000)", "frames do not fit"),
+        ('"shape": [1]', '"shape": [33554432]', "claim over 268,435,456 bytes"),
+    )
+    def test_so_is_a_damaged_agent(self, old, new, cause):
+        rescaled = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), *np.float32([0, 1]))
+        env = wrappers.FrameStack(batch_env.BatchEnv([rescaled]), 2)
+        training.save_policy(policies.make_policy(env), self.path, env)
+        with zipfile.ZipFile(self.path) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+        config = json.loads(members["config.json"])
+        config["build_config"]["agent"] = config["build_config"]["agent"].replace(old, new)
+        with zipfile.ZipFile(self.path, "w") as archive:
+            for name, content in (members | {"config.json": json.dumps(config)}).items():
+                archive.writestr(name, content)
+        with self.assertRaisesRegex(ValueError, f"policy.keras.*{cause}"):
+            training.load_policy(self.path)
+
+    def test_an_older_file_says_that_it_lacks_gymnasiums_normaliser(self):
+        with self.assertWarnsRegex(UserWarning, "takes normalised observations"):
+            training.load_policy(DATA / "run-v3-gym/policy.keras")
+
+    def test_a_file_does_not_ask_for_an_activation_that_no_layer_uses(self):
+        def doubled(values):
+            return 2 * values
+
+        policies.make_policy(envs.Counter(), hidden_sizes=(), activation=doubled).save(self.path)
+        self.assertEmpty(training.load_policy(self.path).hidden_layers)
 
     def test_weights_that_are_nan_are_refused_by_name(self):
         policy = policies.make_policy(envs.Counter())
