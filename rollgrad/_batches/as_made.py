@@ -41,6 +41,8 @@ _NO_SETTINGS = re.compile(
     r"|(^|[_.])(fd|fileno|handle|host|hostname|pid|port)$"
     r"|(^|_)obs_buffer$"  # That of Atari's wrappers begins as whatever was in memory.
 )
+# Goes before a note that holds the present time. JSON skips it.
+_STAMPED = "\t"
 # A space stands for any separator, or none.
 _TIMESTAMPS = ("(%Y|%y) %m %d", "%d %m %Y", "%m %d %Y", "%b %d|%b %e", "%d %b", r"%H:\d\d:\d\d")
 # Slots mostly share a large table, and its fingerprint takes a fraction of the time of its JSON.
@@ -76,7 +78,8 @@ def read(env: Any) -> Notes:
             # An odd object, or one that is too large, must not keep the batch from moving.
             with contextlib.suppress(Exception):
                 if not (_NO_SETTINGS.search(path) or _is_of_this_process(value, installed)):
-                    notes[name, path] = _as_json(value, is_whole=path in inside)
+                    text = _as_json(value, is_whole=path in inside)
+                    notes[name, path] = _STAMPED * _has_timestamp(value) + text
     return notes
 
 
@@ -103,7 +106,8 @@ class NotedBatch:
         self.has_played = bool(self._found.pop(_PLAYED, None))
 
     def differs_from(self, plain: Notes) -> bool:
-        return any(values.keys() != {plain.get(place)} for place, values in self._found.items())
+        found = self._found.items()
+        return not all(_are_alike(x, plain.get(place)) for place, texts in found for x in texts)
 
     def settings(self, plain: Sequence[Notes], played: Sequence[Notes]) -> Iterator[Setting]:
         """Yields what the factory had set. A value that no file can hold is `...`.
@@ -126,7 +130,8 @@ class NotedBatch:
                 is_handle = is_drawn and (value is ... or isinstance(value, int | str))
                 is_window = self.has_played and value is ... and new[0] in (None, "null")
                 here = np.flatnonzero(np.isin(np.arange(self._n_slots) % self._n_stored, slots))
-                if set(new) != {text} and len(here) and not (is_handle or is_window):
+                is_plain = all(_are_alike(text, each) for each in new)
+                if len(here) and not (is_plain or is_handle or is_window):
                     yield Setting(place[1], tuple(here.tolist()), place[0], value)
 
 
@@ -136,10 +141,19 @@ def _is_of_this_process(value: Any, installed: tuple[str, ...]) -> bool:
         # A small process id, as in a container, may well be a setting's value too.
         is_id = value > 1000 and value in (os.getpid(), threading.get_ident())
         return is_id or any(abs(value / unit - time.time()) < _DAY for unit in (1, 1000))
-    if not isinstance(value, str | os.PathLike | datetime.date):
+    return isinstance(value, str | os.PathLike) and os.fspath(value).startswith(installed)
+
+
+def _are_alike(stored: str, new: str | None) -> bool:
+    """Two timestamps are: a constructor that notes the time gives each copy another."""
+    if new is None:
         return False
-    text = str(value)
-    return text.startswith(installed) or bool(_timestamps(int(time.time()) // 60).search(text))
+    return stored[:1] == new[:1] == _STAMPED or stored.lstrip() == new.lstrip()
+
+
+def _has_timestamp(value: Any) -> bool:
+    is_text = isinstance(value, str | os.PathLike | datetime.date)
+    return is_text and bool(_timestamps(int(time.time()) // 60).search(str(value)))
 
 
 @functools.lru_cache(1)

@@ -18,13 +18,14 @@ from tests.training.seeds_and_stops_test import train
 
 
 class Simulator(envs.Counter):
-    handles = itertools.count()
+    handles, clock = itertools.count(), str
 
     def __init__(self, size=1):
         super().__init__()
         self.client, self.owner = next(self.handles), os.getpid()
         self.friction, self.area = np.random.default_rng().random(), size**2
         self.config, self.walls = types.SimpleNamespace(wind=0.0), np.zeros(2)
+        self.began = self.end = self.clock()
         self.shaping, self.terrain = abs, np.zeros(10**5)
 
 
@@ -130,10 +131,13 @@ class FactoryTest(parameterized.TestCase):
         time.asctime,
         datetime.date.today,
     )
-    def test_a_timestamp_is_no_setting_but_another_date_is(self, now):
-        self.save(batch_env.make_batch_env(lambda: made(area=now(), first_day="2020-02-03"), 2))
-        env = self.load(1)[0].unwrapped
-        self.assertEqual((env.area, env.first_day), (1, "2020-02-03"))
+    def test_a_constructors_timestamp_is_no_setting_but_a_factorys_date_is(self, now):
+        today = time.strftime("prices-%Y-%m-%d.csv")
+        with mock.patch.object(Simulator, "clock", staticmethod(now)):
+            self.save(batch_env.make_batch_env(lambda: made(data=today, end="2020-02-03"), 2))
+        with mock.patch.object(Simulator, "clock", staticmethod(lambda: f"later, {today}")):
+            env = self.load(1)[0].unwrapped
+        self.assertEqual((env.began, env.data, env.end), (f"later, {today}", today, "2020-02-03"))
 
     def test_what_was_in_memory_before_a_buffer_of_frames_is_no_setting(self):
         self.save(batch_env.make_batch_env(lambda: made(obs_buffer=np.ones(10**5)), 2))
