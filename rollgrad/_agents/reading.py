@@ -46,7 +46,7 @@ def _of_environments(core: Core, probe: bool) -> list[AgentPart]:
         request = core.description.request
         if not (known or (request and isinstance(request.env, str) and not request.wrappers)):
             raise
-    return known.get(probe) or known.get(not probe, []) * (probe not in known)
+    return known.get(probe, known.get(not probe, []))
 
 
 def _of_batch_wrapper(wrapper: BatchWrapper, place: int, probe: bool) -> Iterator[AgentPart]:

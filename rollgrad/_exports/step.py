@@ -45,9 +45,9 @@ class ExportedStep:
         self._form = policy.view.initial_state(1)
         self._first = list(map(np.asarray, tf.nest.flatten(self._form)))
         states = [f"state_{index}" for index in range(len(self._first))]
-        self.inputs = [*_names(self._observed, "observation"), *states] + [
-            "action_mask"
-        ] * takes_masks
+        self.inputs = [*_names(self._observed, "observation"), *states]
+        if takes_masks:
+            self.inputs.append("action_mask")
         self.outputs = [*_names(self._acted, "action"), *(f"next_{name}" for name in states)]
         for names in (self.inputs, self.outputs):
             if twice := [name for name in names if names.count(name) > 1]:
