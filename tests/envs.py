@@ -30,6 +30,7 @@ SPACES = {
     "tuple": spaces.Tuple([spaces.Discrete(2), spaces.Box(0.0, 1.0, (1,))]),
     "nested": MIXED_SPACE,
 }
+TAXI = max(name for name in gym.registry if name.startswith("Taxi-"))
 IMAGE_SPACE = spaces.Box(0, 255, (8, 8, 3), np.uint8)
 
 

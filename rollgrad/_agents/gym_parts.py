@@ -141,7 +141,9 @@ def _formula_of(wrapper: Any, inner: Any, outer: Any) -> tuple[formulas.Formula,
         moments = np.array(seen.mean), np.array(seen.var), float(seen.count)
         return formulas.Standardizing(inner, outer, *moments, float(wrapper.epsilon)), ""
     if kind in (known.RescaleObservation, known.RescaleAction):
-        offset, at_one = (np.float64(wrapper.func(np.full(outer.shape, x))) for x in (0.0, 1.0))
+        offset, at_one = (
+            np.asarray(wrapper.func(np.full(outer.shape, x)), float) for x in (0.0, 1.0)
+        )
         if not np.isfinite(at_one - offset).all():  # Bounds that are equal leave no scale.
             return None
         stage = formulas.Affine(inner, outer, np.array(at_one - offset), np.array(offset))

@@ -102,6 +102,10 @@ class Core:
         """Whether a collection could begin without ending any episode in progress."""
         return not (self._is_closed or self._is_collecting or self.holder or self._by_hand)
 
+    def give_up_segments(self) -> None:
+        """Notes that nobody will go on with the open episodes."""
+        self.holder = None
+
     def check_open(self) -> None:
         if self._is_closed:
             raise ValueError("This batch is closed, or has been joined into another.")

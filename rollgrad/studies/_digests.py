@@ -143,7 +143,10 @@ def _held_by(value: Any) -> Any:
     if is_of_keras and hasattr(value, "get_config"):
         # A pickle would have the date in it, or a seed that an initialiser drew for itself.
         weights = [np.asarray(each) for each in getattr(value, "variables", ())]
-        return [type(value), _without_names(value.get_config()), weights]
+        # In older releases of Keras, a loss's config lacks the arguments of its function.
+        attributes = () if hasattr(value, "variables") else vars(value).values()
+        arguments = [each for each in attributes if type(each) is dict]
+        return [type(value), _without_names(value.get_config()), weights, *arguments]
     reducer = cloudpickle.Pickler.dispatch_table.get(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(4)
     if isinstance(reduced, str):

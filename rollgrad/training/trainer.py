@@ -227,6 +227,7 @@ class Trainer:
         run, finish = self._run, getattr(self._learner, "finish", lambda: None)
         with contextlib.ExitStack() as stack:
             writer = eval_env = None
+            stack.callback(self._env.batch_core.give_up_segments)
             if self._warm_start is not None:
                 self._warm_start.give_weights(self._policy, self._value_network, self._env)
             self._agent = whole.for_training(self._policy, self._env, self._spec)

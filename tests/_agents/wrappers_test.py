@@ -12,7 +12,7 @@ from absl.testing import parameterized
 from rollgrad import batch_env, env_spec, policies, training, wrappers
 from rollgrad._exports import visiting
 from rollgrad.trajectory_collector import Collector
-from tests import tiny
+from tests import envs, tiny
 from tests._agents import cue
 from tests._agents.cue import raw, score, train
 from tests._exports import runtimes
@@ -168,7 +168,7 @@ class HeldTest(cue.WithFolder):
         self.assertEqual(score(training.load_policy(self.path), raw()), 8)
 
     def test_masks_are_asked_for_if_it_was_trained_with_them(self):
-        env = make("Taxi-v4", 2)
+        env = make(envs.TAXI, 2)
         train(env, out=self.out, iterations=1, n_trajectories=2, max_steps=3)
         loaded = training.load_policy(self.path)
         with self.assertRaisesRegex(ValueError, "trained with action masks"):

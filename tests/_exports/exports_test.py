@@ -4,6 +4,7 @@ import functools
 import pathlib
 import subprocess
 import sys
+import warnings
 
 import gymnasium as gym
 import keras
@@ -18,6 +19,7 @@ from tests._exports import runtimes
 from tests.cli.run_commands_test import command
 from tests.own_policies import VECTOR, FromOutputs, tfd
 from tests.training.remembering_test import stack
+from tests.training.trainer_test import train
 from tests.wrappers import helpers
 
 Normalize, MIXED = wrappers.Normalize, envs.MIXED_SPACE
@@ -108,7 +110,7 @@ class ExportTest(parameterized.TestCase):
             self.assertEqual(found["action"], raw.mask.argmax())
 
     def test_taxi_takes_no_forbidden_action_in_any_state(self):
-        env = batch_env.make_batch_env("Taxi-v4", 2, max_episode_steps=20)
+        env = batch_env.make_batch_env(envs.TAXI, 2, max_episode_steps=20)
         training.export_policy(policies.make_policy(env), self.path, env)
         masks = np.array([env.action_mask(state) for state in range(500)], bool)
         run, _ = runtimes.opened(self.path)
@@ -186,6 +188,13 @@ class ExportTest(parameterized.TestCase):
         env = batch_env.BatchEnv([envs.AnySpaces(space)])
         with self.assertRaisesRegex(ValueError, "both be named observation.a.b"):
             training.export_policy(policies.make_policy(env), self.path, env)
+
+    def test_a_finished_run_on_segments_leaves_its_batch_free_to_be_played(self):
+        env = batch_env.BatchEnv([envs.Cue()])
+        policy = train(env, algorithm="a2c", segment_steps=3, iterations=1).policy
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            training.export_policy(policy, self.path, env)
+        self.assertEqual(env.time, 8)
 
     def test_a_saved_model_replaces_only_another(self):
         env = batch_env.BatchEnv([envs.Cue()])

@@ -143,6 +143,7 @@ class FactoryTest(parameterized.TestCase):
         self.save(batch_env.make_batch_env(lambda: made(obs_buffer=np.ones(10**5)), 2))
         self.assertEmpty(self.load(1).batch_core.changes().settings)
 
+    @pytest.mark.extras
     def test_the_physics_of_a_mujoco_model_are_set_again(self):
         def on_the_moon():
             env = gym.make("Hopper-v5")
@@ -160,6 +161,7 @@ class FactoryTest(parameterized.TestCase):
         self.assertEqual(make.call_count, 1)
 
     @parameterized.parameters("HalfCheetah-v5", "CartPole-v1", "Taxi-v4", "FrozenLake-v1")
+    @pytest.mark.extras
     def test_an_ordinary_factory_has_set_nothing(self, env_id):
         self.save(batch_env.make_batch_env(lambda: gym.make(env_id, render_mode="rgb_array"), 2))
         self.assertEmpty(self.load(1).batch_core.changes().settings)
