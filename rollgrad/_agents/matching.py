@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from rollgrad._agents import parts as kinds
+from rollgrad._agents.formulas import Affine
 from rollgrad._agents.parts import AgentPart
 from rollgrad._spaces import conversions
 from rollgrad._support import trees
@@ -51,6 +52,9 @@ def match(ours: Sequence[AgentPart], theirs: Sequence[AgentPart], space: Any) ->
             )
         pairs.append((ours[place], part))
         start = place + 1
+    # Values that have the bounds which a rescaling would give them need none, however that came.
+    for part in ours[start : start + 1]:
+        start += isinstance(part.stage, Affine) and part.inner != space == part.outer
     return Match(
         level_of(ours, start, lambda x, strict: fits(x, space, strict), space), pairs, foreign
     )

@@ -93,6 +93,13 @@ class HeldTest(cue.WithFolder):
             np.testing.assert_allclose(found["action"], torque, atol=1e-6)
         behind = training.load_policy(self.path, env=rescale(gym.make("Pendulum-v1")))
         np.testing.assert_allclose(behind.get_dist(shown[None]).mean()[0], (torque + 2) / 4, 1e-5)
+        by_hand = functools.partial(
+            G.TransformAction, func=lambda x: 4 * x - 2, action_space=env.action_space
+        )
+        same = env, make("Pendulum-v1", 2, wrappers=[by_hand])
+        for each in (policy, loaded):
+            rewards = (Collector(x, each, max_steps=3).act(seed=0).rewards for x in same)
+            np.testing.assert_allclose(*rewards, rtol=1e-5)
         other = make("Pendulum-v1", wrappers=[lambda x: G.RescaleAction(x, -1.0, 1.0)])
         with self.assertRaisesRegex(ValueError, r"RescaleAction with the bounds \[0.0\]"):
             Collector(other, loaded)
