@@ -30,6 +30,31 @@ class LayerNormActor(policies.Policy):
         return tfd.Independent(tfd.Normal(self.head(self.body(features)), tf.exp(self.log_std)), 1)
 
 
+class LayerNormChooser(policies.Policy):
+    def __init__(self, n_choices):
+        super().__init__()
+        self.body, self.head = layer_norm_body(), layers.Dense(n_choices)
+
+    def get_dist(self, features):
+        return tfd.Categorical(self.head(self.body(features)))
+
+
+class LSTMValues(keras.Model):
+    """A value network with the layers of the built-in LSTM policy."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = keras.Sequential([layers.Dense(WIDTH, "tanh") for _ in range(2)])
+        self.cell, self.head = layers.LSTMCell(WIDTH), layers.Dense(1)
+
+    def initial_state(self, batch_size):
+        return [tf.zeros((batch_size, WIDTH))] * 2
+
+    def get_values_and_state(self, features, state):
+        hidden, state = self.cell(self.body(features), state)
+        return self.head(hidden), state
+
+
 class LayerNormMLP(policies.Policy):
     """Two layers of Dense, LayerNorm and tanh, and a Normal whose spread depends on the state."""
 

@@ -6,6 +6,7 @@ and the networks, trains, and calls `tick()` after each iteration.
 
 import dataclasses
 import functools
+import tempfile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,17 +17,20 @@ class Case:
     n_workers: int | None = None
     layer_norm: bool = False
     normalize: bool = False
+    monitor: bool = False
+    lstm: bool = False
     n_envs: int = 16
     epochs: int = 10
     n_iterations: int = 20
     n_steps: int = 128
+    minibatch: int = 256
 
     @property
     def is_atari(self):
         return self.env_id.startswith("ALE/")
 
 
-MINIBATCH, WIDTH, CNN_WIDTH = 256, 64, 256
+WIDTH, CNN_WIDTH = 64, 256
 RATE, DISCOUNT, LAMBDA, CLIP, VALUE_WEIGHT, MAX_NORM = 3e-4, 0.99, 0.95, 0.2, 0.5, 0.5
 
 
@@ -39,6 +43,7 @@ def make_env(env_id):
 
 
 def rollgrad(case):
+    import gymnasium as gym
     import keras
 
     from benchmarks import own_policies
@@ -46,21 +51,31 @@ def rollgrad(case):
 
     train = training.train
 
+    def networks_for(env):
+        if case.layer_norm:
+            critic = keras.Sequential([own_policies.layer_norm_body(), keras.layers.Dense(1)])
+            if isinstance(env.action_space, gym.spaces.Discrete):
+                return own_policies.LayerNormChooser(int(env.action_space.n)), critic
+            return own_policies.LayerNormActor(env.action_space.shape[0]), critic
+        sizes = () if case.is_atari else [WIDTH] * 2
+        policy = policies.make_policy(
+            env, hidden_sizes=sizes, recurrent="lstm" if case.lstm else None
+        )
+        return policy, own_policies.LSTMValues() if case.lstm else None
+
     def run(n_iterations, tick):
         keras.utils.set_random_seed(0)
         source = functools.partial(make_env, case.env_id) if case.is_atari else case.env_id
         options = {"backend": case.backend, "n_workers": case.n_workers}
-        with batch_env.make_batch_env(source, case.n_envs, **options) as env:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            batch_env.make_batch_env(
+                source, case.n_envs, monitor_dir=folder if case.monitor else None, **options
+            ) as env,
+        ):
             env = wrappers.FrameStack(env, 4) if case.is_atari else env
             env = wrappers.Normalize(env) if case.normalize else env
-            critic = None
-            if case.layer_norm:
-                policy = own_policies.LayerNormActor(env.action_space.shape[0])
-                critic = keras.Sequential([own_policies.layer_norm_body(), keras.layers.Dense(1)])
-            else:
-                policy = policies.make_policy(
-                    env, hidden_sizes=() if case.is_atari else [WIDTH] * 2
-                )
+            policy, critic = networks_for(env)
             train(
                 env,
                 policy,
@@ -69,7 +84,7 @@ def rollgrad(case):
                 algorithm="ppo",
                 segment_steps=case.n_steps,
                 epochs=case.epochs,
-                minibatch_size=MINIBATCH,
+                minibatch_size=case.minibatch,
                 learning_rate=RATE,
                 anneal=False,
                 discount=DISCOUNT,
@@ -90,13 +105,23 @@ def stable_baselines3(case):
 
     sys.modules["tensorflow"] = None  # TensorBoard would import it, and it would count as memory.
     import torch
+    from sb3_contrib import RecurrentPPO
     from stable_baselines3 import PPO
-    from stable_baselines3.common import vec_env
+    from stable_baselines3.common import torch_layers, vec_env
     from torch import nn
 
     if not case.is_atari:
         torch.set_num_threads(1)  # Its fastest setting for networks this small.
     torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports more of Torch.
+
+    class TwoLayers(torch_layers.BaseFeaturesExtractor):
+        def __init__(self, space):
+            super().__init__(space, WIDTH)
+            first, second = nn.Linear(space.shape[0], WIDTH), nn.Linear(WIDTH, WIDTH)
+            self.layers = nn.Sequential(first, nn.Tanh(), second, nn.Tanh())
+
+        def forward(self, observations):
+            return self.layers(observations)
 
     def make_one():
         import gymnasium as gym
@@ -113,12 +138,15 @@ def stable_baselines3(case):
             network["features_extractor_kwargs"] = {"features_dim": CNN_WIDTH}
         elif case.layer_norm:
             network = {"activation_fn": lambda: nn.Sequential(nn.LayerNorm(WIDTH), nn.Tanh())}
-        model = PPO(
-            "CnnPolicy" if case.is_atari else "MlpPolicy",
+        elif case.lstm:  # As ours: the two layers come before the LSTM, in each network.
+            network = {"features_extractor_class": TwoLayers, "share_features_extractor": False}
+            network |= {"net_arch": [], "lstm_hidden_size": WIDTH}
+        model = (RecurrentPPO if case.lstm else PPO)(
+            "CnnPolicy" if case.is_atari else "MlpLstmPolicy" if case.lstm else "MlpPolicy",
             env,
             n_steps=case.n_steps,
             n_epochs=case.epochs,
-            batch_size=MINIBATCH,
+            batch_size=case.minibatch,
             learning_rate=RATE,
             gamma=DISCOUNT,
             gae_lambda=LAMBDA,
@@ -147,7 +175,7 @@ def rejax(case):
             num_envs=case.n_envs,
             num_steps=case.n_steps,
             num_epochs=case.epochs,
-            num_minibatches=case.n_envs * case.n_steps // MINIBATCH,
+            num_minibatches=case.n_envs * case.n_steps // case.minibatch,
             learning_rate=RATE,
             gamma=DISCOUNT,
             gae_lambda=LAMBDA,
@@ -171,4 +199,52 @@ def rejax(case):
     return run
 
 
-LIBRARIES = {"rollgrad": rollgrad, "Stable-Baselines3": stable_baselines3, "rejax": rejax}
+def rltools(case):
+    import gymnasium as gym
+    import rltools
+
+    def make_one():
+        # It needs actions from -1 to 1. A wrapper that rescaled them would cost it time.
+        env = gym.make(case.env_id)
+        env.action_space = gym.spaces.Box(-1, 1, env.action_space.shape)
+        return env
+
+    # It compiles C++ here, once. It has no clipping of gradients, and no weight for the values.
+    compiled = rltools.PPO(
+        make_one,
+        force_blas=True,
+        enable_evaluation=False,
+        interface_name=f"passes_{case.epochs}_steps_{case.n_steps}",
+        N_ENVIRONMENTS=case.n_envs,
+        ON_POLICY_RUNNER_STEPS_PER_ENV=case.n_steps,
+        N_EPOCHS=case.epochs,
+        BATCH_SIZE=case.minibatch,
+        STEP_LIMIT=10**6,
+        OPTIMIZER_ALPHA=RATE,
+        GAMMA=DISCOUNT,
+        LAMBDA=LAMBDA,
+        EPSILON_CLIP=CLIP,
+        INITIAL_ACTION_STD=1.0,
+        ACTION_ENTROPY_COEFFICIENT=0.0,
+        ACTOR_HIDDEN_DIM=WIDTH,
+        CRITIC_HIDDEN_DIM=WIDTH,
+        ACTOR_ACTIVATION_FUNCTION="TANH",
+        CRITIC_ACTIVATION_FUNCTION="TANH",
+    )
+
+    def run(n_iterations, tick):
+        state = compiled.State(0)
+        for _ in range(n_iterations):
+            state.step()
+            tick()
+
+    return run
+
+
+LIBRARIES = {
+    "rollgrad": rollgrad,
+    "Stable-Baselines3": stable_baselines3,
+    "sb3-contrib": stable_baselines3,
+    "rejax": rejax,
+    "RLtools": rltools,
+}

@@ -28,19 +28,29 @@ _ONLY = flags.DEFINE_string("only", "", "Run only the cases whose names hold thi
 _TINY = flags.DEFINE_boolean("tiny", False, "Only show that it runs: the figures mean nothing.")
 _ONE = flags.DEFINE_string("one", None, "With --only: do that library's run in this process.")
 
+_COMPILED = Case("CartPole-v1", "rejax", "tensorflow", normalize=True, n_iterations=128)
 _PONG = Case("ALE/Pong-v5", n_envs=8, epochs=2, n_iterations=6)
+_BUILT_IN = "the built-in policy"
 CASES = {
-    "CartPole-v1, serial": Case("CartPole-v1"),
-    "Pendulum-v1, own LayerNorm policy": Case("Pendulum-v1", layer_norm=True),
-    "CartPole-v1, tensorflow backend, Normalize": Case(
-        "CartPole-v1", "rejax", "tensorflow", normalize=True, n_iterations=128
+    "CartPole-v1, tensorflow backend, Normalize": _COMPILED,
+    "the same, 1,024 environments": dataclasses.replace(
+        _COMPILED, n_envs=1024, epochs=2, minibatch=8192, n_iterations=32
     ),
+    "the same at 16, own LayerNorm policy, monitor": dataclasses.replace(
+        _COMPILED, peer=_BUILT_IN, layer_norm=True, monitor=True
+    ),
+    "Pendulum-v1, serial": Case("Pendulum-v1", "RLtools", n_iterations=40),
+    "CartPole-v1, serial": Case("CartPole-v1"),
+    "CartPole-v1, LSTM": Case("CartPole-v1", "sb3-contrib", lstm=True, n_iterations=8),
+    "Pendulum-v1, own LayerNorm policy": Case("Pendulum-v1", layer_norm=True),
     "Pong, serial": _PONG,
     "Pong, two workers": dataclasses.replace(_PONG, backend="process", n_workers=2),
 }
 
 
 def run_here(library, case):
+    if library == _BUILT_IN:
+        library, case = "rollgrad", dataclasses.replace(case, layer_norm=False, monitor=False)
     run = ppo_runs.LIBRARIES[library](case)
     times = [time.perf_counter()]
     run(case.n_iterations, lambda: times.append(time.perf_counter()))

@@ -90,6 +90,22 @@ def apply(optimizer: Any, gradients: Sequence[Any], variables: Sequence[Any]) ->
         variable.assign(value)
 
 
+def steps_each_variable_alone(optimizer: Any) -> bool:
+    """Says whether one of Keras's plain optimisers needs no other variable for one's step."""
+    ties = "global_clipnorm", "gradient_accumulation_steps", "use_ema"
+    return not (
+        any(getattr(optimizer, name) for name in ties) or callable(getattr(optimizer, _RATE))
+    )
+
+
+def twin_of(optimizer: Any) -> Any:
+    """Returns an optimiser that shares all its state but the count of steps, `iterations`."""
+    twin = object.__new__(type(optimizer))
+    count = tf.Variable(optimizer.iterations.value, trainable=False)
+    vars(twin).update(vars(optimizer), _iterations=count)
+    return twin
+
+
 def settings_of(optimizer: Any) -> tuple[Any, ...]:
     """Returns the Python values that a graph of its step holds as constants."""
     found: list[Any] = []

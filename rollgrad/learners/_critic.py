@@ -25,12 +25,12 @@ from rollgrad.rl_utils import recurrence
 _MOST_BYTES_JOINED = 2**22
 
 
-def _value_step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+def value_step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
     values, state = view.step(features, None, state)
     return [values], state
 
 
-VALUES = row_passes.Pass("values", _value_step)
+VALUES = row_passes.Pass("values", value_step)
 
 
 class Estimates(NamedTuple):
@@ -139,13 +139,17 @@ class Critic:
     def values(self, minibatch: Minibatch) -> tf.Tensor:
         """Returns one for each row, under any tape that is open."""
         batch = minibatch.batch
-        spans = minibatch.spans(self._memory.spans_of(batch), self.capabilities.is_recurrent)
+        spans = minibatch.spans(self.spans_of(batch), self.capabilities.is_recurrent)
         observations = trees.take(batch.packed.observations, minibatch.rows)
         return VALUES.over(snapshot_of(self, batch), spans, observations)[0]
 
+    def spans_of(self, batch: EpisodeBatch) -> Spans:
+        """Returns how the record's rows belong together, with the network's state before each."""
+        return self._memory.spans_of(batch)
+
     def _states_with_finals(self, network: Snapshot, batch: EpisodeBatch) -> list[Tree]:
         """Returns the states before the steps, and those before the final observations."""
-        spans, ends = self._memory.spans_of(batch), np.cumsum(batch.lengths)
+        spans, ends = self.spans_of(batch), np.cumsum(batch.lengths)
         seen = batch.packed.observations
         # A state does not depend on its own row, so any observation can stand in the added ones.
         rows = np.insert(np.arange(batch.n_steps), ends, 0)

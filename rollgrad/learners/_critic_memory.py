@@ -34,15 +34,16 @@ class CriticMemory:
 
     def spans_of(self, batch: EpisodeBatch) -> Spans:
         """Returns the record's columns, with the state before each that carries an episode on."""
+        slots = None if batch.n_ticks is None else batch.slots
         if not self.variables or not batch.first_steps.any():
-            return Spans(batch.lengths)
+            return Spans(batch.lengths, slots=slots)
         if batch not in self._spans:
             self._follow_variables()
             is_carried = batch.first_steps > 0
             found = [self._start_at(cut) for cut in _cuts(batch, batch.first_steps, is_carried)]
             rows = np.maximum(np.cumsum(is_carried) - 1, 0)  # The other columns' do not count.
             states = tuple(np.stack(leaf)[rows] for leaf in zip(*found, strict=True))
-            self._spans[batch] = Spans(batch.lengths, is_carried, states)
+            self._spans[batch] = Spans(batch.lengths, is_carried, states, slots)
         return self._spans[batch]
 
     def note(self, batch: EpisodeBatch, finals: Sequence[np.ndarray]) -> None:

@@ -1,7 +1,6 @@
 """Steps down a loss on one minibatch after another, compiled."""
 
 import functools
-import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,17 +10,19 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad._records.records import EpisodeBatch
-from rollgrad._scoring import scoring
+from rollgrad._scoring import routes, scoring
 from rollgrad._scoring.rows import Spans, columns_of
 from rollgrad._support import trees
-from rollgrad._support.errors import one_line
-from rollgrad._tensorflow import graphs, optimizers
+from rollgrad._tensorflow import graphs
 from rollgrad._tracing.features import Features
 from rollgrad._tracing.view import PolicyView
-from rollgrad.learners import _critic, _weight_rules, added_losses
-from rollgrad.learners._minibatches import Minibatch
-from rollgrad.learners._sample_loss import Data, Sample, SampleLoss, UpdateSetup, named
+from rollgrad.learners import _critic, _passes, _update_graph, _weight_rules, added_losses
+from rollgrad.learners._minibatches import Minibatch, n_full_slots
+from rollgrad.learners._passes import Passes, PassInputs
+from rollgrad.learners._sample_loss import Data, Sample, SampleLoss, UpdateSetup, named, sum_of
 from rollgrad.learners.descent import Descent
+
+Loss = Callable[[Sample], tuple[tf.Tensor, Mapping[str, Any]]]
 
 # One graph of all the updates takes a copy of the observations.
 _MOST_BYTES_COPIED = 2**26
@@ -29,39 +30,41 @@ _MOST_BYTES_COPIED = 2**26
 _CHUNKS_IN_A_MINIBATCH = 8
 # With fewer steps in an update, XLA saves too little to be worth compiling.
 _FEWEST_FOR_XLA = 16
-# The operations that draw from TensorFlow's own generator, whose seed XLA ignores.
-_RANDOM = re.compile(
-    r"Random(Uniform|StandardNormal|Shuffle|Gamma$|Poisson)|Multinomial|(Parameterized)?TruncatedN"
-)
-# The latest updates that XLA has compiled, for the next learner that takes the same steps.
-_COMPILED = cachetools.LRUCache[Any, Any](8)
+# XLA compiles the step once for each size of minibatch. `minibatches` gives no more than these.
+_MOST_SIZES = 2
 
 
 class MinibatchUpdate:
     """Scores each minibatch, calls `loss` on it, and takes a step.
 
-    Where the networks have no memory and a minibatch is small, all the steps are one graph, which
-    XLA compiles if segments give it a fixed shape. Otherwise scoring, loss and step are one each.
+    Where a minibatch is small, and holds whole slots of a segment if a network has a memory, all
+    the steps are one graph. XLA compiles that if segments give it a fixed shape. Otherwise scoring,
+    loss and step are a graph each.
 
     Args:
         descent: Of the networks that are scored and trained.
         loss: From a `Sample` to a scalar and a dict of scalar metrics, in TensorFlow. If the metric
             `"stop"` is true, that step and all later ones are left out.
-        is_pure: Declares that `loss` reads nothing but its sample and variables. Otherwise it is
+        critic_loss: Another such function, which is added to `loss`. If it reads only the critic
+            and `loss` only the policy, the two networks take their steps side by side.
+        is_pure: Declares that a loss reads nothing but its sample and variables. Otherwise it is
             traced at each update, so that a changed Python value counts.
     """
 
     def __init__(
         self,
         descent: Descent,
-        loss: Callable[[Sample], tuple[tf.Tensor, Mapping[str, Any]]],
+        loss: Loss,
+        critic_loss: Loss | None = None,
         *,
         is_pure: bool = False,
     ) -> None:
-        self._descent, self._loss = descent, SampleLoss(loss, is_pure)
+        self._descent, self._is_pure = descent, is_pure
+        self._losses = [SampleLoss(x, is_pure) for x in (critic_loss, loss) if x is not None]
         # Two, since a run may go back and forth between XLA's graph and the plain one.
-        self._graphs = cachetools.LRUCache[Any, tuple[graphs.Graph, list[str]]](2)
-        self._can_use_xla, self._has_warned = True, False
+        self._graphs = cachetools.LRUCache[Any, _update_graph.UpdateGraph](2)
+        self._key_not_for_xla: Any = None
+        self._has_warned = False
 
     @property
     def optimizer(self) -> Any:
@@ -85,17 +88,25 @@ class MinibatchUpdate:
         batch = _record_of(minibatches)
         setup, data, numbers = self._arguments(batch, given)
         first = Data(*trees.take(tuple(data), slice(1)))
-        traced = None if self._loss.is_pure else self._loss.traced(setup, first, numbers)
-        if self._loss.why_eager is None and _fit_one_graph(setup, first, minibatches):
+        traced = [] if self._is_pure else self._traced(setup, first, numbers)
+        if self._why_eager is None and _fit_one_graph(setup, first, minibatches):
             totals, names = self._in_one_graph(setup, data, numbers, minibatches, traced)
         else:
-            traced = traced or self._loss.traced(setup, first, numbers)
+            traced = traced or self._traced(setup, first, numbers)
             totals = self._step_by_step(setup, data, numbers, minibatches, traced)
-            names = self._loss.names
-        *sums, n_updates, n_seen = np.array(totals, np.float64).tolist()
-        pairs = zip(("loss", "gradient_norm", *names), sums, strict=True)
-        means = {name: total / n_seen for name, total in pairs}
-        return {**means, "n_updates": int(n_updates)}
+            names = [name for each in self._losses for name in each.names]
+        if len(set(names)) < len(names):
+            raise ValueError(f"The two losses' metrics need different names; got {names}.")
+        loss, norm, n_updates, n_seen, *sums = np.array(totals, np.float64).tolist()
+        pairs = zip(("loss", "gradient_norm", *names), (loss, norm, *sums), strict=True)
+        return {**{name: total / n_seen for name, total in pairs}, "n_updates": int(n_updates)}
+
+    @property
+    def _why_eager(self) -> str | None:
+        return next((each.why_eager for each in self._losses if each.why_eager is not None), None)
+
+    def _traced(self, setup: UpdateSetup, first: Data, numbers: Any) -> list[graphs.Graph | None]:
+        return [each.traced(setup, first, numbers) for each in self._losses]
 
     def _arguments(
         self, batch: EpisodeBatch, given: Mapping[str, Any]
@@ -121,33 +132,22 @@ class MinibatchUpdate:
         data = Data(batch.packed.observations, columns_of(batch.packed), by_row)
         return UpdateSetup(policy, values, features, fixed), data, numbers
 
-    def _step(self, forward: Callable[[], Any], apply: Any) -> tuple[tf.Tensor, Any]:
-        """Returns what the step adds to the totals, and whether it was the last."""
-        with tf.GradientTape() as tape:
-            loss, metrics, stop, added = forward()
-            loss += tf.cast(added, loss.dtype)
-        loss, gradients = self._descent.gradients(tape, loss)
-        if stop is None:
-            norm, stop = apply(gradients), False
-        else:
-            norm = tf.cond(stop, lambda: self._descent.norm(gradients), lambda: apply(gradients))
-        first = tf.stack([tf.cast(each, tf.float32) for each in (loss, norm)])
-        return tf.concat([first, metrics, [1 - tf.cast(stop, tf.float32), 1.0]], 0), stop
-
     def _step_by_step(
         self,
         setup: UpdateSetup,
         data: Data,
         numbers: Any,
         minibatches: Sequence[Minibatch],
-        traced: graphs.Graph | None,
+        traced: Sequence[graphs.Graph | None],
     ) -> Any:
         """Takes a step on each minibatch in a Python loop, which suits any policy and record."""
         adding = [each for each in setup.networks if added_losses.are_added(each, data.inputs)]
         spans, totals = Spans.of(minibatches[0].batch), []
-        of_scores = traced or functools.partial(self._loss, setup)
+        pairs = zip(traced, self._losses, strict=True)
+        losses = [graph or functools.partial(loss, setup) for graph, loss in pairs]
+        needs_features = None in traced or any("features" in each.read for each in self._losses)
 
-        def forward(minibatch: Minibatch) -> tuple[Any, ...]:
+        def forward(minibatch: Minibatch) -> Any:
             taken, scores = Data(*trees.take(tuple(data), minibatch.rows)), {}
             if setup.policy is not None:
                 own = minibatch.spans(spans, setup.policy.view.capabilities.is_recurrent)
@@ -156,21 +156,22 @@ class MinibatchUpdate:
             if self._descent.critic is not None:
                 scores["values"] = self._descent.critic.values(minibatch)
             added = [added_losses.mean_over(each, taken.inputs) for each in adding]
-            needed = slice(None if self._loss.reads_features or traced is None else 1)
+            needed = slice(None if needs_features else 1)
             taken = taken._replace(inputs=setup.features.inputs(trees.take(taken.inputs, needed)))
-            tensors = trees.map_leaves(tf.constant, (tuple(taken), numbers))
-            return *of_scores(scores, Data(*tensors[0]), tensors[1]), added_losses.total(added)
+            rows, others = trees.map_leaves(tf.constant, (tuple(taken), numbers))
+            values = [loss(scores, Data(*rows), others) for loss in losses]
+            return sum_of(values, added_losses.total(added))
 
         for minibatch in minibatches:
-            total, stop = self._step(
-                functools.partial(forward, minibatch), self._descent.apply_compiled
+            total, stop = _passes.step(
+                self._descent, functools.partial(forward, minibatch), self._descent.apply_compiled
             )
             totals.append(total)
             if stop:
                 break
-        if traced is None:
+        if self._why_eager is not None:
             self._warn_once(
-                f"The loss cannot be traced, so it runs eagerly and slowly: {self._loss.why_eager}"
+                f"The loss cannot be traced, so it runs eagerly and slowly: {self._why_eager}"
             )
         return np.sum(totals, axis=0)
 
@@ -180,81 +181,35 @@ class MinibatchUpdate:
         data: Data,
         numbers: Any,
         minibatches: Sequence[Minibatch],
-        traced: graphs.Graph | None,
+        traced: Sequence[graphs.Graph | None],
     ) -> Any:
         batch = minibatches[0].batch
-        every_row = np.arange(batch.n_steps, dtype=np.int32)
-        rows = [every_row[each.rows] for each in minibatches]
-        data = data._replace(inputs=setup.features.inputs(data.inputs))
+        inputs = PassInputs.of(setup, data, numbers, minibatches, self._descent.critic)
         # The graph holds what the traces read, so their ids last.
         networks = ((each.traced.digest, *map(id, each.traced.sources)) for each in setup.networks)
         penalties = _weight_rules.key_of(self._descent.trained, "regularizer")
-        forms = setup.key(data, numbers), graphs.form_of(data)
-        key = *networks, traced, forms, self._descent.key, penalties
-        if self._can_use_xla and _suits_xla(setup, batch, rows):
-            arguments: tuple[Any, ...] = data, numbers, np.array(rows), None
+        forms = setup.key(data, numbers), graphs.form_of(inputs.data), _ticks_of(setup, batch)
+        key = *networks, *traced, forms, self._descent.key, penalties
+        sizes = tuple(np.unique(inputs.sizes).tolist())
+        if key != self._key_not_for_xla and _suits_xla(setup, batch, len(minibatches), sizes):
             try:
-                if optimizers.has_python_rate(self.optimizer):
-                    cause = "its learning rate is Python code, and no Keras schedule"
-                else:
-                    shapes = batch.n_steps, arguments[2].shape
-                    graph, names = self._graph((key, shapes), setup, arguments, jit_compile=True)
-                    if not any(map(_RANDOM.match, graph.operations)):
-                        return graph(*arguments), names
-                    cause = "it makes random draws, whose seed XLA would ignore"
-            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
-                self._can_use_xla, cause = False, one_line(error.message)
-            self._warn_once(f"The update runs more slowly, since XLA cannot compile it: {cause}.")
-        places = np.concatenate(rows), np.cumsum([0, *map(len, rows)], dtype=np.int32)
-        examples = graphs.any_rows(data), numbers, *graphs.any_rows(places)
-        graph, names = self._graph(key, setup, examples, jit_compile=False)
-        return graph(data, numbers, *places), names
-
-    def _descend(
-        self, setup: UpdateSetup, data: Data, numbers: Any, rows: Any, bounds: Any
-    ) -> tf.Tensor:
-        """Steps on each minibatch: a row of `rows`, or the part of it between two `bounds`."""
-        count = rows.shape[0] if bounds is None else tf.size(bounds) - 1
-
-        def forward(index: tf.Tensor) -> tuple[Any, ...]:
-            chosen = rows[index] if bounds is None else rows[bounds[index] : bounds[index + 1]]
-            taken = Data(*trees.map_leaves(lambda each: tf.gather(each, chosen), tuple(data)))
-            features, scores = setup.features.in_graph(taken.inputs), {}
-            with added_losses.collecting(*(each.view.policy for each in setup.networks)) as added:
-                if setup.policy is not None:
-                    scored = scoring.score_step(setup.policy.view, (), features, *taken.columns)
-                    scores = named(scoring.guard_support(setup.policy, scored[0]))
-                if setup.critic is not None:
-                    scores["values"] = setup.critic.view.step(features, None, ())[0]
-            return *self._loss(setup, scores, taken, numbers), added_losses.total(added)
-
-        def apply(gradients: Sequence[Any]) -> tf.Tensor:
-            with optimizers.asking_python(self.optimizer):
-                return self._descent.apply(gradients)
-
-        def step(index: tf.Tensor, log: tf.TensorArray, _: Any) -> tuple[Any, ...]:
-            total, stop = self._step(functools.partial(forward, index), apply)
-            return index + 1, log.write(index, total), stop
-
-        log = tf.while_loop(
-            lambda index, _, stop: (index < count) & ~stop,
-            step,
-            (0, tf.TensorArray(tf.float32, count), tf.constant(False)),
-            parallel_iterations=1,
-        )[1]
-        return tf.reduce_sum(log.stack(), axis=0)
+                graph = self._graph((key, batch.n_steps, len(minibatches)), setup, inputs, sizes)
+                return graph(inputs), graph.names
+            except _update_graph.NotForXla as error:
+                self._key_not_for_xla = key
+                self._warn_once(
+                    f"The update runs more slowly, since XLA cannot compile it: {error}."
+                )
+        graph = self._graph(key, setup, inputs, None)
+        return graph(inputs), graph.names
 
     def _graph(
-        self, key: Any, setup: UpdateSetup, examples: tuple[Any, ...], *, jit_compile: bool
-    ) -> tuple[graphs.Graph, list[str]]:
-        """Returns the graph of all the steps, and the names of its metrics."""
-        if key not in self._graphs:
-            descend = functools.partial(self._descend, setup)
-            graph = graphs.Graph(descend, examples, jit_compile=jit_compile)
-            if jit_compile:
-                graph.share_compilation(_COMPILED)
-            self._graphs[key] = graph, self._loss.names
-        return self._graphs[key]
+        self, key: Any, setup: UpdateSetup, inputs: PassInputs, sizes: tuple[int, ...] | None
+    ) -> _update_graph.UpdateGraph:
+        if (key, sizes) not in self._graphs:
+            passes = Passes(self._descent, self._losses, setup, sizes)
+            self._graphs[key, sizes] = _update_graph.UpdateGraph(passes, inputs)
+        return self._graphs[key, sizes]
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:
@@ -269,9 +224,27 @@ def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
     return minibatches[0].batch
 
 
+def _ticks_of(setup: UpdateSetup, batch: EpisodeBatch) -> int | None:
+    """Returns the length of a scan; `None` if no network needs one."""
+    return batch.n_ticks if setup.is_recurrent else None
+
+
+def _hold_whole_slots(minibatches: Sequence[Minibatch]) -> bool:
+    batch = minibatches[0].batch
+    if batch.n_ticks is None or not n_full_slots(batch):
+        return False
+    every_row = np.arange(batch.n_steps)
+    if any(each.columns is None or len(each) % batch.n_ticks for each in minibatches):
+        return False
+    rows = np.concatenate([every_row[each.rows] for each in minibatches]).reshape(-1, batch.n_ticks)
+    return np.array_equal(rows, every_row.reshape(-1, batch.n_ticks)[rows[:, 0] // batch.n_ticks])
+
+
 def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Minibatch]) -> bool:
     batch = minibatches[0].batch
-    if any(each.view.capabilities.is_recurrent or each.trace is None for each in setup.networks):
+    if any(each.trace is None for each in setup.networks):
+        return False
+    if setup.is_recurrent and not _hold_whole_slots(minibatches):
         return False
     row_bytes = sum(each.nbytes for each in setup.features.inputs(first.inputs))
     if row_bytes * batch.n_steps > _MOST_BYTES_COPIED:
@@ -284,13 +257,12 @@ def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Miniba
     ) and (setup.critic is None or most <= _critic.VALUES.rows_that_fit(setup.critic, seen))
 
 
-def _suits_xla(setup: UpdateSetup, batch: EpisodeBatch, rows: list[np.ndarray]) -> bool:
+def _suits_xla(setup: UpdateSetup, batch: EpisodeBatch, count: int, sizes: Sequence[int]) -> bool:
     """Says whether to compile, by this batch alone, so that a resumed run rounds the same."""
-    steps_by_slot = np.bincount(batch.slots, batch.lengths)
-    has_fixed_shape = batch.has_fragments and not np.ptp(steps_by_slot)
+    n_scanned = count * (_ticks_of(setup, batch) or 0)
     return (
-        has_fixed_shape
-        and len(rows) >= _FEWEST_FOR_XLA
-        and len(set(map(len, rows))) == 1
+        n_full_slots(batch) > 0
+        and (count >= _FEWEST_FOR_XLA or n_scanned >= routes.FEWEST_COMPILED)
+        and len(sizes) <= _MOST_SIZES
         and all(each.traced.suits_xla for each in setup.networks)
     )

@@ -66,7 +66,8 @@ def minibatches(
     Args:
         batch: The record.
         *networks: The policy, and any `Critic`. If one is recurrent, the minibatches are made of
-            whole columns that add up to about `size` steps.
+            whole columns that add up to about `size` steps. Those of one slot of a segment stay
+            together, if there are enough slots.
         size: The most steps in each; all by default. They come out of nearly one size, since the
             whitened advantage of a lone last step would be 0.
         epochs: How many passes.
@@ -80,12 +81,23 @@ def minibatches(
     generator, found = np.random.default_rng(generator), []
     least, n_longer = divmod(batch.n_steps, count)
     bounds = [index * least + min(index, n_longer) for index in range(count + 1)]
+    by_slot = by_column and n_full_slots(batch) >= count
+    units = np.unique(batch.slots, return_inverse=True)[1] if by_slot else np.arange(len(batch))
     for _ in range(epochs):
         if by_column:
-            order = generator.permutation(len(batch))
-            for columns in map(np.sort, np.array_split(order, min(count, len(batch)))):
+            order = generator.permutation(units[-1] + 1)
+            for chosen in np.array_split(order, min(count, len(order))):
+                columns = np.flatnonzero(np.isin(units, chosen))
                 found.append(Minibatch(batch, packing.select(batch.lengths, columns)[1], columns))
         else:
             order = generator.permutation(batch.n_steps)
             found += [Minibatch(batch, order[a:b]) for a, b in itertools.pairwise(bounds)]
     return found
+
+
+def n_full_slots(batch: EpisodeBatch) -> int:
+    """Returns the number of a segment's slots if each stepped at every tick, and otherwise 0."""
+    if batch.n_ticks is None:
+        return 0
+    n_slots = 1 + np.count_nonzero(np.diff(batch.slots))
+    return int(n_slots) if n_slots * batch.n_ticks == batch.n_steps else 0

@@ -41,17 +41,23 @@ class Sample:
     old_log_probs: tf.Tensor
     actions: Any
 
-    def __init__(self, featurize: Callable[[], tf.Tensor], /, **fields: Any) -> None:
-        vars(self).update(fields, _featurize=featurize)
+    def __init__(
+        self, featurize: Callable[[], tf.Tensor], read: set[str], /, **fields: Any
+    ) -> None:
+        self._featurize, self._read, self._fields = featurize, read, fields
 
     @functools.cached_property
     def features(self) -> tf.Tensor:
         """What `get_dist` takes."""
+        self._read.add("features")
         return self._featurize()
 
     def __getattr__(self, name: str) -> Any:
-        known = ", ".join(each for each in vars(self) if not each.startswith("_"))
-        raise AttributeError(f"The sample has no {name}. It has features, {known}.")
+        fields = vars(self).get("_fields", {})
+        vars(self).get("_read", set()).add(name)
+        if name not in fields:
+            raise AttributeError(f"The sample has no {name}. It has features, {', '.join(fields)}.")
+        return fields[name]
 
 
 class Data(NamedTuple):
@@ -87,9 +93,37 @@ class UpdateSetup(NamedTuple):
     def networks(self) -> list[Snapshot]:
         return [each for each in (self.policy, self.critic) if each is not None]
 
+    @property
+    def is_recurrent(self) -> bool:
+        return any(each.view.capabilities.is_recurrent for each in self.networks)
+
     def key(self, data: Data, numbers: Mapping[str, Any]) -> tuple[Any, ...]:
         """Returns what is equal for two calls whose samples have the same fields and constants."""
         return tuple(data.by_row), tuple(numbers), tuple(self.fixed.items())
+
+
+class LossValue(NamedTuple):
+    """What a loss gave for one minibatch.
+
+    Attributes:
+        loss: A scalar.
+        metrics: A vector.
+        stop: Whether to stop; `None` if it cannot ask to.
+    """
+
+    loss: tf.Tensor
+    metrics: tf.Tensor
+    stop: tf.Tensor | None
+
+
+def sum_of(values: Sequence[LossValue], added: tf.Tensor) -> LossValue:
+    """Returns several losses as one, with what the networks' layers have `added`."""
+    loss = values[0].loss
+    for term in (*(each.loss for each in values[1:]), added):
+        loss += tf.cast(term, loss.dtype)
+    stops = [each.stop for each in values if each.stop is not None]
+    metrics = tf.concat([each.metrics for each in values], 0)
+    return LossValue(loss, metrics, tf.reduce_any(stops) if stops else None)
 
 
 class SampleLoss:
@@ -98,12 +132,14 @@ class SampleLoss:
     Attributes:
         is_pure: It reads no Python value that may change.
         names: Of the metrics that it gave when it was last called or traced.
-        reads_features: Whether it has ever asked for them.
+        can_stop: Whether `"stop"` was among those.
+        read: The fields of its sample that it has ever asked for.
         why_eager: Why it cannot be traced, once that is known.
     """
 
     def __init__(self, loss: Callable[[Sample], Any], is_pure: bool) -> None:
-        self._loss, self.is_pure, self.reads_features = loss, is_pure, False
+        self._loss, self.is_pure, self.can_stop = loss, is_pure, False
+        self.read: set[str] = set()
         self.names: list[str] = []
         self.why_eager: str | None = None
         self._graphs = cachetools.LRUCache[Any, graphs.Graph](1)
@@ -111,23 +147,19 @@ class SampleLoss:
 
     def __call__(
         self, setup: UpdateSetup, scores: dict[str, Any], data: Data, numbers: Any
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor | None]:
-        """Returns the loss, its metrics as a vector, and whether to stop, if it can ask to."""
-
-        def featurize() -> tf.Tensor:
-            self.reads_features = True
-            return setup.features.in_graph(data.inputs)
-
+    ) -> LossValue:
+        featurize = functools.partial(setup.features.in_graph, data.inputs)
         constants = {"actions": data.columns[0], **data.by_row, **numbers, **setup.fixed}
-        result = self._loss(Sample(featurize, **scores, **constants))
+        result = self._loss(Sample(featurize, self.read, **scores, **constants))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("The loss of a MinibatchUpdate must return (loss, dict of metrics).")
         loss, metrics = result[0], dict(result[1])
         descent.check_scalar(loss)
         stop, self.names = metrics.pop("stop", None), list(metrics)
         values = [_as_metric(*each) for each in metrics.items()]
-        stop = None if stop is None else _as_metric("stop", stop)[0] != 0
-        return loss, tf.stop_gradient(tf.concat([tf.zeros(0), *values], 0)), stop
+        self.can_stop = stop is not None
+        stop = _as_metric("stop", stop)[0] != 0 if self.can_stop else None
+        return LossValue(loss, tf.stop_gradient(tf.concat([tf.zeros(0), *values], 0)), stop)
 
     def traced(self, setup: UpdateSetup, first: Data, numbers: Any) -> graphs.Graph | None:
         """Returns it as a graph, the same one for as long as it does the same.

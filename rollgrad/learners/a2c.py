@@ -67,7 +67,7 @@ class A2C:
             max_gradient_norm=self.max_gradient_norm,
         )
         # A pure loss is traced once, so any number that changes must come through its sample.
-        self._update = MinibatchUpdate(self._descent, _loss, is_pure=True)
+        self._update = MinibatchUpdate(self._descent, _policy_loss, _critic_loss, is_pure=True)
         self.value_network, self.optimizer = self._critic.network, self._descent.optimizer
         self.variables = [*self._critic.variables, *self.optimizer.variables]
 
@@ -93,7 +93,7 @@ class A2C:
         self._descent.finish()
 
 
-def _loss(sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
+def _policy_loss(sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
     bonus = 0.0 if sample.entropy_weight is None else sample.entropy_weight
     objective = objectives.REINFORCE(
         whiten=sample.whiten, entropy_weight=bonus, reduction="step_mean"
@@ -102,8 +102,10 @@ def _loss(sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
     loss = objective(
         sample.log_probs[:, None], sample.advantages[:, None], entropies=sample.entropies[:, None]
     )
-    value_loss = objectives.value_loss(sample.values[:, None], sample.targets[:, None])
     log_ratios = sample.log_probs - sample.old_log_probs
-    divergence = tf.reduce_mean(tf.math.expm1(log_ratios) - log_ratios)
-    metrics = {"value_loss": value_loss, "approximate_kl": divergence}
-    return loss + sample.value_weight * value_loss, metrics
+    return loss, {"approximate_kl": tf.reduce_mean(tf.math.expm1(log_ratios) - log_ratios)}
+
+
+def _critic_loss(sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
+    value_loss = objectives.value_loss(sample.values[:, None], sample.targets[:, None])
+    return sample.value_weight * value_loss, {"value_loss": value_loss}

@@ -1,5 +1,6 @@
 """From a loss to a step: regularisers, loss scaling, clipping and the optimiser."""
 
+import copy
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -178,6 +179,23 @@ class Descent:
         if key not in self._compiled:
             self._compiled[key] = graphs.Graph(apply, (list(gradients),))
         return self._compiled[key](list(gradients))
+
+    def apart(self) -> list["Descent"]:
+        """Returns one for the policy and one for the critic; none if the optimiser ties them.
+
+        They share its state, but the critic's counts its own steps. They are for a graph to be
+        traced at once, and follow no change of the networks.
+        """
+        optimizer = self.optimizer
+        if len(self._groups) < 2 or not all(self._groups) or not self._sets_rate:
+            return []
+        if not optimizers.steps_each_variable_alone(optimizer):
+            return []
+        first, second = copy.copy(self), copy.copy(self)
+        vars(first).update(critic=None, _groups=self._groups[:1])
+        twin = optimizers.twin_of(optimizer)
+        vars(second).update(policy=None, _groups=self._groups[1:], _optimizer=twin)
+        return [first, second]
 
     def finish(self) -> None:
         """Puts in any moving averages that the optimiser keeps, as Keras's fit does."""

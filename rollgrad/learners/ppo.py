@@ -88,7 +88,9 @@ class PPO:
             max_gradient_norm=self.max_gradient_norm,
         )
         # A pure loss is traced once, so any number that changes must come through its sample.
-        self._update = MinibatchUpdate(self._descent, self._loss, is_pure=self.extra_loss is None)
+        self._update = MinibatchUpdate(
+            self._descent, self._policy_loss, _critic_loss, is_pure=self.extra_loss is None
+        )
         self.value_network, self.optimizer = self._critic.network, self._descent.optimizer
         self.variables = [*self._critic.variables, *self.optimizer.variables]
 
@@ -128,18 +130,15 @@ class PPO:
         """Puts in any moving averages that the optimiser keeps."""
         self._descent.finish()
 
-    def _loss(self, sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
+    def _policy_loss(self, sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
         bonus = 0.0 if sample.entropy_weight is None else sample.entropy_weight
         objective = objectives.PPO(clip=sample.clip, entropy_weight=bonus, whiten=sample.whiten)
         # The objectives take [T, N]: here, one column of steps.
         scores = (x[:, None] for x in (sample.log_probs, sample.old_log_probs, sample.advantages))
         loss = objective(*scores, entropies=sample.entropies[:, None])
-        value_loss = objectives.value_loss(sample.values[:, None], sample.targets[:, None])
-        loss += sample.value_weight * value_loss
         log_ratios = sample.log_probs - sample.old_log_probs
         changes = tf.math.expm1(log_ratios)
         metrics = {
-            "value_loss": value_loss,
             "approximate_kl": tf.reduce_mean(changes - log_ratios),
             "clip_fraction": tf.reduce_mean(tf.cast(tf.abs(changes) > sample.clip, tf.float32)),
         }
@@ -151,3 +150,8 @@ class PPO:
         if sample.target_kl is not None:
             metrics["stop"] = metrics["approximate_kl"] > sample.target_kl
         return loss, metrics
+
+
+def _critic_loss(sample: Sample) -> tuple[tf.Tensor, dict[str, Any]]:
+    value_loss = objectives.value_loss(sample.values[:, None], sample.targets[:, None])
+    return sample.value_weight * value_loss, {"value_loss": value_loss}

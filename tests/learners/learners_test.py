@@ -173,8 +173,8 @@ class PPOTest(parameterized.TestCase):
             learner = self.make(policy, learning_rate=1e-3, minibatch_size=4, epochs=4)
             with mock.patch.object(_minibatch_update, "_FEWEST_FOR_XLA", fewest_for_xla):
                 metrics = learner.update(batch, context())
-            ((graph, _),) = learner._update._graphs.values()
-            return graph._jit_compile, weights_of(policy), metrics["policy_std"]
+            (graph,) = learner._update._graphs.values()
+            return graph.parts[0]._jit_compile, weights_of(policy), metrics["policy_std"]
 
         (is_xla, *compiled), (other_is_xla, *plain) = weights(16), weights(17)
         self.assertEqual((is_xla, other_is_xla), (True, False))

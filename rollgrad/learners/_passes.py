@@ -1,0 +1,198 @@
+"""The steps on all the minibatches of an update, as one loop to be traced."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from rollgrad._scoring import lanes, scoring
+from rollgrad._scoring.row_passes import StepFunction
+from rollgrad._scoring.rows import Spans
+from rollgrad._support import trees
+from rollgrad._tensorflow import optimizers
+from rollgrad._tracing import layer_norms
+from rollgrad._tracing.view import PolicyView, Snapshot
+from rollgrad.learners import _critic, added_losses
+from rollgrad.learners._minibatches import Minibatch
+from rollgrad.learners._sample_loss import Data, LossValue, SampleLoss, UpdateSetup, named, sum_of
+from rollgrad.learners.descent import Descent
+
+
+def step(descent: Descent, forward: Callable[[], LossValue], apply: Any) -> tuple[tf.Tensor, Any]:
+    """Takes one step. Returns what it adds to the totals, and whether it was the last.
+
+    The totals are of the loss, the gradient's norm, the steps that were taken, those that were
+    tried, and the metrics.
+    """
+    with tf.GradientTape() as tape:
+        loss, metrics, stop = forward()
+    loss, gradients = descent.gradients(tape, loss)
+    if stop is None:
+        norm, stop = apply(gradients), False
+    else:
+        norm = tf.cond(stop, lambda: descent.norm(gradients), lambda: apply(gradients))
+    first = [tf.cast(each, tf.float32) for each in (loss, norm, tf.logical_not(stop), 1)]
+    return tf.concat([first, metrics], 0), stop
+
+
+class SlotMemory(NamedTuple):
+    """What a recurrent network needs of a segment, with a row for each slot.
+
+    Attributes:
+        starts: `[slots, ticks]`, where an episode starts.
+        state: The leaves of the state before the first tick.
+    """
+
+    starts: Any
+    state: tuple[Any, ...]
+
+    @staticmethod
+    def of(network: Snapshot, spans: Spans) -> "SlotMemory":
+        laid, example = lanes.Lanes(spans, 1), tf.nest.flatten(network.traced.probe_arguments[1])
+        n_slots = laid.starts.shape[1]
+        blank = tuple(np.zeros((n_slots, *x.shape[1:]), x.dtype.as_numpy_dtype) for x in example)
+        return SlotMemory(laid.starts.T, laid.first_state(blank))
+
+
+class PassInputs(NamedTuple):
+    """What the passes over one record take.
+
+    Attributes:
+        data: Of all its steps.
+        numbers: The sample's scalars.
+        memories: Of the `policy` and of the `critic`, if that network is recurrent.
+        rows: Those of each minibatch, filled up to one length.
+        sizes: How many of them count.
+        count: How many of the minibatches to step on.
+    """
+
+    data: Data
+    numbers: dict[str, Any]
+    memories: dict[str, SlotMemory]
+    rows: Any
+    sizes: Any
+    count: Any
+
+    @staticmethod
+    def of(
+        setup: UpdateSetup, data: Data, numbers: Any, minibatches: Sequence[Minibatch], critic: Any
+    ) -> "PassInputs":
+        batch, memories = minibatches[0].batch, {}
+        for name, network in ("policy", setup.policy), ("critic", setup.critic):
+            if network is not None and network.view.capabilities.is_recurrent:
+                spans = Spans.of(batch) if name == "policy" else critic.spans_of(batch)
+                memories[name] = SlotMemory.of(network, spans)
+        every_row = np.arange(batch.n_steps, dtype=np.int32)
+        chosen = [every_row[each.rows] for each in minibatches]
+        sizes = np.array(list(map(len, chosen)), np.int32)
+        rows = np.zeros((len(sizes), sizes.max()), np.int32)
+        for row, own in zip(rows, chosen, strict=True):
+            row[: len(own)] = own
+        data = data._replace(inputs=setup.features.inputs(data.inputs))
+        return PassInputs(data, numbers, memories, rows, sizes, np.int32(len(sizes)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """A function from `PassInputs` to the totals of `step`.
+
+    Attributes:
+        descent: Of the networks in `setup`.
+        losses: They are added up.
+        setup: Of the update.
+        sizes: For XLA, those that a minibatch can have. With `None` it can have any.
+    """
+
+    descent: Descent
+    losses: Sequence[SampleLoss]
+    setup: UpdateSetup
+    sizes: tuple[int, ...] | None
+
+    def __call__(self, inputs: PassInputs) -> tf.Tensor:
+        def step_on(index: tf.Tensor, size: Any) -> tuple[tf.Tensor, Any]:
+            forward = functools.partial(self._loss, inputs, tf.gather(inputs.rows, index)[:size])
+            return step(self.descent, forward, self._apply)
+
+        def body(index: tf.Tensor, log: tf.TensorArray, _: Any) -> tuple[Any, ...]:
+            size = tf.gather(inputs.sizes, index)
+            steps = [functools.partial(step_on, index, each) for each in self.sizes or [size]]
+            if len(steps) == 1:
+                total, stop = steps[0]()
+            else:
+                total, stop = tf.switch_case(tf.argmax(size == self.sizes, 0, tf.int32), steps)
+            return index + 1, log.write(index, total), stop
+
+        log = tf.while_loop(
+            lambda index, _, stop: (index < inputs.count) & ~stop,
+            body,
+            (0, tf.TensorArray(tf.float32, tf.size(inputs.sizes)), tf.constant(False)),
+            parallel_iterations=1,
+        )[1]
+        return tf.reduce_sum(log.stack(), axis=0)
+
+    def _apply(self, gradients: Sequence[Any]) -> tf.Tensor:
+        with optimizers.asking_python(self.descent.optimizer):
+            return self.descent.apply(gradients)
+
+    def _loss(self, inputs: PassInputs, rows: tf.Tensor) -> LossValue:
+        setup, scores, added = self.setup, {}, []
+        taken = Data(*trees.map_leaves(lambda each: tf.gather(each, rows), tuple(inputs.data)))
+        features = setup.features.in_graph(taken.inputs)
+        if setup.policy is not None:
+            memory, own = inputs.memories.get("policy"), (features, *taken.columns)
+            *scored, of_policy = self._run(setup.policy, scoring.score_step, memory, rows, own)
+            scores, added = named(scoring.guard_support(setup.policy, scored)), [of_policy]
+        if setup.critic is not None:
+            scores["values"], of_critic = self._run(
+                setup.critic, _critic.value_step, inputs.memories.get("critic"), rows, (features,)
+            )
+            added.append(of_critic)
+        values = [loss(setup, scores, taken, inputs.numbers) for loss in self.losses]
+        return sum_of(values, added_losses.total(added))
+
+    def _run(
+        self,
+        network: Snapshot,
+        function: StepFunction,
+        memory: SlotMemory | None,
+        rows: tf.Tensor,
+        columns: tuple[Any, ...],
+    ) -> list[tf.Tensor]:
+        """Returns the function's outputs for these rows, and then what the layers add to a loss."""
+        view, trace, values = network.view, network.traced, network.values()
+
+        def with_added(view: PolicyView, state: Any, columns: Any) -> tuple[list[tf.Tensor], Any]:
+            form = layer_norms.in_form(layer_norms.for_xla, view.policy)
+            with (
+                form if self.sizes else contextlib.nullcontext(),
+                added_losses.collecting(view.policy) as added,
+            ):
+                outputs, state = function(view, state, *columns)
+            return [*outputs, added_losses.total(added)], state
+
+        one_step = functools.partial(trace.call, view, with_added, values)
+        if memory is None:
+            return one_step((), columns)[0]
+        n_ticks = memory.starts.shape[1]
+        slots = rows[::n_ticks] // n_ticks
+        first = trace.call(view, PolicyView.first_state, values, slots)
+        state = tf.nest.pack_sequence_as(first, [tf.gather(x, slots) for x in memory.state])
+        starts = tf.transpose(tf.gather(memory.starts, slots))
+        by_tick = trees.map_leaves(functools.partial(_by_tick, n_ticks), columns)
+        *outputs, added = lanes.scan(one_step, first, state, starts, by_tick)[0]
+        return [*(_by_row(each, rows) for each in outputs), tf.reduce_mean(added)]
+
+
+def _by_tick(n_ticks: int, values: tf.Tensor) -> tf.Tensor:
+    """Turns rows that lie slot after slot into `[ticks, slots, ...]`."""
+    shape = tf.shape(values)[0] // n_ticks, n_ticks, *values.shape[1:]
+    return tf.experimental.numpy.swapaxes(tf.reshape(values, shape), 0, 1)
+
+
+def _by_row(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+    by_slot = tf.experimental.numpy.swapaxes(values, 0, 1)
+    return tf.reshape(by_slot, (tf.size(rows), *values.shape[2:]))
