@@ -119,7 +119,8 @@ def _check_on_env(values: flags.FlagValues, arguments: Sequence[str]) -> Any:
                 options["max_steps"] = run_flags.max_steps(values, saved)
         else:
             named = {"env": values.env, "n_envs": _N_ENVS, "wrapper": values.wrapper or ()}
-            env = stack.enter_context(settings.make_raw_env(settings.as_given(named)))
+            here = settings.as_given({**named, "backend": "serial"})
+            env = stack.enter_context(settings.make_raw_env(here))
             policy = _new_policy(env, values)
         loss_fn = _loss(values)
         from rollgrad import gradient_checks

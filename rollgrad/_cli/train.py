@@ -5,6 +5,7 @@ settings.flags, which --flagfile reads back. To go on: rollgrad train --out=FOLD
 """
 
 import contextlib
+import dataclasses
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,10 +13,11 @@ from typing import Any
 from absl import flags
 from gymnasium import spaces
 
-from rollgrad._cli import own_policy
+from rollgrad._cli import auto_backend, own_policy
 from rollgrad._runs import run_code, run_folder, settings_flags
 from rollgrad._runs import settings as settings_module
 from rollgrad._runs.learner_choice import LearnerClass
+from rollgrad._runs.options import SIZES
 from rollgrad._runs.settings import Settings
 from rollgrad._support import extras
 from rollgrad._support.recipes import Recipe
@@ -94,6 +96,9 @@ def prepared(
     settings = settings_module.as_given(given)
     if settings.tensorboard:
         extras.import_extra("tensorboard", "tensorboard")
+    if settings.backend == "auto":
+        given = {**given, "backend": auto_backend.choose(settings)}
+        settings = settings_module.as_given(given)
     monitor_dir = out / run_folder.MONITOR if out and settings.monitor else None
     with settings_module.make_raw_env(settings, monitor_dir=monitor_dir) as raw_env:
         from rollgrad.training.trainer import Trainer
@@ -109,7 +114,8 @@ def prepared(
             resumes=out if resume else None,
         )
         trainer.check_can_be_saved()
-        yield settings, trainer
+        sizes = {name: getattr(trainer.options, name) for name in SIZES}
+        yield dataclasses.replace(settings, **sizes), trainer
 
 
 def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None = None) -> Any:

@@ -1,10 +1,11 @@
 """The trainer's own options. Those of an algorithm are its learner's fields. No TensorFlow."""
 
 import dataclasses
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from rollgrad._support import options
+from rollgrad._support import checks, options
 from rollgrad._support.options import option
 
 DEFAULT_ITERATIONS, DEFAULT_EPISODES = 100, 16
@@ -15,7 +16,7 @@ COLUMNS = (
     *("iteration", "env_steps", "wall_time", "mean_return", "stderr_return", "eval_return"),
     *("n_episodes", "mean_length", "format_version"),
 )
-_SIZES = ("n_trajectories", "steps_per_iteration", "segment_steps")
+SIZES = ("n_trajectories", "steps_per_iteration", "segment_steps")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,13 +56,13 @@ class Options:
     steps_per_iteration: int | None = option(
         None,
         "In place of n_trajectories, collect as many episodes as take about this many steps, "
-        "judged by the last iteration's; 2048 for ppo and trpo.",
+        "judged by the last iteration's; 2048 for trpo.",
         at_least=1,
     )
     segment_steps: int | None = option(
         None,
         "In place of whole episodes, take this many steps in each environment, and carry the "
-        "episodes on in the next iteration.",
+        "episodes on in the next iteration. ppo does so by default, with 2048 steps in all.",
         at_least=1,
     )
     max_steps: int | None = option(
@@ -127,24 +128,40 @@ class Options:
 TABLE = options.of(Options)
 
 
-def resolve(given: Mapping[str, Any], learner: Any) -> Options:
-    """Returns the trainer's options among those given, checked, with the defaults filled in.
+def resolve(given: Mapping[str, Any]) -> Options:
+    """Returns the trainer's options among those given, checked. `None` stands for the default.
 
-    Args:
-        given: Options by name. `None` stands for the default.
-        learner: A learner or its class, which may say how large a collection it wants.
+    The size of a collection stays open, if none is given, for `with_default_size`.
     """
     own = {name: given[name] for name in TABLE if given.get(name) is not None}
-    if len(sizes := [name for name in _SIZES if name in own]) > 1:
+    if len(sizes := [name for name in SIZES if name in own]) > 1:
         raise ValueError(f"Give {sizes[0]} or {sizes[1]}, not both.")
-    if not sizes:
-        steps = getattr(learner, "steps_per_iteration", None)
-        own |= {"steps_per_iteration": steps} if steps else {"n_trajectories": DEFAULT_EPISODES}
     if "total_steps" not in own:
         own.setdefault("iterations", DEFAULT_ITERATIONS)
     own = options.check_all(TABLE, own)
     own["info_keywords"] = split_keywords(own.get("info_keywords", ()))
     return Options(**own)
+
+
+def with_default_size(
+    own: Options, learner: Any, n_slots: int, can_cut: Callable[[], bool]
+) -> Options:
+    """Returns the options with the size of collection that the learner wants, if they have none.
+
+    Args:
+        own: From `resolve`.
+        learner: A learner or its class.
+        n_slots: In the batch.
+        can_cut: Says whether segments would be allowed. It is asked only if they are wanted.
+    """
+    if any(getattr(own, name) for name in SIZES):
+        return own
+    if not (steps := getattr(learner, "steps_per_iteration", None)):
+        return dataclasses.replace(own, n_trajectories=DEFAULT_EPISODES)
+    steps = checks.check_count("steps_per_iteration", steps)
+    if getattr(learner, "wants_segments", False) and can_cut():
+        return dataclasses.replace(own, segment_steps=math.ceil(steps / n_slots))
+    return dataclasses.replace(own, steps_per_iteration=steps)
 
 
 def split_keywords(given: tuple[str, ...]) -> tuple[str, ...]:

@@ -173,7 +173,7 @@ def _make_batch(
     texts = tuple(map(str, [*settings_module.split_wrappers(whole)[0], *added]))
     return settings_module.make_raw_env(
         dataclasses.replace(settings, wrapper=texts, frame_stack=1, reward_scale=1.0),
-        **{name: value for name, value in kwargs.items() if value is not ...},
+        {name: value for name, value in kwargs.items() if value is not ...},
     )
 
 

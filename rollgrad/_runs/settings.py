@@ -49,7 +49,10 @@ class Settings(trainer_options.Options):
     seed: int = option(0, "Decides the first weights and all the episodes.", at_least=0)
     n_envs: int = option(16, "Copies of the environment.", at_least=1, may_change=True)
     backend: str = option(
-        "serial", "Where they run: serial, process, ray, envpool or tensorflow.", may_change=True
+        "auto",
+        "Where they run: serial, process, ray, envpool or tensorflow. auto takes process if the "
+        "task and the cores suit it, and otherwise serial.",
+        may_change=True,
     )
     n_workers: int | None = option(
         None,
@@ -124,10 +127,10 @@ def as_given(given: Mapping[str, Any]) -> Settings:
 
 
 def resolve(given: Mapping[str, Any]) -> Settings:
-    """Returns checked settings, with every default filled in. It imports the learner."""
+    """Returns checked settings, with the defaults that need no task. It imports the learner."""
     settings = as_given(given)
     learner = learner_of(settings)
-    resolved = dict(vars(trainer_options.resolve(vars(settings), learner.kind)))
+    resolved = dict(vars(trainer_options.resolve(vars(settings))))
     resolved["algorithm"] = None if settings.learner else learner.label
     flags = {name: each.default for name, each in learner.table.items() if each.kind is not None}
     resolved["learner_options"] = {
@@ -191,7 +194,11 @@ def hidden_sizes(settings: Settings) -> list[int]:
 
 
 def make_raw_env(
-    settings: Settings, *, monitor_dir: PathLike | None = None, **env_kwargs: Any
+    settings: Settings,
+    env_kwargs: Mapping[str, Any] | None = None,
+    *,
+    monitor_dir: PathLike | None = None,
+    initializer: Callable[[], object] | None = None,
 ) -> batch_env.BatchEnv:
     """Returns the batch that the saved policy acts on: without the normaliser."""
     if settings.atari:
@@ -205,10 +212,11 @@ def make_raw_env(
             seed=settings.seed,
             backend=settings.backend,
             n_workers=settings.n_workers,
-            env_kwargs=for_atari | _parse_env_kwargs(settings) | env_kwargs,
+            env_kwargs=for_atari | _parse_env_kwargs(settings) | dict(env_kwargs or {}),
             wrappers=[gym.wrappers.AtariPreprocessing] * settings.atari
             + list(map(_as_function, of_one)),
             monitor_dir=monitor_dir,
+            initializer=initializer,
             reward_scale=settings.reward_scale,
         )
     except gym.error.DependencyNotInstalled as error:

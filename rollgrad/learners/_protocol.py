@@ -41,6 +41,7 @@ class Learner(Protocol):
       it lists as `variables`.
     - `value_network` is returned with the result.
     - `steps_per_iteration` is the size of a collection, unless the caller names one.
+    - `wants_segments` divides those steps among the slots, wherever segments are allowed.
     - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
     - `needs_whole_episodes` rules `segment_steps` out.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.

@@ -70,6 +70,7 @@ class PPO:
     )
 
     steps_per_iteration: ClassVar[int] = 2048
+    wants_segments: ClassVar[bool] = True
     wants_normalizer: ClassVar[bool] = True
 
     def __post_init__(self) -> None:

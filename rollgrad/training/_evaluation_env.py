@@ -92,6 +92,11 @@ class EvaluationEnv:
         for wrapper in watching.with_stages(env):
             self._batch = _Borrowed(self._batch, wrapper)
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether its environments are others than those that are trained on."""
+        return self._core is not self._training
+
     def check_before_use(self) -> None:
         """Looks again for an open file, since an environment may open one at its first reset."""
         if self._is_unused:
@@ -111,7 +116,7 @@ class EvaluationEnv:
                     f"A second batch cannot be brought to the state of this one. {error} Pass "
                     "train(..., eval_env=), a batch to evaluate on."
                 ) from None
-        elif self._core is not self._training:
+        elif self.is_apart:
             batch_state.write_statistics(self._core, batch_state.read_statistics(self._training))
         return self._batch
 

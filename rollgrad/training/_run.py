@@ -7,7 +7,7 @@ import pathlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -203,7 +203,7 @@ class Run:
             cohorts = cohorts.after(batch, self.iteration, n_ticks, len(self._live.env))
         self._pending_best, self._pending_cohorts = best, cohorts
         if row["n_episodes"]:
-            self._bar.set_postfix_str(f"return {row['mean_return']:.5g}", refresh=False)
+            self._bar.set_postfix_str(_latest_return([row]), refresh=False)
         self._bar.update(1 if self._options.iterations else batch.n_steps)
         return dict(row)
 
@@ -253,6 +253,7 @@ class Run:
             initial=self._last("iteration" if by_iteration else "env_steps", 0),
             unit="iteration" if by_iteration else "step",
             unit_scale=not by_iteration,
+            postfix=_latest_return(self.metrics),
             mininterval=0.5,
             disable=not show,
         )
@@ -277,6 +278,11 @@ class Run:
         except Exception as second:
             note = f"Saving failed ({second}). The last checkpoint is whole: resume from it."
         error.add_note(note)
+
+
+def _latest_return(rows: Sequence[Row]) -> str:
+    """No episode need end in a segment, so the bar keeps the latest mean that there was."""
+    return next((f"return {x['mean_return']:.5g}" for x in reversed(rows) if x["n_episodes"]), "")
 
 
 @contextlib.contextmanager

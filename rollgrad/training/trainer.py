@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import inspect
 import numbers
 import os
@@ -133,7 +134,11 @@ _OWN_NAMES = {*options_module.TABLE, *inspect.signature(train).parameters} - {
 
 
 class Trainer:
-    """One run of `train`. It checks its arguments before any environment or file changes."""
+    """One run of `train`. It checks its arguments before any environment or file changes.
+
+    Attributes:
+        options: The trainer's own, with every default filled in.
+    """
 
     def __init__(
         self,
@@ -160,7 +165,7 @@ class Trainer:
         given = migrations.with_old_defaults(given, stored.options if stored else {})
         if given.get("init_from") is None and stored:
             given = {**given, "init_from": stored.options.get("init_from")}
-        self._options = options = options_module.resolve(given, kind)
+        options = options_module.resolve(given)
         if options.tensorboard:
             extras.import_extra("tensorboard", "tensorboard")
         if seed is None and stored is not None:
@@ -168,20 +173,15 @@ class Trainer:
         if not isinstance(env, BatchEnv):
             raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
         self._env, self._policy, self._seed = env, policy, env.batch_core.seeds.resolve(seed)
+        self._given_eval_env = eval_env
+        self.options = options = self._with_size(options, kind)
         self._warm_start = _prepare_policy(policy, env, spec, options, resumes if stored else None)
         self._collector = self._make_collector(spec, learn=True)
         self._spec = self._collector.spec
         _check_trainable(policy)
         env.batch_core.check_has_raw_rewards()
-        if eval_env is not None:
-            if not options.eval_every:
-                raise ValueError("eval_env is for evaluations: also pass eval_every.")
-            _evaluation_env.check_fits(env, eval_env)
-        elif options.eval_every:
-            _evaluation_env.check_writes_no_file(env.batch_core)
         if options.eval_every and options.segment_steps:
             _evaluation_env.check_is_apart(env, eval_env)
-        self._eval_env = eval_env
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
         self._learner = learner if chosen is None else chosen.make(policy, given)
         _check_can_learn_from(self._learner, options, policy, self._spec)
@@ -205,10 +205,30 @@ class Trainer:
         )
         self._run = Run(live, options, description)
 
+    def _with_size(self, options: options_module.Options, learner: Any) -> options_module.Options:
+        env, eval_env = self._env, self._given_eval_env
+        if eval_env is not None:
+            if not options.eval_every:
+                raise ValueError("eval_env is for evaluations: also pass eval_every.")
+            _evaluation_env.check_fits(env, eval_env)
+        elif options.eval_every:
+            _evaluation_env.check_writes_no_file(env.batch_core)
+
+        def can_cut() -> bool:
+            if getattr(learner, "needs_whole_episodes", False):
+                return False
+            return not options.eval_every or self._eval_env.is_apart
+
+        return options_module.with_default_size(options, learner, len(env), can_cut)
+
+    @functools.cached_property
+    def _eval_env(self) -> _evaluation_env.EvaluationEnv:
+        return _evaluation_env.EvaluationEnv(self._env, self._given_eval_env)
+
     def check_can_be_saved(self) -> None:
         if isinstance(self._policy, keras.Model):
             policy_files.check_can_be_read_back(self._policy)
-        elif self._options.snapshot_every:
+        elif self.options.snapshot_every:
             raise ValueError(
                 "snapshot_every writes .keras files, so it needs a Keras policy. Subclass "
                 "policies.Policy, or keep param_utils.get_flat_params(policy) in a callback."
@@ -232,18 +252,18 @@ class Trainer:
                 self._warm_start.give_weights(self._policy, self._value_network, self._env)
             self._agent = whole.for_training(self._policy, self._env, self._spec)
             stack.enter_context(self._agent.training(self._env, self._spec))
-            self._has_noted_masks = not self._options.use_action_masks
+            self._has_noted_masks = not self.options.use_action_masks
             if self._has_noted_masks:
                 self._agent.note_masks(agents.IGNORED)
             if claim is not None:
                 writer = RunWriter(
-                    claim, self._policy, self._env, self._spec, self._options.max_steps
+                    claim, self._policy, self._env, self._spec, self.options.max_steps
                 )
                 stack.callback(writer.close)
-            if self._options.eval_every:
-                eval_env = _evaluation_env.EvaluationEnv(self._env, self._eval_env)
+            if self.options.eval_every:
+                eval_env = self._eval_env
                 stack.callback(eval_env.close)
-                if self._options.segment_steps:
+                if self.options.segment_steps:
                     _evaluation_env.check_is_apart(self._env, eval_env.up_to_date())
             with run.running(writer, show_progress, finish):
                 while not run.is_finished and not self._iterate(eval_env, callbacks):
@@ -297,7 +317,7 @@ class Trainer:
         return collected, losses
 
     def _make_collector(self, spec: EnvSpec | None, *, learn: bool) -> Collector:
-        options = self._options
+        options = self.options
         return Collector(
             self._env,
             self._policy,
@@ -313,7 +333,7 @@ class Trainer:
         )
 
     def _collect(self, collector: Collector) -> Context:
-        run, n_steps = self._run, self._options.segment_steps
+        run, n_steps = self._run, self.options.segment_steps
         seed = (*self._seed, run.iteration)
         tape = tf.GradientTape() if getattr(self._learner, "needs_tape", False) else None
         with tape or contextlib.nullcontext():
@@ -342,14 +362,14 @@ class Trainer:
                 return evaluate_policy(
                     self._policy,
                     eval_env.up_to_date(),
-                    self._options.eval_episodes,
-                    deterministic=self._options.eval_deterministic,
+                    self.options.eval_episodes,
+                    deterministic=self.options.eval_deterministic,
                     seed=(*self._seed, self._run.iteration, _EVALUATION),
-                    max_steps=self._options.max_steps,
+                    max_steps=self.options.max_steps,
                     env_spec=self._spec,
-                    actor=self._options.actor,
-                    use_action_masks=self._options.use_action_masks,
-                    info_keywords=self._options.info_keywords,
+                    actor=self.options.actor,
+                    use_action_masks=self.options.use_action_masks,
+                    info_keywords=self.options.info_keywords,
                 )
             except WeightsError as error:
                 self._run.diverged(_first_sentence(error))
