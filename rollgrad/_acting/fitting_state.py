@@ -26,6 +26,7 @@ def check(opened: OpenEpisodes, env: BatchEnv, view: PolicyView) -> None:
     }
     if opened.are_in_graph:
         needed |= {"counts": (count, count), "lanes": (..., observations)}
+        needed["paces"] = np.zeros(1) if "paces" in opened.standing else None
     else:
         n_ticks = state["actions/0"].shape[1]
         actions = spaces.zeros(env.action_space, n_ticks)
@@ -43,6 +44,8 @@ def check(opened: OpenEpisodes, env: BatchEnv, view: PolicyView) -> None:
                 raise ValueError(f"{key} has rows of {_form(found)}, and not of {_form(leaf)}")
     if any((counts < 0).any() for counts in opened.standing["counts"]):
         raise ValueError("some of its counts are negative")
+    if not all(((paces >= 0) & (paces <= 1)).all() for paces in opened.standing.get("paces", ())):
+        raise ValueError("some of its paces are not between 0 and 1")
 
 
 def _form(rows: np.ndarray) -> str:

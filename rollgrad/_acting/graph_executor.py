@@ -1,37 +1,37 @@
-"""The executor of the `xla` actor: feeds the compiled loop with first states and noise.
+"""The executor of the `xla` actor: runs the compiled loop, and reads its logs.
 
-Each episode's numbers are drawn in NumPy, exactly as the Python executor draws them. At fixed
-weights it makes no difference when an episode runs, so lanes need not keep time with each other.
+At fixed weights it makes no difference when an episode runs, so lanes need not keep time with each
+other.
 """
 
 import collections
 import dataclasses
 import weakref
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import noise, traced_engines
+from rollgrad._acting import traced_engines
 from rollgrad._acting.audit import Redo
-from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
+from rollgrad._acting.graph_feed import Feed
+from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs, Turns
 from rollgrad._acting.graph_reports import GraphReports, rows_of
 from rollgrad._acting.plan import Plan, Start
-from rollgrad._acting.unroll import NO_LIMIT, Earlier, Slots, Stretch
+from rollgrad._acting.unroll import Earlier, Slots, Stretch
 from rollgrad._acting.world import LaneStates, World
 from rollgrad._distributions import distributions
 from rollgrad._records import packing, records, visits
 from rollgrad._records.visits import Visited
 from rollgrad._spaces import conversions, spaces
-from rollgrad._support import seeding, trees
+from rollgrad._support import trees
 from rollgrad._support.errors import one_line
 from rollgrad._support.trees import Tree
 from rollgrad._tensorflow import graphs
 from rollgrad._tracing.steps import Step
 from rollgrad._tracing.view import PolicyView, Snapshot
 from rollgrad.batch_env import BatchEnv
-from rollgrad.native_envs import calls as native
 from rollgrad.native_envs.group import NativeGroup
 
 # The most steps of one compiled call. It returns early when every lane has ended.
@@ -118,13 +118,6 @@ class CompiledActor:
         return (chosen, log_probs), after
 
 
-class _Sources(NamedTuple):
-    """The random numbers that an episode has yet to use."""
-
-    of_actions: noise.EpisodeNoise | None
-    of_env: np.random.Generator
-
-
 class GraphExecutor:
     """An `unroll.Executor` with a lane for each slot of a segment, or for each whole episode."""
 
@@ -132,10 +125,8 @@ class GraphExecutor:
         self, actor: CompiledActor, shard: NativeGroup, plan: Plan, earlier: Earlier | None
     ) -> None:
         self._actor, self._shard, self._plan, self._env = actor, shard, plan, shard.env
-        self._head = None if actor.step.deterministic else actor.step.head
         # XLA compiles once for each shape, so sizes are rounded up.
         n_lanes = plan.n_slots if plan.n_ticks else round_up(plan.n_episodes)
-        self._limit = min(plan.max_steps, self._env.max_episode_steps or plan.max_steps)
         self.layout = dataclasses.replace(actor.env.batch_layout, n_slots=n_lanes)
         self.slots, self.lost = Slots.of(self.layout, plan, earlier), dict[str, int]()
         self._world = world = World.of(actor.env)
@@ -148,11 +139,8 @@ class GraphExecutor:
         )
         tick_bytes = 2 * sum(leaf.nbytes for leaf in trees.leaves(self._lanes))
         n_ticks = min(plan.n_ticks or _MOST_TICKS, _MOST_TICKS, max(_MOST_BYTES // tick_bytes, 1))
-        self._n_ticks = min(
-            1 << (n_ticks - 1).bit_length(), self._env.max_episode_steps or NO_LIMIT
-        )
+        self._feed = Feed(self._env, actor.step, plan, n_lanes, 1 << (n_ticks - 1).bit_length())
         self._is_new = np.zeros(n_lanes, bool)
-        self._sources: list[Any] = [None] * n_lanes
         self._reports = GraphReports(world, plan.n_slots)
         self._keys: list[np.ndarray] = []
         self._log: dict[str, list[Tree]] = collections.defaultdict(list, observations=[])
@@ -165,22 +153,32 @@ class GraphExecutor:
 
     def start(self, slots: np.ndarray, starts: Iterable[Start]) -> None:
         states = np.array(self._lanes.states)
-        states[slots], self._is_new[slots] = self._draw(slots, starts), True
+        states[slots], self._is_new[slots] = self._feed.start(slots, starts), True
         self._lanes = self._lanes._replace(states=states)
 
-    def advance(self, live: np.ndarray, ticks_left: Any, keys: np.ndarray) -> Stretch:
-        ages, budgets = self.slots.ages, np.zeros(len(self._is_new), np.int32)
-        # An episode from a stored state may be past the limit already. It takes one last step.
-        most = np.minimum(np.maximum(self._limit - ages, 1), np.minimum(ticks_left, self._n_ticks))
-        budgets[live] = most[live]
+    def advance(self, live: np.ndarray, ticks_left: Any, keys: np.ndarray) -> list[Stretch]:
+        budgets = np.zeros(len(self._is_new), np.int32)
+        budgets[live] = np.full(len(budgets), np.minimum(ticks_left, self._feed.n_ticks))[live]
         outputs = self._run(budgets)
-        taken, terminated = outputs.taken.astype(np.int64), outputs.terminated
-        self._log_steps(outputs, np.repeat(keys, taken[live]))
-        ages = ages + taken
-        truncated = (taken > 0) & (ages >= self._limit)
-        truncated &= ~terminated | (ages == self._env.max_episode_steps)
-        ended = (terminated | truncated).nonzero()[0]
-        return Stretch(taken, ended, terminated[ended], truncated[ended], [{}] * len(ended))
+        turns = Turns(*outputs.logs.pop("turns")) if "turns" in outputs.logs else None
+        self._log_steps(outputs, turns, np.repeat(keys, outputs.taken[live]))
+        ages, done, n_turns = self.slots.ages, *np.zeros((2, len(budgets)), np.int64)
+        stretches = []
+        for lanes, ticks, terminated, finals in _in_turn(turns) if turns else ():
+            lengths = np.zeros_like(done)
+            lengths[lanes], n_turns[lanes] = ticks + 1 - done[lanes], n_turns[lanes] + 1
+            stretches.append(self._stretch(ages, lengths, lanes, terminated, finals))
+            ages, done = np.where(lengths, 0, ages), done + lengths
+        rest = outputs.taken - done
+        has_ended = outputs.terminated | ((rest > 0) & (ages + rest >= self._feed.limit))
+        stretches.append(
+            self._stretch(ages, rest, has_ended.nonzero()[0], outputs.terminated[has_ended])
+        )
+        going = live[~has_ended[live]]
+        self._feed.go_on(going, n_turns[going], rest[going])
+        n_terminated = sum(np.count_nonzero(each.terminated) for each in stretches)
+        self._feed.note_pace(int(n_terminated), int(outputs.taken.sum()))
+        return stretches
 
     def finish(self) -> tuple[np.ndarray, dict[str, list[Tree]]]:
         keys = np.concatenate(self._keys)
@@ -200,16 +198,16 @@ class GraphExecutor:
 
     def pause(self) -> Earlier:
         if self._is_new.any():  # A standing holds their first observations.
-            outputs = self._run(np.zeros(len(self._is_new), np.int32))
-            self._report(outputs)
+            self._report(self._run(np.zeros(len(self._is_new), np.int32)), None)
         slots, lanes = self.slots, self._lanes
         standing = {
             "counts": (slots.episodes, slots.ages),
             "returns": (slots.returns,),
             "memory": lanes.memory,
+            "paces": (np.full(len(slots.ages), self._feed.pace),),
             "lanes": tuple(trees.leaves(tuple(lanes._replace(memory=())))),
         }
-        return Earlier(standing, (self._head, self._sources))
+        return Earlier(standing, self._feed.pause())
 
     def _carry_on(self, earlier: Earlier) -> None:
         memory, form = earlier.standing.get("memory", ()), self._lanes._replace(memory=())
@@ -222,44 +220,31 @@ class GraphExecutor:
             )
         rest = trees.with_leaves(tuple(form), leaves)
         self._lanes = LaneStates(*rest)._replace(memory=memory)
-        if earlier.alive and earlier.alive[0] == self._head:
-            self._sources = earlier.alive[1]
-            return
-        self._draw(np.arange(len(self._sources)), self._plan.starts_of(self.slots.episodes))
-        for done in range(0, self.slots.ages.max(), self._n_ticks):  # Uses up what they have used.
-            self._noise(np.clip(self.slots.ages - done, 0, self._n_ticks))
+        self._feed.pace = float(earlier.standing.get("paces", [[0]])[0][0])
+        self._feed.carry_on(self.slots, earlier.alive)
 
-    def _draw(self, lanes: np.ndarray, starts: Iterable[Start]) -> np.ndarray:
-        """Gives the lanes these episodes' sources, and returns their first states."""
-        seeds, of_actions = zip(*starts, strict=True)
-        of_env, head = seeding.reset_generators(seeds), self._head
-        for lane, ours, theirs in zip(lanes.tolist(), of_actions, of_env, strict=True):
-            own = None if head is None else noise.EpisodeNoise(head, ours)
-            self._sources[lane] = _Sources(own, theirs)
-        return native.first_states(self._env, of_env)
-
-    def _noise(self, budgets: np.ndarray) -> list[np.ndarray]:
-        """Returns that of the actions and that of the environment, `[lanes, ticks, size]`."""
-        head = self._actor.step.head
-        sizes = head.noise_size if head else 0, self._env.noise_size
-        of_actions, of_env = (np.zeros((len(budgets), self._n_ticks, n), np.float32) for n in sizes)
-        for lane, n_steps in enumerate(budgets.tolist()):
-            if n_steps and self._head:
-                of_actions[lane, :n_steps] = self._sources[lane].of_actions.take(n_steps)
-            if n_steps and sizes[1]:
-                of_env[lane, :n_steps] = self._sources[lane].of_env.random((n_steps, sizes[1]))
-        return [of_actions, of_env]
+    def _stretch(
+        self, ages: Any, lengths: Any, ended: np.ndarray, terminated: Any, finals: Tree = None
+    ) -> Stretch:
+        """Takes each lane's age before the stretch, and its steps in it."""
+        ages = (ages + lengths)[ended]
+        truncated = (ages >= self._feed.limit) & (
+            ~terminated | (ages == self._env.max_episode_steps)
+        )
+        return Stretch(lengths, ended, terminated, truncated, [{}] * len(ended), finals)
 
     def _run(self, budgets: np.ndarray) -> Outputs:
-        actor, noises = self._actor, self._noise(budgets)
+        actor, n_ticks = self._actor, self._feed.n_ticks
+        fed = self._feed.for_run(self.slots, budgets, self._lanes.states)
+        inputs = Inputs._make((*self._fixed, self._lanes, self._is_new, *fed))
         if actor.generator is not None:
-            noises[0] = actor.generator.integers(2**31 - 1, size=(self._n_ticks, 2), dtype=np.int32)
-        inputs = Inputs(*self._fixed, self._lanes, self._is_new, budgets, *noises)
+            seeds = actor.generator.integers(2**31 - 1, size=(n_ticks, 2), dtype=np.int32)
+            inputs = inputs._replace(action_noise=seeds)
         extra_logs: tuple[str, ...] = ("memory", "next_memory") if actor.n_visits else ()
         extra_logs += () if self._shard.dynamics.visits is None else ("env_inputs",)
         compilations = Compilations.of(actor.env, actor.step)
         modes = tuple((each.on_nonfinite, each.reports) for each in self._world.onlookers)
-        key = len(budgets), self._n_ticks, graphs.form_of(inputs.values), modes, extra_logs
+        key = inputs.env_noise.shape, n_ticks, graphs.form_of(inputs.values), modes, extra_logs
         if key not in compilations.by_form:
             if self._shard.dynamics.n_changes >= _MANY_CHANGES:
                 actor.policy.view.warn_once(
@@ -267,7 +252,7 @@ class GraphExecutor:
                     "change, which is slow and uses up memory. Hold such a value in a tf.Variable, "
                     'and assign to that; or pass actor="graph".'
                 )
-            loop = GraphLoop(self._world, actor.policy, actor.step, extra_logs)
+            loop = GraphLoop(self._world, actor.policy, actor.step, extra_logs, n_ticks)
             compilations.by_form[key] = graphs.Graph(
                 lambda inputs: loop(_time_major(inputs)), (inputs,), jit_compile=True
             )
@@ -281,12 +266,12 @@ class GraphExecutor:
         self._lanes = outputs.lanes
         return outputs
 
-    def _report(self, outputs: Outputs) -> None:
+    def _report(self, outputs: Outputs, turns: Turns | None) -> None:
         seen = outputs.seen, self._is_new, outputs.logs["seen"]
-        self._reports.add(*seen, outputs.taken, self.slots.ages)
+        self._reports.add(*seen, outputs.taken, self.slots.ages, turns)
         self._is_new = np.zeros_like(self._is_new)
 
-    def _log_steps(self, outputs: Outputs, keys: np.ndarray) -> None:
+    def _log_steps(self, outputs: Outputs, turns: Turns | None, keys: np.ndarray) -> None:
         actor, logs = self._actor, dict(outputs.logs)
         times, lanes = packing.step_indices(outputs.taken)
         places = times * len(outputs.taken) + lanes
@@ -308,7 +293,7 @@ class GraphExecutor:
         broken = (~np.isfinite(columns["log_probs"])).nonzero()[0][:1]
         observation = columns["observations"][broken]
         if not len(broken) or not np.isfinite(observation).all():
-            self._report(outputs)
+            self._report(outputs, turns)
         if len(broken):
             conversions.check_not_to_blame("An observation", observation)
             conversions.raise_not_finite(subject)
@@ -328,9 +313,24 @@ def round_up(size: int) -> int:
     return -(-size // unit) * unit
 
 
+def _in_turn(turns: Turns) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yields the lanes' first turns, then their second ones, and so on.
+
+    Each has the lanes, their ticks, and the `terminated` and `finals` of the episodes that ended.
+    """
+    lanes, ticks = turns.are_taken.T.nonzero()
+    ranks = np.arange(len(lanes)) - np.searchsorted(lanes, lanes)
+    for rank in range(ranks.max(initial=-1) + 1):
+        at = ticks[ranks == rank], lanes[ranks == rank]
+        yield at[1], at[0], turns.terminated[at], turns.finals[at]
+
+
 def _time_major(inputs: Inputs) -> Inputs:
     """NumPy fills a lane at a time, and XLA turns that round faster than NumPy could."""
+    if inputs.queue is not None:
+        return inputs
     of_actions, of_env = (
-        tf.transpose(each, (1, 0, 2)) if each.shape.rank == 3 else each for each in inputs[-2:]
+        tf.transpose(each[:, 0], (1, 0, 2)) if each.shape.rank == 4 else each
+        for each in (inputs.action_noise, inputs.env_noise)
     )
     return inputs._replace(action_noise=of_actions, env_noise=of_env)

@@ -21,6 +21,22 @@ from rollgrad._tracing.steps import Step
 from rollgrad._tracing.view import PolicyView, Snapshot
 
 
+class Queue(NamedTuple):
+    """The episodes that each lane goes on to, in turn, when its present one ends.
+
+    Attributes:
+        states: `[lanes, depth, size]`, their first ones.
+        counts: How many of those each lane has.
+        steps_left: How many more steps each present episode may take.
+        limit: How many a new one may.
+    """
+
+    states: Any
+    counts: Any
+    steps_left: Any
+    limit: Any
+
+
 class Inputs(NamedTuple):
     """What one run of the loop takes.
 
@@ -31,8 +47,10 @@ class Inputs(NamedTuple):
         lanes: Before the run. Where an episode starts, only the states count.
         is_new: Where one does; `None` for everywhere.
         budgets: The most steps that each lane takes; `None` for as many as there is noise for.
-        action_noise: `[ticks, lanes, size]` for a step with a head; else `[ticks, 2]` seeds.
-        env_noise: `[ticks, lanes, size]`.
+        action_noise: Like `env_noise`, for a step with a head; else `[ticks, 2]` seeds.
+        env_noise: `[ticks, lanes, size]`. With a queue it is `[lanes, 1 + depth, steps, size]`, for
+            the present episode and each that follows.
+        queue: Without one, a lane stops when its episode ends.
     """
 
     weights: Sequence[Any]
@@ -43,6 +61,7 @@ class Inputs(NamedTuple):
     budgets: Any
     action_noise: Any
     env_noise: Any
+    queue: Queue | None = None
 
 
 class Outputs(NamedTuple):
@@ -53,7 +72,8 @@ class Outputs(NamedTuple):
         taken: Each lane's number of steps.
         terminated: Whether its episode has reached a terminal state.
         seen: What the world's onlookers saw of the resets.
-        logs: By name, `[ticks, lanes, ...]`, with anything after a lane's last step.
+        logs: By name, `[ticks, lanes, ...]`, with anything after a lane's last step. With a queue,
+            `"turns"` has the fields of `Turns`.
     """
 
     lanes: LaneStates
@@ -63,60 +83,110 @@ class Outputs(NamedTuple):
     logs: dict[str, Tree]
 
 
+class Turns(NamedTuple):
+    """Where lanes went on to their next episodes, `[ticks, lanes, ...]`.
+
+    Attributes:
+        are_taken: Whether the lane did so after this tick. The others count only where it did.
+        terminated: Whether the episode that ended had reached a terminal state.
+        finals: Its last observation.
+        seen: What the world's onlookers saw of the reset.
+    """
+
+    are_taken: Any
+    terminated: Any
+    finals: Any
+    seen: Tree
+
+
+class _Place(NamedTuple):
+    """Where each lane stands in its queue, and the ticks at which that episode began and is cut."""
+
+    turn: Any
+    first_tick: Any
+    last_tick: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class GraphLoop:
-    """Runs until each lane's episode has terminated, or its budget is spent.
+    """Runs until each lane's last episode has ended, or its budget is spent.
 
     Attributes:
         world: The environment and its wrappers.
         policy: It must have a trace.
         step: Of the policy.
         extra_logs: Any of `"entropies"`, `"memory"`, `"next_memory"` and `"env_inputs"`.
+        n_ticks: The most that one run takes.
     """
 
     world: World
     policy: Snapshot
     step: Step
     extra_logs: Collection[str]
+    n_ticks: int
 
     def __call__(self, inputs: Inputs) -> Outputs:
         lanes, seen = self.world.start(inputs.values, inputs.first, inputs.lanes.states)
         if inputs.is_new is not None:
             lanes = _where(inputs.is_new, lanes, inputs.lanes)
-        noise, places = (inputs.action_noise, inputs.env_noise), dict[str, Tree]()
+        none, queue, places = (
+            tf.zeros(lanes.states.shape[0], tf.int32),
+            inputs.queue,
+            dict[str, Tree](),
+        )
+        place = None if queue is None else _Place(none, none, queue.steps_left)
 
-        def with_distinct_logs(*arguments: Any) -> tuple[LaneStates, tf.Tensor, list[tf.Tensor]]:
+        def with_distinct_logs(tick: Any, lanes: LaneStates, place: Any, live: Any) -> Any:
             """One tensor often stands under several names, and each log costs time at each tick."""
-            after, ends, row = self._advance(inputs, *arguments)
+            after, ends, row = self._advance(inputs, lanes, *_noise_at(inputs, tick, place))
+            if queue is not None:
+                after, ends, place, row["turns"] = self._turn(
+                    inputs, tick, after, ends, place, live
+                )
             distinct = {id(each): each for each in (after.observations, *trees.leaves(row))}
             places.update(trees.map_leaves(lambda each: list(distinct).index(id(each)), row))
-            return after, ends, list(distinct.values())[1:]
+            return after, ends, place, list(distinct.values())[1:]
 
-        advance = graphs.Graph(with_distinct_logs, (lanes, *(each[0] for each in noise)))
+        terminated = tf.zeros_like(none, tf.bool)
+        advance = graphs.Graph(with_distinct_logs, (none[0], lanes, place, terminated))
 
-        def is_live(tick: tf.Tensor, terminated: tf.Tensor) -> tf.Tensor:
-            return ~terminated if inputs.budgets is None else ~terminated & (tick < inputs.budgets)
+        def is_live(tick: tf.Tensor, terminated: tf.Tensor, place: Any) -> tf.Tensor:
+            live = ~terminated if inputs.budgets is None else ~terminated & (tick < inputs.budgets)
+            return live & (tick < place.last_tick) if place else live
 
         def body(tick: tf.Tensor, state: Any) -> tuple[Any, Tree]:
-            lanes, taken, terminated = state
-            after, ends, row = advance(lanes, *(tf.gather(each, tick) for each in noise))
-            live = is_live(tick, terminated)
+            lanes, taken, terminated, place = state
+            live = is_live(tick, terminated, place)
+            after, ends, place, row = advance(tick, lanes, place or None, live)
             counts = taken + tf.cast(live, tf.int32), terminated | (live & ends)
-            return (_where(live, after, lanes), *counts), row
+            return (_where(live, after, lanes), *counts, place or ()), row
 
-        n_ticks, none = inputs.env_noise.shape[0], tf.zeros(lanes.states.shape[0], tf.int32)
-        (lanes, taken, terminated), logs = loops.logged(
+        (lanes, taken, terminated, _), logs = loops.logged(
             body,
-            (lanes, none, tf.zeros_like(none, tf.bool)),
-            lambda tick, state: (tick < n_ticks) & tf.reduce_any(is_live(tick, state[2])),
-            advance.nest(advance.outputs)[2],
-            n_ticks,
+            (lanes, none, terminated, place or ()),
+            lambda tick, state: (tick < self.n_ticks) & tf.reduce_any(is_live(tick, *state[2:])),
+            advance.nest(advance.outputs)[3],
+            self.n_ticks,
         )
-        # Each step's next observations follow from the others, and so need no log.
-        is_last = tf.range(1, n_ticks + 1)[:, None] >= taken
+        # The observations with which each tick ends follow from the others, and so need no log.
+        is_last = tf.range(1, self.n_ticks + 1)[:, None] >= taken
         later, finals = tf.roll(logs[places["observations"] - 1], -1, 0), lanes.observations
         logs = [tf.where(_widened(is_last, later), finals, later), *logs]
         return Outputs(lanes, taken, terminated, seen, trees.map_leaves(logs.__getitem__, places))
+
+    def _turn(
+        self, inputs: Inputs, tick: Any, after: LaneStates, ends: Any, place: _Place, live: Any
+    ) -> tuple[LaneStates, tf.Tensor, _Place, tuple[Any, ...]]:
+        """Starts the next episode in each lane whose episode has ended, if it has one."""
+        queue: Any = inputs.queue
+        is_taken = live & (ends | (tick + 1 >= place.last_tick)) & (place.turn < queue.counts)
+        index = tf.minimum(place.turn, queue.states.shape[1] - 1)
+        states = tf.gather(queue.states, index, batch_dims=1)
+        fresh, seen = self.world.start(inputs.values, inputs.first, states)
+        following = place.turn + 1, tick + 1, tick + 1 + queue.limit
+        place = _Place(*(tf.where(is_taken, *pair) for pair in zip(following, place, strict=True)))
+        turns = is_taken, ends, after.observations, seen
+        return _where(is_taken, fresh, after), ends & ~is_taken, place, turns
 
     def _advance(
         self, inputs: Inputs, lanes: LaneStates, action_noise: tf.Tensor, env_noise: tf.Tensor
@@ -154,6 +224,22 @@ class GraphLoop:
         draws = part.family.draw(tnp, part.of_family(parameters), noise)
         row = {"parameters": parameters, "draws": draws}
         return part.values(tnp, parameters, draws)[-1], row, memory
+
+
+def _noise_at(inputs: Inputs, tick: tf.Tensor, place: _Place | None) -> list[tf.Tensor]:
+    """Returns that of the actions and that of the environment."""
+
+    def row_of(noise: tf.Tensor) -> tf.Tensor:
+        if place is None or noise.shape.rank == 2:
+            return tf.gather(noise, tick)
+        n_lanes, n_turns, n_steps, size = noise.shape
+        if not size:
+            return tf.zeros((n_lanes, 0))
+        steps = tf.minimum(tick - place.first_tick, n_steps - 1)
+        rows = (tf.range(n_lanes) * n_turns + place.turn) * n_steps + steps
+        return tf.gather(tf.reshape(noise, (-1, size)), rows)
+
+    return [row_of(inputs.action_noise), row_of(inputs.env_noise)]
 
 
 def _where(flags: tf.Tensor, new: LaneStates, old: LaneStates) -> LaneStates:

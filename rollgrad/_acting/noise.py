@@ -1,5 +1,7 @@
 """Each episode's action noise, laid out so that a step reads one row."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,21 +13,35 @@ BLOCK = 64
 
 
 class EpisodeNoise:
-    """The same numbers as in a `NoiseRing`, for one episode and any number of steps at a time."""
+    """One episode's rows of noise, for any number of steps at a time.
 
-    def __init__(self, head: heads.Head, generator: np.random.Generator) -> None:
-        self._head, self._generator = head, generator
-        self._left: list[np.ndarray] = []
+    Args:
+        draw: Returns the next rows, given how many.
+        block: It must be asked for this many at a time, if not for any number.
+    """
 
-    def take(self, n_steps: int) -> np.ndarray:
-        head, generator = self._head, self._generator
-        if head.draws_in_one_piece:
-            return head.draw_noise(generator, n_steps)
-        missing = n_steps - sum(map(len, self._left))
-        blocks = [head.draw_noise(generator, BLOCK) for _ in range(0, missing, BLOCK)]
-        rows = np.concatenate([*self._left, *blocks])
-        self._left = [rows[n_steps:]]
-        return rows[:n_steps]
+    def __init__(self, draw: Callable[[int], np.ndarray], block: int | None = None) -> None:
+        self._draw, self._block = draw, block
+        self._ahead: Any = ()
+
+    @staticmethod
+    def of_actions(head: heads.Head, generator: np.random.Generator) -> "EpisodeNoise":
+        """Returns the same numbers as a `NoiseRing` has."""
+        block = None if head.draws_in_one_piece else BLOCK
+        return EpisodeNoise(functools.partial(head.draw_noise, generator), block)
+
+    def look_at(self, n_steps: int) -> np.ndarray:
+        """Returns the next rows, and keeps them."""
+        if (missing := n_steps - len(self._ahead)) > 0:
+            size = self._block or missing
+            parts = [self._draw(size) for _ in range(0, missing, size)]
+            parts = [self._ahead, *parts] if len(self._ahead) else parts
+            self._ahead = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        return self._ahead[:n_steps]
+
+    def use_up(self, n_steps: int) -> None:
+        self.look_at(n_steps)
+        self._ahead = self._ahead[n_steps:]
 
 
 class NoiseRing:

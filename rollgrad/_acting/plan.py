@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -54,6 +54,10 @@ class Plan:
 
     def starts_of(self, episodes: np.ndarray) -> Iterator[Start]:
         return seeding.start_episodes(self.seed, (episodes + self.first_episode).tolist())
+
+    def later_in_slot(self, episodes: np.ndarray, n_turns: Any = 1) -> np.ndarray:
+        """Returns the episodes that follow these in their slots, in segments."""
+        return episodes + self.n_slots * n_turns
 
     def shared_generator(self) -> np.random.Generator:
         """Returns a generator for noise that belongs to the collection and not to one episode."""
@@ -110,8 +114,15 @@ class InTurn:
         self._turns = plan.n_slots * np.arange(depth)
 
     def take(self, latest: np.ndarray) -> tuple[np.ndarray, Iterable[Start]]:
-        episodes = latest + self._plan.n_slots
+        episodes = self._plan.later_in_slot(latest)
         if missing := [each for each in episodes.tolist() if each not in self._made]:
             ahead = np.add.outer(missing, self._turns).ravel()
             self._made.update(zip(ahead.tolist(), self._plan.starts_of(ahead), strict=True))
         return episodes, map(self._made.pop, episodes.tolist())
+
+    def pass_over(self, latest: np.ndarray) -> np.ndarray:
+        """Returns the slots' next episodes, which their executor has started by itself."""
+        episodes = self._plan.later_in_slot(latest)
+        for each in episodes.tolist():
+            self._made.pop(each, None)
+        return episodes

@@ -86,7 +86,7 @@ class PythonExecutor:
         elif self._masks is not None:
             self._masks[slots] = True
 
-    def advance(self, live: np.ndarray, ticks_left: int, keys: np.ndarray) -> Stretch:
+    def advance(self, live: np.ndarray, ticks_left: int, keys: np.ndarray) -> list[Stretch]:
         if self._drops_reports:
             self._drops_reports = False
             self._stages.report()
@@ -129,7 +129,7 @@ class PythonExecutor:
             self._masks[live] = masks
         rows = (terminated | truncated).nonzero()[0]
         last_infos = [infos[row] for row in rows] if plan.last_info_keys else []
-        return Stretch(n_ticks, live[rows], terminated[rows], truncated[rows], last_infos)
+        return [Stretch(n_ticks, live[rows], terminated[rows], truncated[rows], last_infos)]
 
     def finish(self) -> tuple[np.ndarray, dict[str, list[Tree]]]:
         of_actor = {name: [column] for name, column in self._actor.finish().items()}

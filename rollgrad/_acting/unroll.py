@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from rollgrad._acting.plan import Plan, Start, Starts
+from rollgrad._acting.plan import InTurn, Plan, Start, Starts
 from rollgrad._batches.backends.protocol import Infos, Layout
 from rollgrad._batches.watching import EndedEpisode, entries_of
 from rollgrad._records import packing
@@ -66,7 +66,7 @@ class Slots:
 
 
 class Stretch(NamedTuple):
-    """What one call of `Executor.advance` did.
+    """Some ticks of `Executor.advance`, in which no slot ends more than one episode.
 
     Attributes:
         n_ticks: How many ticks passed: one number, or one for each slot if they keep no time.
@@ -74,6 +74,7 @@ class Stretch(NamedTuple):
         terminated: For each of those.
         truncated: Likewise.
         infos: Their last ones, if the plan reads any.
+        finals: Their last observations, if the executor has gone on to these slots' next episodes.
     """
 
     n_ticks: Any
@@ -81,6 +82,7 @@ class Stretch(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
     infos: Infos
+    finals: Tree = None
 
 
 class Executor(Protocol):
@@ -103,7 +105,7 @@ class Executor(Protocol):
     def start(self, slots: np.ndarray, starts: Iterable[Start]) -> None:
         """Resets these slots."""
 
-    def advance(self, live: np.ndarray, ticks_left: Any, keys: np.ndarray) -> Stretch:
+    def advance(self, live: np.ndarray, ticks_left: Any, keys: np.ndarray) -> Sequence[Stretch]:
         """Steps the `live` slots for a while, and logs each step under its slot's key."""
 
     def finish(self) -> tuple[np.ndarray, dict[str, list[Tree]]]:
@@ -150,9 +152,10 @@ def unroll(
     ticks_left: Any = plan.n_ticks or NO_LIMIT
     last_info_keys, ends = plan.last_info_keys, []
 
-    def note_ends(ended: np.ndarray, terminated: Any, truncated: Any, infos: Infos) -> None:
+    def note_ends(stretch: Stretch) -> None:
+        _, ended, terminated, truncated, infos, finals = stretch
         counts = slots.episodes[ended], first_steps[ended], slots.ages[ended]
-        finals = trees.take(executor.observations, ended)
+        finals = trees.take(executor.observations, ended) if finals is None else finals
         entries = _entries_of(infos, last_info_keys) if last_info_keys else None
         clocks = None
         if plan.watched_keywords is not None:
@@ -171,14 +174,19 @@ def unroll(
         if not len(live):
             break
         keys = live if is_segment else slots.episodes[live]
-        n_ticks, ended, terminated, truncated, infos = executor.advance(live, ticks_left, keys)
-        slots.ages += n_ticks * slots.busy
-        ticks_left = ticks_left - n_ticks
-        note_ends(ended, terminated, truncated, infos)
-        slots.busy[ended] = False
+        for stretch in executor.advance(live, ticks_left, keys):
+            slots.ages += stretch.n_ticks * slots.busy
+            ticks_left, ended = ticks_left - stretch.n_ticks, stretch.ended
+            note_ends(stretch)
+            if stretch.finals is None:
+                slots.busy[ended] = False
+            else:
+                assert isinstance(starts, InTurn)
+                slots.episodes[ended] = starts.pass_over(slots.episodes[ended])
+                slots.ages[ended] = first_steps[ended] = 0
     cut = (slots.busy & (slots.ages > first_steps)).nonzero()[0]
     neither = np.zeros(len(cut), bool)
-    note_ends(cut, neither, neither, [{}] * len(cut))
+    note_ends(Stretch(0, cut, neither, neither, [{}] * len(cut)))
 
     found = _Ends(*trees.concatenate(ends))
     order = (found.slots if is_segment else found.episodes).argsort(kind="stable")

@@ -7,16 +7,20 @@ may have more seeds or values. The exit status is 1 if a run failed.
   rollgrad study --env=CartPole-v1 --seeds=10 --vary=baseline=none,leave_one_out --out=runs/study
 """
 
+import functools
 import pathlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from absl import flags
 
 from rollgrad._cli import train, varied_flags
-from rollgrad._runs import settings_flags
+from rollgrad._runs import run_folder, settings_flags
 from rollgrad._runs.learner_choice import LearnerClass
+from rollgrad._runs.options import SIZES
+from rollgrad._runs.settings import STD
+from rollgrad._runs.study_folder import StudyPlan
 from rollgrad._support import checks
 
 
@@ -60,7 +64,7 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
     from rollgrad import studies
 
     study = studies.run(
-        train_one,
+        _as_it_began(pathlib.Path(flag_values.out).expanduser(), {*shared, *vary}),
         flag_values.out,
         seeds=range(first, first + checks.check_count("seeds", flag_values.seeds)),
         vary=vary,
@@ -78,9 +82,37 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
 
 def train_one(out: pathlib.Path, seed: int, resume: bool, **given: Any) -> None:
     """Makes one run of a study. Its name stands in each study.json, so it must stay."""
-    train.make_run({**given, "seed": seed}, out, resume=resume, overwrite=False, progress=False)
+    settings = {**_on_one_core(given), "seed": seed}
+    train.make_run(settings, out, resume=resume, overwrite=False, progress=False)
 
 
 def _check_arm(**given: Any) -> None:
-    with train.prepared(given):
+    with train.prepared(_on_one_core(given)):
         pass
+
+
+def _on_one_core(given: dict[str, Any]) -> dict[str, Any]:
+    """The other jobs have the other cores."""
+    is_open = given.get("backend", "auto") == "auto" and given.get("scoring") != "workers"
+    return given | {"backend": "serial"} if is_open else given
+
+
+def _as_it_began(folder: pathlib.Path, named: set[str]) -> Callable[..., None]:
+    """Returns `train_one`, with PPO's earlier defaults if the study's runs were made with those."""
+    kept: dict[str, Any] = {}
+    plan = StudyPlan.read(folder)
+    for runs in plan.runs(folder).values() if plan else ():
+        begun = (settings_flags.read(x) for x in runs if (x / run_folder.SETTINGS).exists())
+        if (saved := next(begun, {})).get("algorithm") != "ppo":
+            continue
+        if named.isdisjoint(SIZES) and "steps_per_iteration" in saved:
+            kept["steps_per_iteration"] = saved["steps_per_iteration"]
+        is_learned = not (saved.get("fixed_std") or saved.get("squash"))
+        if "init_std" not in named and is_learned and saved.get("init_std") == STD:
+            kept["init_std"] = STD
+
+    @functools.wraps(train_one)
+    def with_those(out: pathlib.Path, seed: int, resume: bool, **given: Any) -> None:
+        train_one(out, seed, resume, **(kept if given.get("algorithm") == "ppo" else {}), **given)
+
+    return with_those if kept else train_one

@@ -138,7 +138,7 @@ def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None 
         hidden_sizes=settings_module.hidden_sizes(settings),
         activation=settings.activation,
         recurrent=settings.recurrent,
-        init_std=settings.init_std,
+        init_std=settings.init_std or settings_module.STD,
         fixed_std=settings.fixed_std,
         squash=settings.squash,
         # Small first outputs start each choice about equally likely, and each mean near 0.
@@ -153,6 +153,8 @@ def _inherited(init_from: str) -> dict[str, Any]:
     folder = folder if folder.is_dir() else folder.parent
     folder = folder.parent if folder.name == run_folder.SNAPSHOTS else folder
     saved = settings_flags.read(folder) if (folder / run_folder.SETTINGS).exists() else {}
+    if not saved.get("fixed_std"):
+        saved.pop("init_std", None)  # It was only where that policy began.
     return {name: saved[name] for name in _INHERITED if name in saved}
 
 

@@ -71,7 +71,7 @@ def upgraded(arrays: Arrays, stored: Any, folder: pathlib.Path) -> tuple[Arrays,
 
 def with_old_defaults(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns the options that resume a run, which keeps a default that has changed since."""
-    kept = {name: x for name, x in _OLD_DEFAULTS.items() if stored.get(name) == x}
+    kept: dict[str, Any] = {name: x for name, x in _OLD_DEFAULTS.items() if stored.get(name) == x}
     if all(given.get(name) is None for name in options.SIZES):
         # The default depends on the batch too, and PPO's was once of whole episodes.
         kept |= {name: stored.get(name) for name in options.SIZES}

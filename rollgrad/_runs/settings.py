@@ -19,6 +19,8 @@ from rollgrad._support.recipes import Recipe
 
 _ATARI_ENV_KWARGS = {"frameskip": 1}  # The preprocessing skips frames itself.
 _MAX_WIDTH = 2**14
+# The first standard deviation, unless a learner wants another.
+STD = 1.0
 IMPORT_HELP = "A module to import first, for the ids or classes in it."
 
 OF_BUILT_IN_POLICY = ("hidden_sizes", "activation", "recurrent", "init_std", "fixed_std", "squash")
@@ -87,8 +89,11 @@ class Settings(trainer_options.Options):
     recurrent: str | None = option(
         None, "lstm or gru, for a policy with memory.", choices=("lstm", "gru")
     )
-    init_std: float = option(
-        1.0, "The standard deviation that continuous actions start from.", above=0
+    init_std: float | None = option(
+        None,
+        "The standard deviation that continuous actions start from: 1, or for ppo 0.6 unless it is "
+        "fixed or squashed.",
+        above=0,
     )
     fixed_std: bool = option(False, "Keep it at init_std, in place of learning it.")
     squash: bool = option(
@@ -144,20 +149,27 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         if settings.normalize_observations is False:
             raise ValueError("--normalize_pixels needs --normalize_observations.")
         resolved["normalize_observations"] = True
-    for name in OF_BUILT_IN_POLICY if settings.policy else ():
-        if getattr(settings, name) != getattr(Settings, name):
-            raise ValueError(
-                f"--{name} is for the built-in policy, which --policy replaces. Give your class "
-                "its arguments, as in --policy='module:Class(width=32)'."
-            )
+    named = _named_for_built_in(settings)
+    if settings.policy and named:
+        raise ValueError(
+            f"--{named[0]} is for the built-in policy, which --policy replaces. Give your class "
+            "its arguments, as in --policy='module:Class(width=32)'."
+        )
+    if settings.init_std is None and not settings.policy and (named or not settings.init_from):
+        is_plain = not (settings.fixed_std or settings.squash)
+        resolved["init_std"] = getattr(learner.kind, "wants_std", STD) if is_plain else STD
     return dataclasses.replace(settings, **resolved)
 
 
 def names_a_policy(settings: Settings) -> bool:
     """Says whether any setting of the policy is other than its default."""
-    return any(
-        getattr(settings, x) != getattr(Settings, x) for x in ("policy", *OF_BUILT_IN_POLICY)
-    )
+    return bool(settings.policy or _named_for_built_in(settings))
+
+
+def _named_for_built_in(settings: Settings) -> list[str]:
+    named = [x for x in OF_BUILT_IN_POLICY if getattr(settings, x) != getattr(Settings, x)]
+    # Earlier runs have stored that one with any policy.
+    return [name for name in named if (name, settings.init_std) != ("init_std", STD)]
 
 
 def learner_of(settings: Settings) -> learner_choice.LearnerClass:

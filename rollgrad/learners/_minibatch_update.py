@@ -19,7 +19,15 @@ from rollgrad._tracing.view import PolicyView
 from rollgrad.learners import _critic, _passes, _update_graph, _weight_rules, added_losses
 from rollgrad.learners._minibatches import Minibatch, n_full_slots
 from rollgrad.learners._passes import Passes, PassInputs
-from rollgrad.learners._sample_loss import Data, Sample, SampleLoss, UpdateSetup, named, sum_of
+from rollgrad.learners._sample_loss import (
+    Data,
+    Sample,
+    SampleLoss,
+    UpdateSetup,
+    named,
+    names_of,
+    sum_of,
+)
 from rollgrad.learners.descent import Descent
 
 Loss = Callable[[Sample], tuple[tf.Tensor, Mapping[str, Any]]]
@@ -93,10 +101,7 @@ class MinibatchUpdate:
             totals, names = self._in_one_graph(setup, data, numbers, minibatches, traced)
         else:
             traced = traced or self._traced(setup, first, numbers)
-            totals = self._step_by_step(setup, data, numbers, minibatches, traced)
-            names = [name for each in self._losses for name in each.names]
-        if len(set(names)) < len(names):
-            raise ValueError(f"The two losses' metrics need different names; got {names}.")
+            totals, names = self._step_by_step(setup, data, numbers, minibatches, traced)
         loss, norm, n_updates, n_seen, *sums = np.array(totals, np.float64).tolist()
         pairs = zip(("loss", "gradient_norm", *names), (loss, norm, *sums), strict=True)
         return {**{name: total / n_seen for name, total in pairs}, "n_updates": int(n_updates)}
@@ -142,7 +147,7 @@ class MinibatchUpdate:
     ) -> Any:
         """Takes a step on each minibatch in a Python loop, which suits any policy and record."""
         adding = [each for each in setup.networks if added_losses.are_added(each, data.inputs)]
-        spans, totals = Spans.of(minibatches[0].batch), []
+        spans, totals, names = Spans.of(minibatches[0].batch), [], list[str]()
         pairs = zip(traced, self._losses, strict=True)
         losses = [graph or functools.partial(loss, setup) for graph, loss in pairs]
         needs_features = None in traced or any("features" in each.read for each in self._losses)
@@ -160,6 +165,7 @@ class MinibatchUpdate:
             taken = taken._replace(inputs=setup.features.inputs(trees.take(taken.inputs, needed)))
             rows, others = trees.map_leaves(tf.constant, (tuple(taken), numbers))
             values = [loss(scores, Data(*rows), others) for loss in losses]
+            names[:] = names_of(self._losses)
             return sum_of(values, added_losses.total(added))
 
         for minibatch in minibatches:
@@ -173,7 +179,7 @@ class MinibatchUpdate:
             self._warn_once(
                 f"The loss cannot be traced, so it runs eagerly and slowly: {self._why_eager}"
             )
-        return np.sum(totals, axis=0)
+        return np.sum(totals, axis=0), names
 
     def _in_one_graph(
         self,

@@ -53,7 +53,7 @@ class SlotMemory(NamedTuple):
     @staticmethod
     def of(network: Snapshot, spans: Spans) -> "SlotMemory":
         laid, example = lanes.Lanes(spans, 1), tf.nest.flatten(network.traced.probe_arguments[1])
-        n_slots = laid.starts.shape[1]
+        n_slots = len(laid.starts[0])
         blank = tuple(np.zeros((n_slots, *x.shape[1:]), x.dtype.as_numpy_dtype) for x in example)
         return SlotMemory(laid.starts.T, laid.first_state(blank))
 

@@ -43,6 +43,7 @@ class Learner(Protocol):
     - `steps_per_iteration` is the size of a collection, unless the caller names one.
     - `wants_segments` divides those steps among the slots, wherever segments are allowed.
     - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
+    - `wants_std` is where that command starts a learned standard deviation, in place of 1.
     - `needs_whole_episodes` rules `segment_steps` out.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
     - `needs_observations` rules `scoring="workers"` out. Without it, only `needs_tape` allows that.

@@ -197,6 +197,14 @@ class SampleLoss:
         return self._graphs.setdefault(key, graph)
 
 
+def names_of(losses: Sequence[SampleLoss]) -> list[str]:
+    """Returns those of all the losses' metrics, in order."""
+    names = [name for each in losses for name in each.names]
+    if len(set(names)) < len(names):
+        raise ValueError(f"The two losses' metrics need different names; got {names}.")
+    return names
+
+
 def named(scores: Sequence[tf.Tensor]) -> dict[str, tf.Tensor]:
     """Returns the fields of a sample, given those of `scoring.Scores` in order."""
     return {"log_probs": scores[0], "entropies": scores[1], "stds": scores[3]}

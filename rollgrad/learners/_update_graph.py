@@ -13,6 +13,7 @@ from rollgrad._support.errors import one_line
 from rollgrad._tensorflow import graphs, optimizers
 from rollgrad._tracing import variables
 from rollgrad.learners._passes import Passes, PassInputs
+from rollgrad.learners._sample_loss import names_of
 
 # The operations that draw from TensorFlow's own generator, whose seed XLA ignores.
 _RANDOM = re.compile(
@@ -50,7 +51,7 @@ class UpdateGraph:
             self._optimizers = [each.descent.optimizer for each in apart]
         else:
             self.parts = [self._trace(passes, examples)]
-        self.names = [name for each in passes.losses for name in each.names]
+        self.names = names_of(passes.losses)
         self._whole = self.parts[0]
         if len(self.parts) > 1:
             self._whole = graphs.Graph(self._side_by_side, (examples,))

@@ -58,12 +58,14 @@ def collect(
             "Collector(..., learn=False)."
         )
     limit = world.env.max_episode_steps
-    loop = GraphLoop(world, policy, steps.drawing(policy, deterministic), ("entropies", "memory"))
+    step = steps.drawing(policy, deterministic)
+    loop = GraphLoop(
+        world, policy, step, ("entropies", "memory"), min(max_steps, limit or max_steps)
+    )
     weights, values = policy.values(), _values_of_wrappers(env, world)
 
     def run() -> tuple[Outputs, dict[str, tf.Tensor]]:
-        shape = min(max_steps, limit or max_steps), n_episodes
-        outputs = loop(_inputs(loop, weights, values, seed, shape))
+        outputs = loop(_inputs(loop, weights, values, seed, n_episodes))
         return outputs, _rules(world, outputs)
 
     outputs, rules = graph_context.constants_of(run, jit_compile=uses_xla)
@@ -142,10 +144,10 @@ def _uses_xla(policy: Snapshot, actor: str) -> bool:
 
 
 def _inputs(
-    loop: GraphLoop, weights: Sequence[Any], values: Tree, seed: tf.Tensor, shape: tuple[int, int]
+    loop: GraphLoop, weights: Sequence[Any], values: Tree, seed: tf.Tensor, n_lanes: int
 ) -> Inputs:
-    """Returns what starts an episode in each lane. The shape is `[ticks, lanes]`."""
-    (n_ticks, n_lanes), policy = shape, loop.policy
+    """Returns what starts an episode in each lane."""
+    n_ticks, policy = loop.n_ticks, loop.policy
     of_reset, of_actions, of_env = noise_of(seed, loop.world.env, n_ticks, n_lanes)
     state = policy.traced.call(policy.view, PolicyView.first_state, weights, tf.zeros(n_lanes))
     memory = tuple(tf.ensure_shape(x, (n_lanes, *x.shape[1:])) for x in tf.nest.flatten(state))

@@ -29,10 +29,14 @@ class Moments:
     def of(samples: np.ndarray) -> "Moments":
         """Returns the moments of the rows. One with a NaN or an infinity is left out."""
         samples = np.asarray(samples, np.float64)
-        samples = samples[np.isfinite(samples).all(axis=tuple(range(1, samples.ndim)))]
-        if not len(samples):
+        if not (is_finite := np.isfinite(samples)).all():
+            samples = samples[is_finite.all(axis=tuple(range(1, samples.ndim)))]
+        if not (count := len(samples)):
             return Moments.empty(samples.shape[1:])
-        return Moments(len(samples), samples.mean(axis=0), samples.var(axis=0))
+        # On short rows, einsum is several times faster than mean and var.
+        mean = np.einsum("i...->...", samples) / count
+        centred = samples - mean
+        return Moments(count, mean, np.einsum("i...,i...->...", centred, centred) / count)
 
     def merge(self, other: "Moments") -> "Moments":
         """Returns the moments of both sets of samples together."""

@@ -9,7 +9,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import env_spec, policies, wrappers
-from rollgrad._acting import graph_executor
+from rollgrad._acting import graph_executor, graph_feed
 from rollgrad.trajectory_collector import Collector
 from tests import tiny
 from tests.native_envs.native_envs_test import RandomWalk, make
@@ -154,3 +154,95 @@ class XlaActorTest(parameterized.TestCase):
         expected = before.segments(3).batch
         with self.assertWarnsRegex(RuntimeWarning, "began on another actor"):
             fragments.assert_same_segments([after.segments(3).batch], [expected])
+
+
+class Unlucky(Drift):
+    """An episode takes one step, and one in twenty begins with a NaN."""
+
+    def reset_from_noise(self, noise):
+        return tf.where(noise[:, :1] < 0.05, np.nan, noise)
+
+    def step(self, states, actions, noise):
+        return 0 * actions, noise[:, 0], noise[:, 0] < 2
+
+
+class Placed(Drift):
+    start = 0.0
+
+    def reset_from_noise(self, noise):
+        return 0 * noise + self.start
+
+
+@pytest.mark.slow
+class QueuesTest(parameterized.TestCase):
+    """In a segment the compiled loop goes on to each slot's next episodes by itself."""
+
+    def wrapped(self, n_slots):
+        return wrappers.FrameStack(wrappers.Normalize(make(Drift, n_slots)), 2)
+
+    @parameterized.named_parameters(
+        ("with_spares", {}),
+        ("without_spares", {"_FEW_LANES": 0}),
+        ("too_short", {"_MOST_NUMBERS": 0}),
+    )
+    def test_the_episodes_and_statistics_are_those_of_the_python_executor(self, limits):
+        for name, value in limits.items():
+            self.enter_context(mock.patch.object(graph_feed, name, value))
+        policy, found, states = policies.make_policy(self.wrapped(1)), [], []
+        for actor in ("xla", "numpy"):
+            env = wrappers.EpisodeMonitor(self.wrapped(3))
+            collector = Collector(env, policy, seed=0, max_steps=6, actor=actor)
+            found.append([collector.segments(n_steps).batch for n_steps in (32, 17, 32, 30)])
+            states.append((env.env.env.get_state(), np.array(env.episode_lengths)))
+        self.assertTrue(found[0][1].terminated.any() and found[0][1].truncated.any())
+        fragments.assert_same_segments(*found, atol=1e-4)
+        fragments.assert_close(*states, atol=1e-4)
+
+    def test_a_segment_of_many_episodes_takes_a_call_or_two(self):
+        env = make(Drift, 4)
+        collector = Collector(env, policies.make_policy(env), seed=0)
+        collector.segments(64)
+        own = graph_executor.GraphExecutor._run
+        with mock.patch.object(graph_executor.GraphExecutor, "_run", autospec=True) as run:
+            run.side_effect = own
+            batches = [collector.segments(64).batch for _ in range(10)]
+        self.assertGreater(sum(map(len, batches)), 10 * 4 * 12)
+        self.assertLessEqual(run.call_count, 20)
+
+    def test_a_collector_that_is_made_again_rounds_its_statistics_the_same(self):
+        policy, ends = policies.make_policy(self.wrapped(1)), []
+        for is_made_again in (False, True):
+            env = self.wrapped(3)
+            collector = Collector(env, policy, seed=0)
+            for _ in range(4):
+                if is_made_again:
+                    state, collector = collector.get_state(), Collector(env, policy, seed=0)
+                    collector.set_state(state)
+                batch = collector.segments(32).batch
+            ends.append((batch.packed.observations, env.env.get_state()))
+        np.testing.assert_equal(*ends)
+
+    def test_an_episode_starts_as_the_task_is_when_its_turn_comes(self):
+        env, start = make(Placed, 2), tf.Variable(1.0)
+        env.set_attr("start", start)
+        collector = Collector(env, policies.make_policy(env), seed=0)
+        for _ in range(2):
+            collector.segments(32)
+        start.assign(5.0)
+        batch = collector.segments(32).batch
+        firsts = batch.observations[0, batch.first_steps == 0, 0]
+        # An episode that ended at the last tick has had its successor's reset already.
+        self.assertLessEqual(np.count_nonzero(firsts != 5), 2)
+        self.assertGreater(len(firsts), 8)
+
+    def test_a_nan_at_a_later_reset_is_named_as_the_python_executor_names_it(self):
+        messages = []
+        for actor in ("xla", "numpy"):
+            env = make(Unlucky, 1)
+            env.set_attr("max_episode_steps", 1)
+            collector = Collector(env, policies.make_policy(env), seed=0, actor=actor)
+            collector.segments(1)
+            with self.assertRaisesRegex(ValueError, "non-finite observation") as caught:
+                collector.segments(128)
+            messages.append(str(caught.exception))
+        self.assertEqual(*messages)

@@ -6,6 +6,7 @@ import gymnasium as gym
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from absl.testing import parameterized
 
 from rollgrad import batch_env, policies, training, trajectory_collector, wrappers
@@ -13,6 +14,7 @@ from tests import envs
 from tests.cli.run_commands_test import command
 from tests.training import runs
 from tests.training.trainer_test import PaysForOne, train
+from tests.trajectory_collector.compiled_test import Drift
 
 PENDULUM = ("train", "--env=Pendulum-v1", "--max_steps=20", "--noprogress")
 WIDE = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
@@ -26,7 +28,7 @@ class DivergenceTest(parameterized.TestCase):
 
     @parameterized.parameters(
         "--learning_rate=100 --iterations=1",
-        "--learning_rate=100 --iterations=1 --algorithm=ppo --epochs=1 --noanneal",
+        "--learning_rate=100 --iterations=1 --algorithm=ppo --n_trajectories=2 --epochs=1",
         "--learning_rate=10 --iterations=9 --checkpoint_every=1",
     )
     def test_a_diverged_run_says_so_in_one_line_and_goes_on_at_a_lower_rate(self, flags):
@@ -50,6 +52,34 @@ class DivergenceTest(parameterized.TestCase):
             train(env, out=self.out, algorithm=algorithm, optimizer=optimizer, iterations=1)
         saved = training.load_policy(self.out / "policy.keras")
         self.assertTrue(np.isfinite(saved.output_layer.kernel).all())
+
+    @parameterized.named_parameters(
+        ("in_the_task", "pay", ValueError, r"Environment \d gave a non-finite reward \(nan\)"),
+        ("in_the_passes", "pull", batch_env.NonFiniteError, "3 diverged.*extra_loss is nan"),
+    )
+    def test_a_nan_inside_a_compiled_iteration_undoes_it_and_is_named(self, place, kind, cause):
+        numbers = {"pay": tf.Variable(1.0), "pull": tf.Variable(0.1, trainable=False)}
+
+        def run(out, **options):
+            env = wrappers.Normalize(batch_env.make_batch_env(Drift, 2, backend="tensorflow"))
+            env.set_attr("pay", numbers["pay"])
+            options |= {"algorithm": "ppo", "segment_steps": 16, "minibatch_size": 16, "seed": 0}
+            pull = lambda sample: numbers["pull"] * tf.reduce_mean(sample.entropies)  # noqa: E731
+            train(env, out=out, epochs=8, anneal=False, extra_loss=pull, **options)
+
+        def spoil(progress):
+            if progress.iteration == 2:
+                numbers[place].assign(np.nan)
+
+        run(expected := self.out.with_name("whole"), iterations=2)
+        with self.assertRaisesRegex(kind, cause):
+            run(self.out, iterations=4, callbacks=[spoil])
+        np.testing.assert_equal(*map(runs.metrics_of, (self.out, expected)))
+        stored = (runs.arrays_of(each / "checkpoint.npz") for each in (self.out, expected))
+        parts = ("policy/", "learner/", "env/wrappers", "open_episodes/")
+        np.testing.assert_equal(
+            *({name: x for name, x in each.items() if name.startswith(parts)} for each in stored)
+        )
 
     def test_a_callback_cannot_leave_nan_in_a_checkpoint(self):
         def spoil(progress):

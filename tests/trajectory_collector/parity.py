@@ -4,12 +4,14 @@ import functools
 import itertools
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
-from rollgrad import batch_env, policies, wrappers
+from rollgrad import batch_env, param_utils, policies, training, wrappers
 from rollgrad._support import global_random
+from rollgrad.learners import _minibatch_update
 from rollgrad.trajectory_collector import Collector
 from tests.trajectory_collector import fragments, spread
 
@@ -133,6 +135,35 @@ def check(case, make_batch):
     spread.assert_same_gradient(gradient, reference)
     states = ([each.get_state() for each in env.batch_wrappers] for env in (ours, theirs))
     fragments.assert_close(*map(tuple, states), atol=1e-4)
+
+
+def trained(backend, algorithm, task, memory):
+    """Returns the metrics, the weights and the statistics after three iterations on segments."""
+    global_random.seed(0)
+    env = wrappers.Normalize(batch_env.make_batch_env(TASKS[task], 4, backend=backend))
+    options = {"recurrent": "gru", "recurrent_size": 3} if memory == "recurrent" else {}
+    policy = policies.make_policy(env, hidden_sizes=(4,), **options)
+    options = {"epochs": 8, "minibatch_size": 32} if algorithm == "ppo" else {}
+    options |= {"segment_steps": 16, "max_steps": MAX_STEPS, "iterations": 3, "learning_rate": 1e-3}
+    result = training.train(
+        env, policy, algorithm=algorithm, seed=0, show_progress=False, **options
+    )
+    metrics = [{**row, "wall_time": None} for row in result.metrics]
+    weights = [param_utils.get_flat_params(x).numpy() for x in (policy, result.value_network)]
+    return metrics, (*weights, env.get_state())
+
+
+def check_iterations(*case):
+    """Holds compiled iterations to serial ones that take each step by itself, from Python."""
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        metrics, state = trained("tensorflow", *case)
+    with mock.patch.object(_minibatch_update, "_MOST_BYTES_COPIED", 0):
+        expected_metrics, expected_state = trained("serial", *case)
+    for found, expected in zip(metrics, expected_metrics, strict=True):
+        assert list(found) == list(expected)
+        values = (np.array(list(row.values()), float) for row in (found, expected))
+        np.testing.assert_allclose(*values, rtol=1e-3, atol=1e-5)
+    fragments.assert_close(state, expected_state, atol=1e-4)
 
 
 def _arrays_of(batch):

@@ -34,3 +34,16 @@ class ParityTest(parameterized.TestCase):
     def test_it_equals_the_serial_eager_result(self, *values):
         case = parity.Case(*values)
         parity.check(case, functools.partial(self.shared, case.backend))
+
+
+@pytest.mark.slow
+class IterationsTest(parameterized.TestCase):
+    @parameterized.parameters(
+        ("ppo", "reals", "recurrent"), ("a2c", "reals", "dense"), ("a2c", "choices", "recurrent")
+    )
+    def test_compiled_iterations_equal_uncompiled_ones(self, *case):
+        parity.check_iterations(*case)
+
+    @pytest.mark.any_version
+    def test_so_do_those_of_ppo_without_memory(self):
+        parity.check_iterations("ppo", "choices", "dense")
