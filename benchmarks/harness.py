@@ -83,3 +83,9 @@ def print_table(header, rows):
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|", flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def megabytes(processes):
+    # Without pages of files, which the kernel may drop at any time, and so hide a leak.
+    infos = [process.memory_info() for process in processes]
+    return sum(info.rss - info.shared for info in infos) // 2**20

@@ -35,18 +35,12 @@ _COLLECTIONS = flags.DEFINE_integer("collections", 2000, "How many, after the wa
 WARM_UP = 300
 
 
-def megabytes(processes):
-    # Without pages of files, which the kernel may drop at any time, and so hide a leak.
-    infos = [process.memory_info() for process in processes]
-    return sum(info.rss - info.shared for info in infos) // 2**20
-
-
 def held(worker_ids):
     gc.collect()
     parent = psutil.Process()
     children = parent.children(recursive=True)
     workers = [child for child in children if child.pid in worker_ids]
-    memory = map(megabytes, ([parent], workers, set(children) - set(workers)))
+    memory = map(harness.megabytes, ([parent], workers, set(children) - set(workers)))
     return *memory, sum(process.num_fds() for process in (parent, *children)), len(children)
 
 

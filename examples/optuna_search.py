@@ -14,6 +14,8 @@ from rollgrad import batch_env, evaluation, policies, training, wrappers
 
 def score(trial, env_id, iterations):
     def report(progress):
+        if progress.metrics["mean_return"] is None:  # No episode ended in this segment.
+            return
         trial.report(progress.metrics["mean_return"], progress.iteration)
         if trial.should_prune():
             raise optuna.TrialPruned

@@ -132,9 +132,7 @@ class Graph:
         by_handle = {id(each.handle): each for each in self.concrete.variables}
         captured = (by_handle.get(id(each), each) for each in self._captured)
         forms = [(each.dtype, *each.shape) for each in captured]
-        # Inside another graph, TensorFlow calls no function whose first variables are gone.
-        entry = self.concrete, self.concrete.variables
-        self._called = compiled.setdefault((self.forward_digest, *forms), entry)[0]
+        self._called = compiled.setdefault((self.forward_digest, *forms), self.concrete)
 
     def _differentiate(self, inputs: list[tf.Tensor], upstream: list[tf.Tensor]) -> list[Any]:
         sources = [*(each for each in inputs if each.dtype.is_floating), *self.concrete.variables]

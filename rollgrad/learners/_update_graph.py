@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+from concurrent import futures
 from typing import Any
 
 import cachetools
@@ -52,17 +53,28 @@ class UpdateGraph:
         else:
             self.parts = [self._trace(passes, examples)]
         self.names = names_of(passes.losses)
-        self._whole = self.parts[0]
-        if len(self.parts) > 1:
-            self._whole = graphs.Graph(self._side_by_side, (examples,))
-        if self._is_for_xla:
-            try:  # Without a step, since one part might compile and the other not.
-                self(inputs._replace(count=np.int32(0)))
+        # A run on no minibatch, so that none has taken a step if another fails to compile.
+        # Compiling two at once would take twice the memory.
+        for part in self.parts if self._is_for_xla else ():
+            try:
+                part(inputs._replace(count=np.int32(0)))
             except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
                 raise NotForXla(one_line(error.message)) from None
 
-    def __call__(self, inputs: PassInputs) -> tf.Tensor:
-        return self._whole(inputs)
+    def __call__(self, inputs: PassInputs) -> np.ndarray:
+        """Takes the steps, and returns their totals."""
+        tensors = list(map(tf.constant, graphs.present(inputs)))
+        if len(self.parts) == 1:
+            return self.parts[0].flat(tensors)[0].numpy()
+        own, twin = self._optimizers
+        twin.iterations.assign(own.iterations)
+        # Leaving the block waits for the thread, so no error or Ctrl-C leaves it stepping.
+        with futures.ThreadPoolExecutor(1) as pool:
+            other = pool.submit(self.parts[1].flat, tensors)
+            of_policy = self.parts[0].flat(tensors)[0].numpy()
+        of_critic = other.result()[0].numpy()
+        loss = of_policy[:1] + of_critic[:1]
+        return np.concatenate([loss, of_policy[1:4], of_critic[4:], of_policy[4:]])
 
     def _trace(self, passes: Passes, examples: PassInputs) -> graphs.Graph:
         graph = graphs.Graph(passes, (examples,), jit_compile=self._is_for_xla)
@@ -89,14 +101,6 @@ class UpdateGraph:
         )
         shared = first & second - {_id_of(apart[0].descent.optimizer.learning_rate)}
         return [] if shared else parts
-
-    def _side_by_side(self, inputs: PassInputs) -> tf.Tensor:
-        """TensorFlow gives each of the two calls a thread, since neither waits for the other."""
-        own, twin = self._optimizers
-        twin.iterations.assign(own.iterations)
-        of_policy, of_critic = (part(inputs) for part in self.parts)
-        loss = of_policy[:1] + of_critic[:1]
-        return tf.concat([loss, of_policy[1:4], of_critic[4:], of_policy[4:]], 0)
 
 
 def _apart(passes: Passes) -> list[Passes]:

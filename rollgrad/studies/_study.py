@@ -61,7 +61,7 @@ def run(
 ) -> Study:
     """Calls `function(out=, seed=, **settings)` for each seed and arm that is not yet finished.
 
-    Each call has a process of its own with one thread, and starts after
+    Each call has a process of its own with one thread for TensorFlow, and starts after
     `keras.utils.set_random_seed(seed)`. What it prints goes to `log.txt` in its folder. One that
     fails stops no other, and is tried again next time.
 
