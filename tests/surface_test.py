@@ -94,7 +94,8 @@ class SurfaceTest(parameterized.TestCase):
             for name, released in flags.items():
                 present = self.present["flags"][command][name]
                 self.assertContainsSubset(released["choices"], present["choices"], name)
-                if name != "--max_steps":  # Its default now gives way to a time limit.
+                # The changelog says how these defaults now follow from the task.
+                if name not in ("--max_steps", "--backend", "--init_std"):
                     self.assertEqual(present["default"], released["default"], name)
 
     @parameterized.parameters(

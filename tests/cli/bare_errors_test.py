@@ -35,6 +35,7 @@ class BareErrorsTest(parameterized.TestCase):
         ("--n_envs=1", r"ValueError in .*bare_maze.py, line 7"),
         ("--import=bare_module", r"ImportError in .*bare_module.py, line 2"),
     )
+    @pytest.mark.slow
     def test_its_place_is_named(self, flag, pattern):
         self.assert_says(pattern, flag)
 

@@ -144,7 +144,6 @@ class CommandsTest(parameterized.TestCase):
         ("--env_kwargs={g: 1}", "must be a JSON object"),
         ('--env_kwargs={"g": 1}', "unexpected keyword argument 'g'"),
         ("--backend=threads", "backend must be one of"),
-        ("--scoring=workers", 'needs a batch .* backend="process" or "ray"'),
         ("--flagfile=missing.flags", "missing.flags does not exist"),
         ("--colour=red", "Unknown command line flag"),
         ("CartPole-v1", "Unexpected argument"),
@@ -154,6 +153,10 @@ class CommandsTest(parameterized.TestCase):
         self.assertEqual(status, 2)
         self.assertRegex(printed, rf"\Arollgrad train: .*{cause}.*\n\Z")
         self.assertFalse(self.out.exists())
+
+    def test_scoring_in_workers_is_refused_without_any(self):
+        flags = "--env=CartPole-v1", "--backend=serial", "--scoring=workers", f"--out={self.out}"
+        self.assertRegex(command("train", *flags)[1], 'needs a batch .* backend="process" or "ray"')
 
     @parameterized.parameters("evaluate", "record", "plot")
     def test_a_folder_without_a_run_is_named(self, name):
