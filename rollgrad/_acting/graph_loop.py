@@ -129,11 +129,8 @@ class GraphLoop:
         lanes, seen = self.world.start(inputs.values, inputs.first, inputs.lanes.states)
         if inputs.is_new is not None:
             lanes = _where(inputs.is_new, lanes, inputs.lanes)
-        none, queue, places = (
-            tf.zeros(lanes.states.shape[0], tf.int32),
-            inputs.queue,
-            dict[str, Tree](),
-        )
+        queue, places = inputs.queue, dict[str, Tree]()
+        none = tf.zeros(lanes.states.shape[0], tf.int32)
         place = None if queue is None else _Place(none, none, queue.steps_left)
 
         def with_distinct_logs(tick: Any, lanes: LaneStates, place: Any, live: Any) -> Any:

@@ -25,12 +25,12 @@ from rollgrad.rl_utils import recurrence
 _MOST_BYTES_JOINED = 2**22
 
 
-def value_step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
+def _value_step(view: PolicyView, state: Any, features: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
     values, state = view.step(features, None, state)
     return [values], state
 
 
-VALUES = row_passes.Pass("values", value_step)
+VALUES = row_passes.Pass("values", _value_step)
 
 
 class Estimates(NamedTuple):

@@ -232,7 +232,7 @@ def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
 
 def _ticks_of(setup: UpdateSetup, batch: EpisodeBatch) -> int | None:
     """Returns the length of a scan; `None` if no network needs one."""
-    return batch.n_ticks if setup.is_recurrent else None
+    return batch.n_ticks if setup.recurrent else None
 
 
 def _hold_whole_slots(minibatches: Sequence[Minibatch]) -> bool:
@@ -250,7 +250,7 @@ def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Miniba
     batch = minibatches[0].batch
     if any(each.trace is None for each in setup.networks):
         return False
-    if setup.is_recurrent and not _hold_whole_slots(minibatches):
+    if setup.recurrent and not _hold_whole_slots(minibatches):
         return False
     row_bytes = sum(each.nbytes for each in setup.features.inputs(first.inputs))
     if row_bytes * batch.n_steps > _MOST_BYTES_COPIED:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.experimental import numpy as tnp
 
-from rollgrad._scoring import lanes, scoring
-from rollgrad._scoring.row_passes import StepFunction
+from rollgrad._scoring import lanes, row_passes, scoring
 from rollgrad._scoring.rows import Spans
 from rollgrad._support import trees
 from rollgrad._tensorflow import optimizers
 from rollgrad._tracing import layer_norms
 from rollgrad._tracing.view import PolicyView, Snapshot
-from rollgrad.learners import _critic, added_losses
+from rollgrad.learners import added_losses
 from rollgrad.learners._minibatches import Minibatch
 from rollgrad.learners._sample_loss import Data, LossValue, SampleLoss, UpdateSetup, named, sum_of
 from rollgrad.learners.descent import Descent
@@ -82,10 +82,9 @@ class PassInputs(NamedTuple):
         setup: UpdateSetup, data: Data, numbers: Any, minibatches: Sequence[Minibatch], critic: Any
     ) -> "PassInputs":
         batch, memories = minibatches[0].batch, {}
-        for name, network in ("policy", setup.policy), ("critic", setup.critic):
-            if network is not None and network.view.capabilities.is_recurrent:
-                spans = Spans.of(batch) if name == "policy" else critic.spans_of(batch)
-                memories[name] = SlotMemory.of(network, spans)
+        for name, network in setup.recurrent.items():
+            spans = Spans.of(batch) if name == "policy" else critic.spans_of(batch)
+            memories[name] = SlotMemory.of(network, spans)
         every_row = np.arange(batch.n_steps, dtype=np.int32)
         chosen = [every_row[each.rows] for each in minibatches]
         sizes = np.array(list(map(len, chosen)), np.int32)
@@ -139,60 +138,46 @@ class Passes:
             return self.descent.apply(gradients)
 
     def _loss(self, inputs: PassInputs, rows: tf.Tensor) -> LossValue:
-        setup, scores, added = self.setup, {}, []
+        setup, scores = self.setup, {}
         taken = Data(*trees.map_leaves(lambda each: tf.gather(each, rows), tuple(inputs.data)))
         features = setup.features.in_graph(taken.inputs)
-        if setup.policy is not None:
-            memory, own = inputs.memories.get("policy"), (features, *taken.columns)
-            *scored, of_policy = self._run(setup.policy, scoring.score_step, memory, rows, own)
-            scores, added = named(scoring.guard_support(setup.policy, scored)), [of_policy]
-        if setup.critic is not None:
-            scores["values"], of_critic = self._run(
-                setup.critic, _critic.value_step, inputs.memories.get("critic"), rows, (features,)
-            )
-            added.append(of_critic)
+        with contextlib.ExitStack() as stack:
+            for network in setup.networks if self.sizes else ():
+                stack.enter_context(layer_norms.in_form(layer_norms.for_xla, network.view.policy))
+            states = {
+                name: _states_before(network, inputs.memories[name], rows, features)
+                for name, network in setup.recurrent.items()
+            }
+            with added_losses.collecting(*(each.view.policy for each in setup.networks)) as added:
+                if setup.policy is not None:
+                    state = states.get("policy", ())
+                    scored = scoring.score_step(setup.policy.view, state, features, *taken.columns)
+                    scores = named(scoring.guard_support(setup.policy, scored[0]))
+                if setup.critic is not None:
+                    state = states.get("critic", ())
+                    scores["values"] = setup.critic.view.step(features, None, state)[0]
         values = [loss(setup, scores, taken, inputs.numbers) for loss in self.losses]
         return sum_of(values, added_losses.total(added))
 
-    def _run(
-        self,
-        network: Snapshot,
-        function: StepFunction,
-        memory: SlotMemory | None,
-        rows: tf.Tensor,
-        columns: tuple[Any, ...],
-    ) -> list[tf.Tensor]:
-        """Returns the function's outputs for these rows, and then what the layers add to a loss."""
-        view, trace, values = network.view, network.traced, network.values()
 
-        def with_added(view: PolicyView, state: Any, columns: Any) -> tuple[list[tf.Tensor], Any]:
-            form = layer_norms.in_form(layer_norms.for_xla, view.policy)
-            with (
-                form if self.sizes else contextlib.nullcontext(),
-                added_losses.collecting(view.policy) as added,
-            ):
-                outputs, state = function(view, state, *columns)
-            return [*outputs, added_losses.total(added)], state
+def _states_before(
+    network: Snapshot, memory: SlotMemory, rows: tf.Tensor, features: tf.Tensor
+) -> Any:
+    """Returns the state before each of the rows, which lie slot after slot, differentiably.
 
-        one_step = functools.partial(trace.call, view, with_added, values)
-        if memory is None:
-            return one_step((), columns)[0]
-        n_ticks = memory.starts.shape[1]
-        slots = rows[::n_ticks] // n_ticks
-        first = trace.call(view, PolicyView.first_state, values, slots)
-        state = tf.nest.pack_sequence_as(first, [tf.gather(x, slots) for x in memory.state])
-        starts = tf.transpose(tf.gather(memory.starts, slots))
-        by_tick = trees.map_leaves(functools.partial(_by_tick, n_ticks), columns)
-        *outputs, added = lanes.scan(one_step, first, state, starts, by_tick)[0]
-        return [*(_by_row(each, rows) for each in outputs), tf.reduce_mean(added)]
-
-
-def _by_tick(n_ticks: int, values: tf.Tensor) -> tf.Tensor:
-    """Turns rows that lie slot after slot into `[ticks, slots, ...]`."""
-    shape = tf.shape(values)[0] // n_ticks, n_ticks, *values.shape[1:]
-    return tf.experimental.numpy.swapaxes(tf.reshape(values, shape), 0, 1)
-
-
-def _by_row(values: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-    by_slot = tf.experimental.numpy.swapaxes(values, 0, 1)
-    return tf.reshape(by_slot, (tf.size(rows), *values.shape[2:]))
+    The scan finds nothing else. So the rest takes all the rows at once, and a score that the loss
+    ignores cannot turn `0 * inf` into NaN.
+    """
+    view, trace, values = network.view, network.traced, network.values()
+    n_ticks = memory.starts.shape[1]
+    slots = rows[::n_ticks] // n_ticks
+    first = trace.call(view, PolicyView.first_state, values, slots)
+    state = tf.nest.pack_sequence_as(first, [tf.gather(leaf, slots) for leaf in memory.state])
+    by_slot = tf.reshape(features, (tf.size(slots), n_ticks, *features.shape[1:]))
+    by_tick = (tnp.swapaxes(each, 0, 1) for each in (tf.gather(memory.starts, slots), by_slot))
+    one_step = functools.partial(trace.call, view, row_passes.STATES.step, values)
+    leaves = [
+        tf.reshape(tnp.swapaxes(leaf, 0, 1), (tf.size(rows), *leaf.shape[2:]))
+        for leaf in lanes.scan(one_step, first, state, *by_tick)[0]
+    ]
+    return tf.nest.pack_sequence_as(first, leaves)

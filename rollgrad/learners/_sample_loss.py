@@ -94,8 +94,10 @@ class UpdateSetup(NamedTuple):
         return [each for each in (self.policy, self.critic) if each is not None]
 
     @property
-    def is_recurrent(self) -> bool:
-        return any(each.view.capabilities.is_recurrent for each in self.networks)
+    def recurrent(self) -> dict[str, Snapshot]:
+        """Those of the `policy` and the `critic` that have a memory, by name."""
+        both = {"policy": self.policy, "critic": self.critic}
+        return {name: x for name, x in both.items() if x and x.view.capabilities.is_recurrent}
 
     def key(self, data: Data, numbers: Mapping[str, Any]) -> tuple[Any, ...]:
         """Returns what is equal for two calls whose samples have the same fields and constants."""

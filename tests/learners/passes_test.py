@@ -14,6 +14,7 @@ from rollgrad._support import global_random
 from rollgrad.learners import _minibatch_update, _update_graph
 from rollgrad.trajectory_collector import Collector
 from tests.native_envs.native_envs_test import make
+from tests.tiny import tfd
 from tests.trajectory_collector.compiled_test import Drift, LearnedStart
 
 
@@ -127,6 +128,23 @@ class SameStepsTest(Passes):
         with self.assertWarnsRegex(RuntimeWarning, "XLA cannot compile it"):
             update(learners.minibatches(batch, epochs=16), rewards=batch.packed.rewards)
         self.assertEqual(int(descent.optimizer.iterations), 16)
+
+    def test_an_entropy_that_the_loss_ignores_cannot_spoil_a_recurrent_gradient(self):
+        class Steep(tfd.Normal):
+            def _entropy(self):
+                return tf.sqrt(0 * self.loc)  # Its slope is infinite.
+
+        class Own(LearnedStart):
+            def get_dist_and_state(self, features, state):
+                dist, state = super().get_dist_and_state(features, state)
+                return Steep(dist.mean(), 1.0), state
+
+        policy = Own()
+        batch = segments(policy)[1]
+        update = learners.MinibatchUpdate(learners.Descent(policy), policy_loss)
+        metrics = update(learners.minibatches(batch), rewards=batch.packed.rewards)
+        self.assertEqual((metrics["entropy"], len(update._graphs)), (0, 1))
+        self.assertTrue(np.isfinite(weights_of(policy)).all())
 
     def test_what_a_recurrent_policys_layers_add_to_the_loss_counts(self):
         penalty = {"activity_regularizer": keras.regularizers.L2(1.0)}
