@@ -1,12 +1,9 @@
 """The three formats. Each writes a step to a path, and then runs the file as its users would."""
 
-import contextlib
-import logging
 import pathlib
 import re
 import tempfile
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +12,7 @@ import tensorflow as tf
 from rollgrad._exports import litert_graphs
 from rollgrad._exports.step import ExportedStep
 from rollgrad._support.errors import one_line
+from rollgrad._tensorflow import logs
 
 SIGNATURE = "serving_default"
 Arrays = Mapping[str, Any]
@@ -59,7 +57,11 @@ def _write_saved_model(
         raise ValueError(f"it calls Python, in the operation {python[0]}")
     specs = step.graph.specs[len(step.values) :]
     function = mend(lambda *inputs: step.graph.flat([*step.values, *inputs]))
-    with _quiet(), tf.Graph().as_default() as graph, tf.compat.v1.Session(graph=graph) as session:
+    with (
+        logs.quiet(),
+        tf.Graph().as_default() as graph,
+        tf.compat.v1.Session(graph=graph) as session,
+    ):
         inputs = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in specs]
         signature = tf.compat.v1.saved_model.predict_signature_def(
             dict(zip(step.inputs, inputs, strict=True)),
@@ -71,13 +73,13 @@ def _write_saved_model(
 
 
 def _run_saved_model(path: pathlib.Path, inputs: Arrays) -> Arrays:
-    with _quiet():
+    with logs.quiet():
         function = tf.saved_model.load(str(path)).signatures[SIGNATURE]
         return function(**{name: tf.constant(each) for name, each in inputs.items()})
 
 
 def _write_litert(step: ExportedStep, path: pathlib.Path) -> None:
-    with tempfile.TemporaryDirectory() as folder, _quiet():
+    with tempfile.TemporaryDirectory() as folder, logs.quiet():
         _write_saved_model(step, pathlib.Path(folder, "model"), litert_graphs.narrowed)
         try:
             content = tf.lite.TFLiteConverter.from_saved_model(f"{folder}/model").convert()
@@ -91,7 +93,7 @@ def _write_litert(step: ExportedStep, path: pathlib.Path) -> None:
 
 def _run_litert(path: pathlib.Path, inputs: Arrays) -> Arrays:
     """One row at a time, as a device would."""
-    with _quiet():
+    with logs.quiet():
         run = tf.lite.Interpreter(str(path)).get_signature_runner(SIGNATURE)
     n_rows = len(next(iter(inputs.values())))
     rows = [run(**{name: x[i : i + 1] for name, x in inputs.items()}) for i in range(n_rows)]
@@ -103,13 +105,3 @@ BY_SUFFIX = {
     ".tflite": Format("LiteRT", _write_litert, _run_litert),
     "": Format("a SavedModel", _write_saved_model, _run_saved_model),
 }
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """TensorFlow logs of what is deprecated, and of names that Python's arguments cannot have."""
-    with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
-        for logger in (logging.getLogger("absl"), tf.get_logger()):
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        yield

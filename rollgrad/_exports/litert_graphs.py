@@ -1,10 +1,12 @@
 """Rewrites a graph for LiteRT, which does no arithmetic in float64."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+
+from rollgrad._tensorflow import graph_digests
 
 _DOUBLE, _FLOAT = tf.float64.as_datatype_enum, tf.float32.as_datatype_enum
 
@@ -29,7 +31,7 @@ def narrowed(function: Callable[..., list[tf.Tensor]]) -> Callable[..., list[tf.
 
 
 def _narrow(definition: Any) -> None:
-    for node in _nodes(definition):
+    for node in graph_digests.nodes_of(definition):
         for value in node.attr.values():
             if value.type == _DOUBLE:
                 value.type = _FLOAT
@@ -43,9 +45,3 @@ def _narrow(definition: Any) -> None:
         for argument in (*function.signature.input_arg, *function.signature.output_arg):
             if argument.type == _DOUBLE:
                 argument.type = _FLOAT
-
-
-def _nodes(definition: Any) -> Iterator[Any]:
-    yield from definition.node
-    for function in definition.library.function:
-        yield from function.node_def

@@ -1,9 +1,6 @@
 """From a TensorFlow graph to an ONNX model."""
 
-import contextlib
 import functools
-import logging
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,7 +12,7 @@ from onnx import numpy_helper
 
 from rollgrad._onnx import onnx_operations
 from rollgrad._support.errors import one_line
-from rollgrad._tensorflow import graphs
+from rollgrad._tensorflow import graphs, logs
 
 _OPSET = 18
 
@@ -33,7 +30,7 @@ def convert(graph: graphs.Graph, inputs: Sequence[str], outputs: Sequence[str]) 
     lacking: set[str] = set()
     mend = functools.partial(onnx_operations.mend, lacking)
     try:
-        with tf.init_scope(), _quiet():
+        with tf.init_scope(), logs.quiet():
             model, _ = tf2onnx.convert.from_function(
                 function, specs, opset=_OPSET, custom_rewriter=[mend]
             )
@@ -68,17 +65,6 @@ def make_constant(model: onnx.ModelProto, values: dict[str, np.ndarray | None]) 
         model.graph.initializer.append(tensor)
         made.append(each.name)
     return made
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """tf2onnx logs a traceback for each operation that it lacks, and uses what is deprecated."""
-    loggers = [logging.getLogger("tf2onnx"), tf.get_logger()]
-    with contextlib.ExitStack() as stack, warnings.catch_warnings(action="ignore"):
-        for logger in loggers:
-            stack.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        yield
 
 
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
