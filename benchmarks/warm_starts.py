@@ -15,7 +15,6 @@ from benchmarks import harness
 from rollgrad import batch_env, datasets, evaluation, policies, training, wrappers
 
 PPO = {"algorithm": "ppo", "discount": 0.95, "learning_rate": 0.002, "show_progress": False}
-PPO["steps_per_iteration"] = 2048  # Whole episodes, so that each iteration has a mean return.
 GOAL, STEPS = -200, 200_000
 
 _ONLY = flags.DEFINE_list("only", ["gravity", "cloning"], "Tables to print.")
