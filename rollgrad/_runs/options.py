@@ -71,6 +71,13 @@ class Options:
         "longer time limit of its own.",
         at_least=1,
     )
+    value_activation: str | None = option(
+        None,
+        "Of the default value network's two hidden layers: relu for ppo, and else tanh. A value "
+        "network from an earlier run keeps its own.",
+        choices=("relu", "tanh"),
+        may_change=True,  # It may be left out or named. What is compared is the network.
+    )
     scoring: str | None = option(
         None,
         "parent (the default); or workers, which keeps the observations in the workers of the "

@@ -27,10 +27,12 @@ class Networks:
         adapt_to_images: A CNN follows its space's scale and channels, and an image inside a Dict
             or Tuple gets one.
         critic_may_remember: The value network of a recurrent policy is recurrent too.
+        value_activation: Of the value network's hidden layers.
     """
 
     adapt_to_images: bool = True
     critic_may_remember: bool = True
+    value_activation: str = "tanh"
 
     def give_to(self, learner: Any, spec: EnvSpec, seed: int) -> None:
         """Changes the networks of a learner that is yet to be built."""
@@ -142,6 +144,8 @@ class RunDescription:
         """Yields the name and the two values of each setting that differs, and may not."""
         if self.learner != now.learner:
             yield "learner", self.learner, now.learner
+        if self.networks.value_activation != now.networks.value_activation:
+            yield "value_activation", self.networks.value_activation, now.networks.value_activation
         # An option that came after the run has its default there.
         before = vars(options.Options()) | self.options
         free = {"algorithm", *(name for name, each in options.TABLE.items() if each.may_change)}

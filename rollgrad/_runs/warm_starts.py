@@ -30,6 +30,7 @@ from rollgrad._tensorflow import agreement
 from rollgrad._tracing import variables
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
+from rollgrad.learners import value_networks
 from rollgrad.wrappers import Normalize, stored_statistics
 
 _N_ROWS = 8
@@ -46,6 +47,7 @@ class WarmStart:
 
     Attributes:
         policy: As it was loaded.
+        value_activation: That of its run's value network, if there is one.
     """
 
     def __init__(self, source: PathLike, resumed: PathLike | None = None) -> None:
@@ -60,13 +62,17 @@ class WarmStart:
         with global_random.left_as_found():
             self.policy = policy_files.read(self._path)
         self._blueprint = Blueprint.read(self._path) or Blueprint()
+        self.value_activation: str | None = None
         self._of_learner: Arrays = {}
         self._statistics: Arrays = {}
         self._has_same_features = True
         if path.name != run_folder.POLICY:
             return
         if (checkpoint := path.with_name(run_folder.CHECKPOINT)).exists():
-            self._of_learner = state.flatten(Checkpoint.read(checkpoint).state["learner"])
+            saved = Checkpoint.read(checkpoint)
+            self._of_learner = state.flatten(saved.state["learner"])
+            if any(map(_names_a_critic, _groups_in(self._of_learner))):
+                self.value_activation = saved.description.networks.value_activation
         if (stored := path.with_name(run_folder.STATISTICS)).exists():
             self._statistics = array_files.read(stored, "statistics", stored_statistics.VERSION)
 
@@ -101,20 +107,21 @@ class WarmStart:
         if normalizers and self._statistics:
             normalizers[0].take_statistics(self._statistics, of_observations=False)
         groups = _groups_in(self._of_learner)
-        critics = [each for name, each in groups.items() if re.search("critic|value_network", name)]
+        critics = [each for name, each in groups.items() if _names_a_critic(name)]
         if value_network is None or not groups:
             return
         needed = [tuple(each.shape) for each in value_network.variables]
         fitting = [
             x for x in (*critics, *groups.values()) if [y.shape for y in x[: len(needed)]] == needed
         ]
-        if fitting and self._has_same_features:
+        activations = {self.value_activation, value_networks.activation_of(value_network)} - {None}
+        if fitting and self._has_same_features and len(activations) < 2:
             for variable, value in zip(value_network.variables, fitting[0], strict=False):
                 variable.assign(value)
         elif critics:
             warnings.warn(
-                f"The value network of {self._path.parent} has other inputs or other shapes than "
-                "this run's, which therefore starts anew.",
+                f"The value network of {self._path.parent} has other inputs, another activation or "
+                "other shapes than this run's, which therefore starts anew.",
                 stacklevel=4,
             )
 
@@ -207,6 +214,10 @@ def _text_of(leaf: Any) -> str:
     if isinstance(leaf, gym.spaces.Box):
         return f"{leaf.dtype} of the shape {leaf.shape}"
     return "missing" if leaf is None else str(leaf)
+
+
+def _names_a_critic(path: str) -> bool:
+    return "critic" in path or "value_network" in path
 
 
 def _groups_in(arrays: Arrays) -> dict[str, list[np.ndarray]]:

@@ -9,11 +9,12 @@ import keras
 import tensorflow as tf
 
 from rollgrad._spaces import spaces
-from rollgrad._tracing import protocols
+from rollgrad._tracing import protocols, variables
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, image_network
 
 _LEAST_WIDTH = 64
+_HIDDEN = ("default_value_hidden_0", "default_value_hidden_1")
 
 
 def make(
@@ -34,7 +35,7 @@ def make(
         network = image_network.network_for(spec)
         body = [] if isinstance(network, JoinedCNN) and not joins_images else [network]
         if not isinstance(network, SmallCNN):
-            body += [keras.layers.Dense(width, "tanh") for _ in range(2)]
+            body += [keras.layers.Dense(width, "tanh", name=name) for name in _HIDDEN]
         layers = [keras.Input(features.shape[1:]), *filter(None, body)]
         if not (
             may_remember
@@ -44,6 +45,21 @@ def make(
         recurrent = RecurrentValueNetwork(keras.Sequential(layers), width)
         recurrent(features)
         return recurrent
+
+
+def activation_of(network: Any) -> str | None:
+    """Names that of the two hidden layers from `make`, if the network has them."""
+    return next((layer.activation.__name__ for layer in _hidden_layers(network)), None)
+
+
+def set_activation(network: Any, name: str) -> None:
+    """Changes that of the two hidden layers from `make`, and of no others."""
+    for layer in _hidden_layers(network):
+        layer.activation = keras.activations.get(name)
+
+
+def _hidden_layers(network: Any) -> list[Any]:
+    return [layer for layer in variables.layers_in(network) if layer.name in _HIDDEN]
 
 
 @keras.saving.register_keras_serializable("rollgrad")

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import numbers
@@ -34,7 +35,7 @@ from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec, fitting_spec
 from rollgrad.evaluation import Evaluation, evaluate_policy, final_infos
-from rollgrad.learners import Context, Learner, Sample, added_losses, descent
+from rollgrad.learners import Context, Learner, Sample, added_losses, descent, value_networks
 from rollgrad.policies import PolicyLike
 from rollgrad.training import _columns, _evaluation_env, _watchdog
 from rollgrad.training._run import Run
@@ -185,11 +186,7 @@ class Trainer:
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
         self._learner = learner if chosen is None else chosen.make(policy, given)
         _check_can_learn_from(self._learner, options, policy, self._spec)
-        networks = Networks() if stored is None else stored.networks
-        if hasattr(self._learner, "value_network"):
-            networks.give_to(self._learner, self._spec, network_seed)
-        if hasattr(self._learner, "build"):
-            self._learner.build(self._spec, network_seed)
+        networks = self._build_learner(stored.networks if stored else None, network_seed)
         live = LiveRun(self._collector, self._learner)
         self._of_policy = list(live.policy_variables.values())
         _watchdog.warn_of_idle_layers((policy, self._value_network))
@@ -204,6 +201,33 @@ class Trainer:
             networks=networks,
         )
         self._run = Run(live, options, description)
+
+    def _build_learner(self, stored: Networks | None, seed: int) -> Networks:
+        """Returns how the default networks were built, which for a stored run is as they began."""
+        learner, networks = self._learner, stored or Networks()
+        is_left_open = self._value_network is None
+        if hasattr(learner, "value_network"):
+            networks.give_to(learner, self._spec, seed)
+        if hasattr(learner, "build"):
+            learner.build(self._spec, seed)
+        network, named = self._value_network, self.options.value_activation
+        if is_left_open:
+            earlier = stored or self._warm_start
+            kept = earlier.value_activation if earlier else None
+            wanted = getattr(learner, "wants_value_activation", "tanh")
+            value_networks.set_activation(network, named or kept or wanted)
+        activation = self.value_activation or "tanh"
+        if named and (network is None or not is_left_open or named != activation):
+            raise ValueError(
+                "value_activation is for the dense layers of a default value network that is yet "
+                "to be made, and this run has none. Leave it out."
+            )
+        return dataclasses.replace(networks, value_activation=activation)
+
+    @property
+    def value_activation(self) -> str | None:
+        """That of the default value network, if the run has one with dense layers."""
+        return value_networks.activation_of(self._value_network)
 
     def _with_size(self, options: options_module.Options, learner: Any) -> options_module.Options:
         env, eval_env = self._env, self._given_eval_env

@@ -1,8 +1,9 @@
-"""What the commands choose unasked: the backend, and PPO's size and first spread."""
+"""What the commands choose unasked: the backend, and PPO's size, first spread and critic."""
 
 import json
 import os
 import pathlib
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,8 @@ from rollgrad._runs import settings, settings_flags
 from tests.cli import drawing
 from tests.cli.run_commands_test import command
 from tests.training import runs
+
+DATA = pathlib.Path(__file__).parents[1] / "data"
 
 
 def with_cores(count):
@@ -108,6 +111,7 @@ class PPOTest(Commands):
         self.assertStartsWith(printed, "No episode has ended after 1 iterations and 2,048 steps")
         saved = settings_flags.read(self.out)
         self.assertEqual((saved["segment_steps"], saved["init_std"]), (128, 0.6))
+        self.assertEqual(saved["value_activation"], "relu")
         self.assertNotIn("steps_per_iteration", saved)
         np.testing.assert_allclose(training.load_policy(self.out / "policy.keras").std, 0.6, 1e-5)
         # Episodes end in the second iteration, and none in the third.
@@ -119,6 +123,7 @@ class PPOTest(Commands):
         self.succeed(*study, "--seeds=1")
         path = self.out / "all/seed-0/settings.flags"
         earlier = path.read_text().replace("segment_steps=128", "steps_per_iteration=2048")
+        earlier = earlier.replace("--value_activation=relu\n", "")
         path.write_text(earlier.replace("init_std=0.6", "init_std=1.0"))
         plan = json.loads((self.out / "study.json").read_text())
         (self.out / "study.json").write_text(json.dumps(plan | {"format_version": 1}))
@@ -126,3 +131,10 @@ class PPOTest(Commands):
             self.succeed(*study, f"--seeds={n_seeds}")
         saved = settings_flags.read(self.out / "all/seed-2")
         self.assertEqual((saved["steps_per_iteration"], saved["init_std"]), (2048, 1.0))
+        self.assertEqual(saved["value_activation"], "tanh")
+
+    @pytest.mark.slow
+    def test_a_run_of_the_first_release_keeps_its_tanh(self):
+        shutil.copytree(DATA / "run-v1", self.out, dirs_exist_ok=True)
+        self.succeed("train", "--resume", "--iterations=4")
+        self.assertEqual(settings_flags.read(self.out)["value_activation"], "tanh")
