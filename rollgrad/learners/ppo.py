@@ -73,7 +73,7 @@ class PPO:
     wants_segments: ClassVar[bool] = True
     wants_normalizer: ClassVar[bool] = True
     wants_value_activation: ClassVar[str] = "relu"
-    wants_std: ClassVar[float] = 0.6
+    wants_std: ClassVar[float] = 0.45
 
     def __post_init__(self) -> None:
         check_settings(self)

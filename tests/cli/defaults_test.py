@@ -94,7 +94,7 @@ class PPOTest(Commands):
     FLAGS = "--env=Pendulum-v1", "--algorithm=ppo", "--epochs=1", "--iterations=1"
 
     @parameterized.parameters(
-        ({"algorithm": "ppo"}, 0.6),
+        ({"algorithm": "ppo"}, 0.45),
         ({"algorithm": "ppo", "init_std": 1.0}, 1.0),
         ({"algorithm": "ppo", "fixed_std": True}, 1.0),
         ({"algorithm": "a2c"}, 1.0),
@@ -110,10 +110,10 @@ class PPOTest(Commands):
         printed = self.succeed("train", *self.FLAGS, "--learning_rate=1e-9")
         self.assertStartsWith(printed, "No episode has ended after 1 iterations and 2,048 steps")
         saved = settings_flags.read(self.out)
-        self.assertEqual((saved["segment_steps"], saved["init_std"]), (128, 0.6))
+        self.assertEqual((saved["segment_steps"], saved["init_std"]), (128, 0.45))
         self.assertEqual(saved["value_activation"], "relu")
         self.assertNotIn("steps_per_iteration", saved)
-        np.testing.assert_allclose(training.load_policy(self.out / "policy.keras").std, 0.6, 1e-5)
+        np.testing.assert_allclose(training.load_policy(self.out / "policy.keras").std, 0.45, 1e-5)
         # Episodes end in the second iteration, and none in the third.
         self.assertStartsWith(self.succeed("train", "--resume", "--iterations=3"), "Mean return -")
 
@@ -124,7 +124,7 @@ class PPOTest(Commands):
         path = self.out / "all/seed-0/settings.flags"
         earlier = path.read_text().replace("segment_steps=128", "steps_per_iteration=2048")
         earlier = earlier.replace("--value_activation=relu\n", "")
-        path.write_text(earlier.replace("init_std=0.6", "init_std=1.0"))
+        path.write_text(earlier.replace("init_std=0.45", "init_std=1.0"))
         plan = json.loads((self.out / "study.json").read_text())
         (self.out / "study.json").write_text(json.dumps(plan | {"format_version": 1}))
         for n_seeds in (2, 3):
