@@ -114,9 +114,8 @@ def prepared(
             resumes=out if resume else None,
         )
         trainer.check_can_be_saved()
-        chosen = {name: getattr(trainer.options, name) for name in SIZES}
-        chosen["value_activation"] = trainer.value_activation
-        yield dataclasses.replace(settings, **chosen), trainer
+        sizes = {name: getattr(trainer.options, name) for name in SIZES}
+        yield dataclasses.replace(settings, **sizes), trainer
 
 
 def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None = None) -> Any:

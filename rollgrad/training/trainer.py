@@ -214,20 +214,14 @@ class Trainer:
         if is_left_open:
             earlier = stored or self._warm_start
             kept = earlier.value_activation if earlier else None
-            wanted = getattr(learner, "wants_value_activation", "tanh")
-            value_networks.set_activation(network, named or kept or wanted)
-        activation = self.value_activation or "tanh"
-        if named and (network is None or not is_left_open or named != activation):
+            value_networks.set_activation(network, named or kept or "tanh")
+        activation = value_networks.activation_of(network)
+        if named and not (is_left_open and activation):
             raise ValueError(
                 "value_activation is for the dense layers of a default value network that is yet "
                 "to be made, and this run has none. Leave it out."
             )
-        return dataclasses.replace(networks, value_activation=activation)
-
-    @property
-    def value_activation(self) -> str | None:
-        """That of the default value network, if the run has one with dense layers."""
-        return value_networks.activation_of(self._value_network)
+        return dataclasses.replace(networks, value_activation=activation or "tanh")
 
     def _with_size(self, options: options_module.Options, learner: Any) -> options_module.Options:
         env, eval_env = self._env, self._given_eval_env

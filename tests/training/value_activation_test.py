@@ -1,4 +1,4 @@
-"""PPO's value network has ReLU layers, unless its weights were learned with others."""
+"""A value network's weights stay with the activation that they were learned with."""
 
 import pathlib
 
@@ -37,8 +37,8 @@ class ValueActivationTest(parameterized.TestCase):
         np.testing.assert_allclose(network(rows), expected, atol=1e-5)
 
     @parameterized.parameters(
-        ("ppo", None, "relu"),
-        ("ppo", "tanh", "tanh"),
+        ("ppo", None, "tanh"),
+        ("ppo", "relu", "relu"),
         ("a2c", None, "tanh"),
         ("a2c", "relu", "relu"),
     )
@@ -52,31 +52,27 @@ class ValueActivationTest(parameterized.TestCase):
         # At an observation of 0, even the tiniest bias would switch a unit on.
         own.set_weights([each if each.ndim == 2 else 0 * each for each in start])
         train(value_network=own, iterations=2)
-        found = train(iterations=2).value_network.get_weights()
+        found = train(value_activation="relu", iterations=2).value_network.get_weights()
         for ours, theirs in zip(found, own.get_weights(), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
     def test_a_stored_run_resumes_with_its_own_and_no_other(self):
-        train(out=self.folder / "whole", value_activation="tanh", iterations=2)
-        train(out=self.out, value_activation="tanh")
-        with self.assertRaisesRegex(ValueError, "has value_activation=tanh, so it cannot"):
-            train(out=self.out, resume=True, iterations=2, value_activation="relu")
-        self.assert_has(train(out=self.out, resume=True, iterations=2), "tanh")
+        train(out=self.folder / "whole", value_activation="relu", iterations=2)
+        train(out=self.out, value_activation="relu")
+        with self.assertRaisesRegex(ValueError, "has value_activation=relu, so it cannot"):
+            train(out=self.out, resume=True, iterations=2, value_activation="tanh")
+        self.assert_has(train(out=self.out, resume=True, iterations=2), "relu")
         runs.assert_same_run(self.out, self.folder / "whole")
 
     @parameterized.parameters(("ppo", "a2c", "relu"), ("a2c", "ppo", "tanh"))
     def test_a_warm_start_brings_it_with_the_weights(self, first, second, expected):
-        before = train(first, out=self.out).value_network
+        before = train(first, out=self.out, value_activation=expected).value_network
         after = train(second, init_from=self.out, seed=1, learning_rate=1e-30)
         self.assert_has(after, expected)
         np.testing.assert_allclose(after.value_network.get_weights()[0], before.get_weights()[0])
 
-    def test_a_warm_start_without_a_value_network_leaves_the_default(self):
-        train("reinforce", out=self.out)
-        self.assert_has(train(init_from=self.out), "relu")
-
     def test_weights_that_were_learned_with_another_stay_behind(self):
-        before = train(out=self.out).value_network
+        before = train(out=self.out, value_activation="relu").value_network
         with self.assertWarnsRegex(UserWarning, "another activation"):
             after = train(init_from=self.out, seed=1, value_activation="tanh", learning_rate=1e-30)
         self.assertFalse(np.allclose(after.value_network.get_weights()[0], before.get_weights()[0]))
