@@ -80,6 +80,7 @@ def rollgrad(case):
                 env,
                 policy,
                 value_network=critic,
+                value_activation="tanh" if critic is None else None,
                 seed=0,
                 algorithm="ppo",
                 segment_steps=case.n_steps,

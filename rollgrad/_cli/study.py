@@ -107,6 +107,8 @@ def _as_it_began(folder: pathlib.Path, named: set[str]) -> Callable[..., None]:
             continue
         if named.isdisjoint(SIZES) and "steps_per_iteration" in saved:
             kept["steps_per_iteration"] = saved["steps_per_iteration"]
+        if "value_activation" not in named and "value_activation" not in saved:
+            kept["value_activation"] = "tanh"
         is_learned = not (saved.get("fixed_std") or saved.get("squash"))
         if "init_std" not in named and is_learned and saved.get("init_std") == STD:
             kept["init_std"] = STD

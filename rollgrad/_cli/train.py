@@ -114,8 +114,9 @@ def prepared(
             resumes=out if resume else None,
         )
         trainer.check_can_be_saved()
-        sizes = {name: getattr(trainer.options, name) for name in SIZES}
-        yield dataclasses.replace(settings, **sizes), trainer
+        chosen = {name: getattr(trainer.options, name) for name in SIZES}
+        chosen["value_activation"] = trainer.value_activation
+        yield dataclasses.replace(settings, **chosen), trainer
 
 
 def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None = None) -> Any:

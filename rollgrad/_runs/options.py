@@ -73,8 +73,8 @@ class Options:
     )
     value_activation: str | None = option(
         None,
-        "Of the default value network's two hidden layers: tanh, unless the network comes from "
-        "an earlier run with relu.",
+        "Of the default value network's last hidden layer: relu for ppo, and else tanh. A value "
+        "network from an earlier run keeps its own.",
         choices=("relu", "tanh"),
         may_change=True,  # It may be left out or named. What is compared is the network.
     )

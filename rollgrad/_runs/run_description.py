@@ -27,7 +27,7 @@ class Networks:
         adapt_to_images: A CNN follows its space's scale and channels, and an image inside a Dict
             or Tuple gets one.
         critic_may_remember: The value network of a recurrent policy is recurrent too.
-        value_activation: Of the value network's hidden layers.
+        value_activation: Of the value network's last hidden layer.
     """
 
     adapt_to_images: bool = True

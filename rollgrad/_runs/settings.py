@@ -91,8 +91,8 @@ class Settings(trainer_options.Options):
     )
     init_std: float | None = option(
         None,
-        "The standard deviation that continuous actions start from: 1, or for ppo 0.6 unless it is "
-        "fixed or squashed.",
+        "The standard deviation that continuous actions start from: 1, or for ppo 0.45 unless it "
+        "is fixed or squashed.",
         above=0,
     )
     fixed_std: bool = option(False, "Keep it at init_std, in place of learning it.")

@@ -42,6 +42,7 @@ class Learner(Protocol):
     - `value_network` is returned with the result.
     - `steps_per_iteration` is the size of a collection, unless the caller names one.
     - `wants_segments` divides those steps among the slots, wherever segments are allowed.
+    - `wants_value_activation` replaces the last tanh of the default value network, in a new run.
     - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
     - `wants_std` is where that command starts a learned standard deviation, in place of 1.
     - `needs_whole_episodes` rules `segment_steps` out.

@@ -72,7 +72,8 @@ class PPO:
     steps_per_iteration: ClassVar[int] = 2048
     wants_segments: ClassVar[bool] = True
     wants_normalizer: ClassVar[bool] = True
-    wants_std: ClassVar[float] = 0.6
+    wants_value_activation: ClassVar[str] = "relu"
+    wants_std: ClassVar[float] = 0.45
 
     def __post_init__(self) -> None:
         check_settings(self)

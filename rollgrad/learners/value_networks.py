@@ -14,7 +14,7 @@ from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import JoinedCNN, PolicyLike, SmallCNN, image_network
 
 _LEAST_WIDTH = 64
-_HIDDEN = ("default_value_hidden_0", "default_value_hidden_1")
+_FIRST, _LAST = "default_value_hidden_0", "default_value_hidden_1"
 
 
 def make(
@@ -35,7 +35,7 @@ def make(
         network = image_network.network_for(spec)
         body = [] if isinstance(network, JoinedCNN) and not joins_images else [network]
         if not isinstance(network, SmallCNN):
-            body += [keras.layers.Dense(width, "tanh", name=name) for name in _HIDDEN]
+            body += [keras.layers.Dense(width, "tanh", name=name) for name in (_FIRST, _LAST)]
         layers = [keras.Input(features.shape[1:]), *filter(None, body)]
         if not (
             may_remember
@@ -48,18 +48,22 @@ def make(
 
 
 def activation_of(network: Any) -> str | None:
-    """Names that of the two hidden layers from `make`, if the network has them."""
-    return next((layer.activation.__name__ for layer in _hidden_layers(network)), None)
+    """Names that of the last hidden layer from `make`, if the network has one."""
+    return next((layer.activation.__name__ for layer in _last_hidden(network)), None)
 
 
 def set_activation(network: Any, name: str) -> None:
-    """Changes that of the two hidden layers from `make`, and of no others."""
-    for layer in _hidden_layers(network):
+    """Changes that of the last hidden layer from `make`.
+
+    The first keeps its tanh. With two ReLU layers, values grow without bound towards rare states.
+    Where every step costs the same, those states then look bad, and the policy stops exploring.
+    """
+    for layer in _last_hidden(network):
         layer.activation = keras.activations.get(name)
 
 
-def _hidden_layers(network: Any) -> list[Any]:
-    return [layer for layer in variables.layers_in(network) if layer.name in _HIDDEN]
+def _last_hidden(network: Any) -> list[Any]:
+    return [layer for layer in variables.layers_in(network) if layer.name == _LAST]
 
 
 @keras.saving.register_keras_serializable("rollgrad")

@@ -139,6 +139,7 @@ class Trainer:
 
     Attributes:
         options: The trainer's own, with every default filled in.
+        value_activation: As that option was settled; `None` without a default value network.
     """
 
     def __init__(
@@ -211,17 +212,21 @@ class Trainer:
         if hasattr(learner, "build"):
             learner.build(self._spec, seed)
         network, named = self._value_network, self.options.value_activation
-        if is_left_open:
+        is_default = is_left_open and network is not None
+        if is_default:
             earlier = stored or self._warm_start
             kept = earlier.value_activation if earlier else None
-            value_networks.set_activation(network, named or kept or "tanh")
-        activation = value_networks.activation_of(network)
-        if named and not (is_left_open and activation):
+            wanted = getattr(learner, "wants_value_activation", "tanh")
+            value_networks.set_activation(network, named or kept or wanted)
+        # A lone CNN has no such layer, and counts as unchanged.
+        activation = value_networks.activation_of(network) or "tanh"
+        self.value_activation = activation if is_default else None
+        if named not in (None, self.value_activation):
             raise ValueError(
                 "value_activation is for the dense layers of a default value network that is yet "
                 "to be made, and this run has none. Leave it out."
             )
-        return dataclasses.replace(networks, value_activation=activation or "tanh")
+        return dataclasses.replace(networks, value_activation=activation)
 
     def _with_size(self, options: options_module.Options, learner: Any) -> options_module.Options:
         env, eval_env = self._env, self._given_eval_env

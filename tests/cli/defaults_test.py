@@ -1,8 +1,9 @@
-"""What the commands choose unasked: the backend, and PPO's size and first spread."""
+"""What the commands choose unasked: the backend, and PPO's size, first spread and critic."""
 
 import json
 import os
 import pathlib
+import shutil
 from unittest import mock
 
 import numpy as np
@@ -15,6 +16,8 @@ from rollgrad._runs import settings, settings_flags
 from tests.cli import drawing
 from tests.cli.run_commands_test import command
 from tests.training import runs
+
+DATA = pathlib.Path(__file__).parents[1] / "data"
 
 
 def with_cores(count):
@@ -91,7 +94,7 @@ class PPOTest(Commands):
     FLAGS = "--env=Pendulum-v1", "--algorithm=ppo", "--epochs=1", "--iterations=1"
 
     @parameterized.parameters(
-        ({"algorithm": "ppo"}, 0.6),
+        ({"algorithm": "ppo"}, 0.45),
         ({"algorithm": "ppo", "init_std": 1.0}, 1.0),
         ({"algorithm": "ppo", "fixed_std": True}, 1.0),
         ({"algorithm": "a2c"}, 1.0),
@@ -107,9 +110,10 @@ class PPOTest(Commands):
         printed = self.succeed("train", *self.FLAGS, "--learning_rate=1e-9")
         self.assertStartsWith(printed, "No episode has ended after 1 iterations and 2,048 steps")
         saved = settings_flags.read(self.out)
-        self.assertEqual((saved["segment_steps"], saved["init_std"]), (128, 0.6))
+        self.assertEqual((saved["segment_steps"], saved["init_std"]), (128, 0.45))
+        self.assertEqual(saved["value_activation"], "relu")
         self.assertNotIn("steps_per_iteration", saved)
-        np.testing.assert_allclose(training.load_policy(self.out / "policy.keras").std, 0.6, 1e-5)
+        np.testing.assert_allclose(training.load_policy(self.out / "policy.keras").std, 0.45, 1e-5)
         # Episodes end in the second iteration, and none in the third.
         self.assertStartsWith(self.succeed("train", "--resume", "--iterations=3"), "Mean return -")
 
@@ -119,10 +123,18 @@ class PPOTest(Commands):
         self.succeed(*study, "--seeds=1")
         path = self.out / "all/seed-0/settings.flags"
         earlier = path.read_text().replace("segment_steps=128", "steps_per_iteration=2048")
-        path.write_text(earlier.replace("init_std=0.6", "init_std=1.0"))
+        earlier = earlier.replace("--value_activation=relu\n", "")
+        path.write_text(earlier.replace("init_std=0.45", "init_std=1.0"))
         plan = json.loads((self.out / "study.json").read_text())
         (self.out / "study.json").write_text(json.dumps(plan | {"format_version": 1}))
         for n_seeds in (2, 3):
             self.succeed(*study, f"--seeds={n_seeds}")
         saved = settings_flags.read(self.out / "all/seed-2")
         self.assertEqual((saved["steps_per_iteration"], saved["init_std"]), (2048, 1.0))
+        self.assertEqual(saved["value_activation"], "tanh")
+
+    @pytest.mark.slow
+    def test_a_run_of_the_first_release_keeps_its_tanh(self):
+        shutil.copytree(DATA / "run-v1", self.out, dirs_exist_ok=True)
+        self.succeed("train", "--resume", "--iterations=4")
+        self.assertEqual(settings_flags.read(self.out)["value_activation"], "tanh")

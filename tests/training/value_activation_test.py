@@ -1,4 +1,4 @@
-"""A value network's weights stay with the activation that they were learned with."""
+"""PPO's value network ends in a ReLU layer, unless its weights were learned with tanh."""
 
 import pathlib
 
@@ -33,12 +33,12 @@ class ValueActivationTest(parameterized.TestCase):
         network = result.value_network
         first, bias, second, second_bias, last, last_bias = network.get_weights()
         rows, bend = np.random.default_rng(0).normal(size=(5, len(first))), BY_HAND[activation]
-        expected = bend(bend(rows @ first + bias) @ second + second_bias) @ last + last_bias
+        expected = bend(np.tanh(rows @ first + bias) @ second + second_bias) @ last + last_bias
         np.testing.assert_allclose(network(rows), expected, atol=1e-5)
 
     @parameterized.parameters(
-        ("ppo", None, "tanh"),
-        ("ppo", "relu", "relu"),
+        ("ppo", None, "relu"),
+        ("ppo", "tanh", "tanh"),
         ("a2c", None, "tanh"),
         ("a2c", "relu", "relu"),
     )
@@ -47,32 +47,36 @@ class ValueActivationTest(parameterized.TestCase):
 
     def test_it_learns_as_a_network_that_was_made_with_relu(self):
         start = train(learning_rate=1e-30).value_network.get_weights()
-        hidden = [keras.layers.Dense(64, "relu") for _ in range(2)]
+        hidden = [keras.layers.Dense(64, each) for each in ("tanh", "relu")]
         own = keras.Sequential([keras.Input([len(start[0])]), *hidden, keras.layers.Dense(1)])
         # At an observation of 0, even the tiniest bias would switch a unit on.
         own.set_weights([each if each.ndim == 2 else 0 * each for each in start])
         train(value_network=own, iterations=2)
-        found = train(value_activation="relu", iterations=2).value_network.get_weights()
+        found = train(iterations=2).value_network.get_weights()
         for ours, theirs in zip(found, own.get_weights(), strict=True):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
     def test_a_stored_run_resumes_with_its_own_and_no_other(self):
-        train(out=self.folder / "whole", value_activation="relu", iterations=2)
-        train(out=self.out, value_activation="relu")
-        with self.assertRaisesRegex(ValueError, "has value_activation=relu, so it cannot"):
-            train(out=self.out, resume=True, iterations=2, value_activation="tanh")
-        self.assert_has(train(out=self.out, resume=True, iterations=2), "relu")
+        train(out=self.folder / "whole", value_activation="tanh", iterations=2)
+        train(out=self.out, value_activation="tanh")
+        with self.assertRaisesRegex(ValueError, "has value_activation=tanh, so it cannot"):
+            train(out=self.out, resume=True, iterations=2, value_activation="relu")
+        self.assert_has(train(out=self.out, resume=True, iterations=2), "tanh")
         runs.assert_same_run(self.out, self.folder / "whole")
 
     @parameterized.parameters(("ppo", "a2c", "relu"), ("a2c", "ppo", "tanh"))
     def test_a_warm_start_brings_it_with_the_weights(self, first, second, expected):
-        before = train(first, out=self.out, value_activation=expected).value_network
+        before = train(first, out=self.out).value_network
         after = train(second, init_from=self.out, seed=1, learning_rate=1e-30)
         self.assert_has(after, expected)
         np.testing.assert_allclose(after.value_network.get_weights()[0], before.get_weights()[0])
 
+    def test_a_warm_start_without_a_value_network_leaves_the_default(self):
+        train("reinforce", out=self.out)
+        self.assert_has(train(init_from=self.out), "relu")
+
     def test_weights_that_were_learned_with_another_stay_behind(self):
-        before = train(out=self.out, value_activation="relu").value_network
+        before = train(out=self.out).value_network
         with self.assertWarnsRegex(UserWarning, "another activation"):
             after = train(init_from=self.out, seed=1, value_activation="tanh", learning_rate=1e-30)
         self.assertFalse(np.allclose(after.value_network.get_weights()[0], before.get_weights()[0]))
