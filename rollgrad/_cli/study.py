@@ -103,11 +103,13 @@ def _as_it_began(folder: pathlib.Path, named: set[str]) -> Callable[..., None]:
     plan = StudyPlan.read(folder)
     for runs in plan.runs(folder).values() if plan else ():
         begun = (settings_flags.read(x) for x in runs if (x / run_folder.SETTINGS).exists())
-        if (saved := next(begun, {})).get("algorithm") != "ppo":
+        saved = next(begun, {})
+        # A run with today's defaults always stores this one.
+        if saved.get("algorithm") != "ppo" or "value_activation" in saved:
             continue
         if named.isdisjoint(SIZES) and "steps_per_iteration" in saved:
             kept["steps_per_iteration"] = saved["steps_per_iteration"]
-        if "value_activation" not in named and "value_activation" not in saved:
+        if "value_activation" not in named:
             kept["value_activation"] = "tanh"
         is_learned = not (saved.get("fixed_std") or saved.get("squash"))
         if "init_std" not in named and is_learned and saved.get("init_std") == STD:

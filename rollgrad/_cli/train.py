@@ -103,7 +103,7 @@ def prepared(
     with settings_module.make_raw_env(settings, monitor_dir=monitor_dir) as raw_env:
         from rollgrad.training.trainer import Trainer
 
-        settings = settings_module.resolve(given)
+        settings = settings_module.resolve(given, raw_env.action_space)
         env = settings_module.add_normalizer(raw_env, settings)
         trainer = Trainer(
             env,

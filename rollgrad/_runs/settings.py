@@ -91,8 +91,8 @@ class Settings(trainer_options.Options):
     )
     init_std: float | None = option(
         None,
-        "The standard deviation that continuous actions start from: 1, or for ppo 0.45 unless it "
-        "is fixed or squashed.",
+        "The standard deviation that continuous actions start from: 1. For ppo it is less, down "
+        "to 0.45, if it is learned and an unsquashed action has three or more dimensions.",
         above=0,
     )
     fixed_std: bool = option(False, "Keep it at init_std, in place of learning it.")
@@ -131,8 +131,8 @@ def as_given(given: Mapping[str, Any]) -> Settings:
     )
 
 
-def resolve(given: Mapping[str, Any]) -> Settings:
-    """Returns checked settings, with the defaults that need no task. It imports the learner."""
+def resolve(given: Mapping[str, Any], action_space: Any = None) -> Settings:
+    """Returns checked settings, with their defaults. It imports the learner."""
     settings = as_given(given)
     learner = learner_of(settings)
     resolved = dict(vars(trainer_options.resolve(vars(settings))))
@@ -157,7 +157,10 @@ def resolve(given: Mapping[str, Any]) -> Settings:
         )
     if settings.init_std is None and not settings.policy and (named or not settings.init_from):
         is_plain = not (settings.fixed_std or settings.squash)
-        resolved["init_std"] = getattr(learner.kind, "wants_std", STD) if is_plain else STD
+        resolved["init_std"] = STD
+        if is_plain and isinstance(action_space, gym.spaces.Box):
+            wanted = getattr(learner.kind, "wants_std", lambda _: STD)
+            resolved["init_std"] = float(wanted(action_space.low.size))
     return dataclasses.replace(settings, **resolved)
 
 

@@ -44,7 +44,7 @@ class Learner(Protocol):
     - `wants_segments` divides those steps among the slots, wherever segments are allowed.
     - `wants_value_activation` replaces the last tanh of the default value network, in a new run.
     - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
-    - `wants_std` is where that command starts a learned standard deviation, in place of 1.
+    - `wants_std(n_dimensions)` is where that command starts a learned standard deviation.
     - `needs_whole_episodes` rules `segment_steps` out.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
     - `needs_observations` rules `scoring="workers"` out. Without it, only `needs_tape` allows that.

@@ -73,7 +73,11 @@ class PPO:
     wants_segments: ClassVar[bool] = True
     wants_normalizer: ClassVar[bool] = True
     wants_value_activation: ClassVar[str] = "relu"
-    wants_std: ClassVar[float] = 0.45
+
+    @staticmethod
+    def wants_std(n_dimensions: int) -> float:
+        """Returns the first standard deviation: the noise of many dimensions adds up."""
+        return min(max(2.7 / n_dimensions, 0.45), 1.0)
 
     def __post_init__(self) -> None:
         check_settings(self)

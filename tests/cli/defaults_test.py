@@ -6,6 +6,7 @@ import pathlib
 import shutil
 from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from absl.testing import parameterized
@@ -91,7 +92,7 @@ class BackendTest(Commands):
 
 
 class PPOTest(Commands):
-    FLAGS = "--env=Pendulum-v1", "--algorithm=ppo", "--epochs=1", "--iterations=1"
+    FLAGS = "--env=HalfCheetah-v5", "--algorithm=ppo", "--epochs=1", "--iterations=1"
 
     @parameterized.parameters(
         ({"algorithm": "ppo"}, 0.45),
@@ -103,11 +104,19 @@ class PPOTest(Commands):
         ({"algorithm": "ppo", "init_from": "earlier"}, None),
     )
     def test_only_its_new_and_learned_spread_starts_lower(self, given, expected):
-        self.assertEqual(settings.resolve({"env": "Pendulum-v1", **given}).init_std, expected)
+        space = gym.spaces.Box(-1, 1, (6,))
+        self.assertEqual(settings.resolve({"env": "Any-v0", **given}, space).init_std, expected)
+
+    @parameterized.parameters(((1,), 1), ((2,), 1), ((3,), 0.9), ((2, 2), 0.675), ((17,), 0.45))
+    def test_the_spread_narrows_as_an_action_gains_dimensions(self, shape, expected):
+        found = settings.resolve(
+            {"env": "Any-v0", "algorithm": "ppo"}, gym.spaces.Box(-1, 1, shape)
+        )
+        self.assertAlmostEqual(found.init_std, expected)
 
     @pytest.mark.slow
     def test_a_run_stores_what_it_chose_and_says_that_no_episode_has_ended(self):
-        printed = self.succeed("train", *self.FLAGS, "--learning_rate=1e-9")
+        printed = self.succeed("train", *self.FLAGS, "--learning_rate=1e-9", "--max_steps=200")
         self.assertStartsWith(printed, "No episode has ended after 1 iterations and 2,048 steps")
         saved = settings_flags.read(self.out)
         self.assertEqual((saved["segment_steps"], saved["init_std"]), (128, 0.45))
@@ -132,6 +141,14 @@ class PPOTest(Commands):
         saved = settings_flags.read(self.out / "all/seed-2")
         self.assertEqual((saved["steps_per_iteration"], saved["init_std"]), (2048, 1.0))
         self.assertEqual(saved["value_activation"], "tanh")
+
+    @pytest.mark.slow
+    def test_no_task_of_a_new_study_takes_the_spread_of_another(self):
+        study = "study", *self.FLAGS[1:], "--max_steps=5", "--vary=env=Pendulum-v1,HalfCheetah-v5"
+        for n_seeds in (1, 2):
+            self.succeed(*study, f"--seeds={n_seeds}")
+        later = sorted(self.out.glob("*/seed-1"))
+        self.assertEqual([settings_flags.read(run)["init_std"] for run in later], [0.45, 1.0])
 
     @pytest.mark.slow
     def test_a_run_of_the_first_release_keeps_its_tanh(self):
