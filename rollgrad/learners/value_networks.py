@@ -55,8 +55,7 @@ def activation_of(network: Any) -> str | None:
 def set_activation(network: Any, name: str) -> None:
     """Changes that of the last hidden layer from `make`.
 
-    The first keeps its tanh. With two ReLU layers, values grow without bound towards rare states.
-    Where every step costs the same, those states then look bad, and the policy stops exploring.
+    The first keeps its tanh: with ReLU there, PPO never finds the goal of Acrobot-v1.
     """
     for layer in _last_hidden(network):
         layer.activation = keras.activations.get(name)
