@@ -31,6 +31,7 @@ nav:
       - how-to/check-gradients.md
       - how-to/training.md
       - how-to/own-algorithms.md
+      - how-to/groups-and-rewards.md
       - how-to/evaluation.md
       - how-to/saved-policies.md
       - how-to/warm-starts.md

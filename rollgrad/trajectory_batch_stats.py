@@ -3,7 +3,8 @@
 Without `masks`, every step counts.
 
 A standard error is that of the mean over episodes, and is 0 for a single episode. The agents of
-one world count as one sample: `worlds` are by default those that the collector's `masks` carry.
+one world count as one sample, and so do the episodes of one group. `worlds` and `groups` are by
+default those that the collector's `masks` carry.
 """
 
 from typing import Any
@@ -23,23 +24,27 @@ def get_trajectory_lengths(masks: Any) -> np.ndarray:
     return np.count_nonzero(np.asarray(masks), axis=0)
 
 
-def reward_summaries(rewards: Any, masks: Any = None, *, worlds: Any = None) -> dict[str, float]:
+def reward_summaries(
+    rewards: Any, masks: Any = None, *, worlds: Any = None, groups: Any = None
+) -> dict[str, float]:
     """Returns `mean_trajectory_reward`, `stderr_trajectory_reward` and `mean_step_reward`."""
     rewards, n_steps = _without_padding("rewards", rewards, masks)
     totals = rewards.sum(axis=0)
     return {
         "mean_trajectory_reward": float(totals.mean()),
-        "stderr_trajectory_reward": standard_error(totals, carried_by(masks, worlds)),
+        "stderr_trajectory_reward": standard_error(totals, carried_by(masks, worlds, groups).units),
         "mean_step_reward": float(totals.sum() / max(1, n_steps)),
     }
 
 
-def return_summaries(returns: Any, masks: Any = None, *, worlds: Any = None) -> dict[str, float]:
+def return_summaries(
+    returns: Any, masks: Any = None, *, worlds: Any = None, groups: Any = None
+) -> dict[str, float]:
     """Returns `mean_trajectory_return` and `stderr_trajectory_return`, from the first step."""
     first = _without_padding("returns", returns, masks)[0][0]
     return {
         "mean_trajectory_return": float(first.mean()),
-        "stderr_trajectory_return": standard_error(first, carried_by(masks, worlds)),
+        "stderr_trajectory_return": standard_error(first, carried_by(masks, worlds, groups).units),
     }
 
 

@@ -152,8 +152,10 @@ class GraphExecutor:
         return self._lanes.observations
 
     def start(self, slots: np.ndarray, starts: Iterable[Start]) -> None:
-        states = np.array(self._lanes.states)
-        states[slots], self._is_new[slots] = self._feed.start(slots, starts), True
+        states, starts, grouping = np.array(self._lanes.states), list(starts), self._plan.grouping
+        for rows, options in grouping.resets(self.slots.episodes[slots], grouping.span):
+            states[slots[rows]] = self._feed.start(slots[rows], starts[rows], options)
+        self._is_new[slots] = True
         self._lanes = self._lanes._replace(states=states)
 
     def advance(self, live: np.ndarray, ticks_left: Any, keys: np.ndarray) -> list[Stretch]:

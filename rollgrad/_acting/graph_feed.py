@@ -7,7 +7,7 @@ is too long costs drawing in vain, and one that is too short another call. Neith
 
 import functools
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -73,9 +73,9 @@ class Feed:
         self._sources = [_Sources(None, None)] * n_lanes
         self._by_lane_and_turn: dict[tuple[int, int], _Sources] = {}
 
-    def start(self, lanes: np.ndarray, starts: Iterable[Start]) -> np.ndarray:
+    def start(self, lanes: np.ndarray, starts: Iterable[Start], options: Any) -> np.ndarray:
         """Gives the lanes these episodes, and returns their first states."""
-        states, sources = self._draw(starts)
+        states, sources = self._draw(starts, options)
         for lane, own in zip(lanes.tolist(), sources, strict=True):
             self._sources[lane] = own
         return states
@@ -139,7 +139,9 @@ class Feed:
             self._by_lane_and_turn.update(zip(keys, sources, strict=True))
         return Queue(states, counts, steps_left, np.int32(limit))
 
-    def _draw(self, starts: Iterable[Start]) -> tuple[np.ndarray, list[_Sources]]:
+    def _draw(
+        self, starts: Iterable[Start], options: Any = None
+    ) -> tuple[np.ndarray, list[_Sources]]:
         """Returns these episodes' first states, and their sources."""
         (seeds, of_actions), head, size = zip(*starts, strict=True), self._head, self._sizes[1]
         of_env = seeding.reset_generators(seeds)
@@ -150,7 +152,7 @@ class Feed:
             )
             for ours, theirs in zip(of_actions, of_env, strict=True)
         ]
-        return native.first_states(self._env, of_env), sources
+        return native.first_states(self._env, of_env, options), sources
 
 
 def _uniform(generator: np.random.Generator, size: int, n_steps: int) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from rollgrad._acting.grouping import Grouping
 from rollgrad._batches.backends.protocol import Layout
 from rollgrad._support import seeding
 from rollgrad._support.seeding import Seed
@@ -33,6 +34,7 @@ class Plan:
         info_keywords: The entries of each episode's last `info` that the record gets.
         watched_keywords: Those that wrappers are told of; `None` if no wrapper watches.
         first_episode: How many of the seed's episodes earlier collections have used.
+        grouping: Which episodes share a start.
     """
 
     n_episodes: int
@@ -46,6 +48,7 @@ class Plan:
     info_keywords: tuple[str, ...] = ()
     watched_keywords: tuple[str, ...] | None = None
     first_episode: int = 0
+    grouping: Grouping = dataclasses.field(default_factory=Grouping)
 
     @property
     def last_info_keys(self) -> tuple[str, ...]:
@@ -53,7 +56,13 @@ class Plan:
         return self.info_keywords + (self.watched_keywords or ())
 
     def starts_of(self, episodes: np.ndarray) -> Iterator[Start]:
-        return seeding.start_episodes(self.seed, (episodes + self.first_episode).tolist())
+        """Returns their starts. In a group, each has the reset seed of the group's first."""
+        starts = seeding.start_episodes(self.seed, (episodes + self.first_episode).tolist())
+        if self.grouping.group_size == 1:
+            return starts
+        firsts, index = np.unique(episodes - episodes % self.grouping.span, return_inverse=True)
+        seeds = seeding.reset_seeds(self.seed, (firsts + self.first_episode).tolist())
+        return ((seeds[at], noise) for at, (_, noise) in zip(index.tolist(), starts, strict=True))
 
     def later_in_slot(self, episodes: np.ndarray, n_turns: Any = 1) -> np.ndarray:
         """Returns the episodes that follow these in their slots, in segments."""

@@ -1,6 +1,7 @@
 """The executor that steps from Python, tick by tick. It runs in the parent and in workers alike."""
 
 import collections
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -75,7 +76,13 @@ class PythonExecutor:
         for slot, (seed, generator) in zip(slots.tolist(), starts, strict=True):
             start_episode(slot, generator)
             seeds.append(seed)
-        observations, infos = self._stepper.reset(slots, seeds, None)
+        episodes, size = self.slots.episodes[slots], self.layout.world_size
+        for rows, options in self._plan.grouping.resets(episodes, size):
+            # An environment may keep its options and change them, so each gets its own.
+            self._reset(slots[rows], seeds[rows], copy.deepcopy(options))
+
+    def _reset(self, slots: np.ndarray, seeds: list[int], options: dict[str, Any] | None) -> None:
+        observations, infos = self._stepper.reset(slots, seeds, options)
         if self._resets_give_masks is None:
             spaces.check_declared(self.layout.observation_space, observations)
             are_given = self._plan.use_action_masks and vector_infos.any_has(infos, KEY)

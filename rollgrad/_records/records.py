@@ -112,6 +112,8 @@ class EpisodeBatch(_Columns):
             NaN where it has none, or is cut.
         final_flags: For each of those, `[N]`: whether the entry was true or false, and no number.
         extras: Any further `[N, ...]` columns, by name.
+        groups: `[N]`, from a collection with a `group_size`; otherwise `None`. Episodes with the
+            same number had the same reset seed and options, and are not independent.
     """
 
     packed: Steps = dataclasses.field(metadata=_NO_COLUMN)
@@ -132,6 +134,7 @@ class EpisodeBatch(_Columns):
     final_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     final_flags: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    groups: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         for name, dtype in _ZERO_FOR_WHOLE_EPISODES.items():
@@ -227,12 +230,13 @@ class EpisodeBatch(_Columns):
 
     @functools.cached_property
     def masks(self) -> Constant:
-        """`[T, N]`, float32: 1 where the episode took the step. They carry any shared `worlds`."""
-        return masks_with(read_only(self._live.T.astype(np.float32, order="C")), self.worlds)
+        """`[T, N]`, float32: 1 where the episode took the step. They carry worlds and groups."""
+        live = read_only(self._live.T.astype(np.float32, order="C"))
+        return masks_with(live, self.worlds, self.groups)
 
     def writable_rewards_and_masks(self) -> tuple[Constant, Constant]:
         """Returns those two anew, as arrays that belong to the caller. The record keeps no copy."""
-        masks = masks_with(self._live.T.astype(np.float32, order="C"), self.worlds)
+        masks = masks_with(self._live.T.astype(np.float32, order="C"), self.worlds, self.groups)
         return self.pad(self.packed.rewards).view(Constant), masks
 
     @functools.cached_property
@@ -266,6 +270,33 @@ class EpisodeBatch(_Columns):
         """Returns the features of the final observations, `[N, ...]`, for bootstrapping."""
         return self.spec.convert_obs_gym_to_tf(self.final_observations)
 
+    def next_features(self, *, packed: bool = False) -> Any:
+        """Returns, as `features` does, the observation that followed each step."""
+        rows = np.arange(1, self.n_steps + 1)
+        rows[np.cumsum(self.lengths) - 1] = self.n_steps + np.arange(len(self))
+        seen = trees.concatenate([record_of(self).packed.observations, self.final_observations])
+        features = self.spec.convert_obs_gym_to_tf(trees.take(seen, rows))
+        return features if packed else self.spec.to_tensor(self.pad(features))
+
+    def with_rewards(self, rewards: Any) -> "EpisodeBatch":
+        """Returns a record in which only `rewards` differs, such as one of costs or with a bonus.
+
+        Args:
+            rewards: `[T, N]`, whose padding may hold anything; or one for each packed row. They
+                are copied, and become constants.
+        """
+        rows, padded = np.array(rewards, np.float32), self._live.shape[::-1]
+        if rows.shape not in (padded, (self.n_steps,)):
+            raise ValueError(
+                f"rewards has shape {rows.shape}, but this record needs {padded}, or "
+                f"({self.n_steps},) for its packed rows. Give one number for each step."
+            )
+        rows = self.pack(rows) if rows.ndim == 2 else rows
+        if not np.isfinite(rows).all():
+            time, column = (each[np.isfinite(rows).argmin()] for each in self.step_indices)
+            raise ValueError(f"rewards[{time}, {column}] is NaN or infinite. Correct it.")
+        return dataclasses.replace(self, packed=dataclasses.replace(self.packed, rewards=rows))
+
     def __getitem__(self, indices: Any) -> "EpisodeBatch":
         """Selects episodes by an integer, a slice, a list of integers or a boolean mask."""
         chosen, rows = packing.select(self.lengths, indices)
@@ -274,19 +305,21 @@ class EpisodeBatch(_Columns):
 
     @staticmethod
     def concatenate(batches: Sequence["EpisodeBatch"]) -> "EpisodeBatch":
-        """Joins records of the same spaces. Worlds of different records stay apart."""
+        """Joins records of the same spaces. Worlds and groups of different records stay apart."""
         if not batches:
             raise ValueError("There are no batches to concatenate.")
         steps, episodes = [x.packed.columns() for x in batches], [x.columns() for x in batches]
         has_infos = all(each["infos"] is not None for each in steps)
-        n_worlds, states = 0, max((batch.first_states for batch in batches), key=len)
+        counts = {"worlds": 0, "groups": 0}
+        states = max((batch.first_states for batch in batches), key=len)
         for of_steps, own in zip(steps, episodes, strict=True):
             if not has_infos:
                 of_steps["infos"] = None
             if not own["first_states"]:  # Whole episodes beside a recurrent policy's fragments.
                 own["first_states"] = trees.zeros_like_rows(states, len(own["lengths"]))
-            own["worlds"] = n_worlds + np.unique(own["worlds"], return_inverse=True)[1]
-            n_worlds = own["worlds"].max() + 1
+            for name in [name for name in counts if own[name] is not None]:
+                own[name] = counts[name] + np.unique(own[name], return_inverse=True)[1]
+                counts[name] = own[name].max() + 1
         if len(forms := {_form(*each) for each in zip(steps, episodes, strict=True)}) > 1:
             differing = sorted(frozenset.union(*forms) - frozenset.intersection(*forms))
             raise ValueError(f"Only records with the same fields can be joined; got {differing}.")

@@ -1,48 +1,74 @@
-"""Masks that know which of their columns are agents of one world."""
+"""Masks that know which of their columns are agents of one world, or episodes of one group."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from rollgrad._records.constants import Constant
 
 
-class WorldMasks(Constant):
-    """`[T, N]` masks of multi-agent episodes.
+class Labels(NamedTuple):
+    """`[N]` numbers that are equal where columns belong together, or `None` where none do."""
 
-    Their worlds follow indexing, copies, casts and elementwise arithmetic. Any other operation may
+    worlds: Any = None
+    groups: Any = None
+
+    @property
+    def units(self) -> Any:
+        """What is equal among columns that are not independent. A world lies within a group."""
+        return self.worlds if self.groups is None else self.groups
+
+    def __bool__(self) -> bool:
+        return self.worlds is not None or self.groups is not None
+
+
+class LabelledMasks(Constant):
+    """`[T, N]` masks of multi-agent episodes, or of episodes in groups.
+
+    Their labels follow indexing, copies, casts and elementwise arithmetic. Any other operation may
     move the columns, so its result has none.
-
-    Attributes:
-        worlds: `[N]`, as in `batch.worlds`; or `None`.
     """
 
-    worlds: np.ndarray | None = None
+    labels = Labels()
+
+    @property
+    def worlds(self) -> np.ndarray | None:
+        return self.labels.worlds
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        return self.labels.groups
 
     def numpy(self) -> np.ndarray:
-        """Returns the array itself, since a plain one would lose the worlds."""
-        return super().numpy() if self.worlds is None else self
+        """Returns the array itself, since a plain one would lose the labels."""
+        return self if self.labels else super().numpy()
 
     def __getitem__(self, index: Any) -> Any:
+        def indexed(numbers: np.ndarray | None) -> np.ndarray | None:
+            if numbers is None:
+                return None
+            taken = np.broadcast_to(numbers, self.shape)[index]
+            return taken[0].copy() if (taken == taken[0]).all() else None
+
         result = super().__getitem__(index)
-        if self.worlds is not None and np.ndim(result) == 2 and result.size:
-            taken = np.broadcast_to(self.worlds, self.shape)[index]
-            result.worlds = taken[0].copy() if (taken == taken[0]).all() else None
+        if np.ndim(result) == 2 and result.size:
+            result.labels = Labels(*map(indexed, self.labels))
         return result
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         result = super().__array_wrap__(array, context, return_scalar)
         is_elementwise = context is not None and context[0].signature is None
         if is_elementwise and np.ndim(result) == 2:
-            known = (each for each in context[1] if carried_by(each) is not None)
-            result.worlds = next((x.worlds for x in known if x.shape[1] == result.shape[1]), None)
+            known = (x for x in context[1] if isinstance(x, LabelledMasks) and x.labels)
+            fitting = (x.labels for x in known if x.shape[1] == result.shape[1])
+            result.labels = next(fitting, Labels())
         return result
 
     def copy(self, order: Any = "C") -> Self:
-        return self._with_worlds(super().copy(order))
+        return self._with_labels(super().copy(order))
 
     def astype(self, *args: Any, **kwargs: Any) -> Any:
-        return self._with_worlds(super().astype(*args, **kwargs))
+        return self._with_labels(super().astype(*args, **kwargs))
 
     def __copy__(self) -> Self:
         return self.copy()
@@ -51,29 +77,34 @@ class WorldMasks(Constant):
         return self.copy()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _carrying, (np.asarray(self), self.worlds)
+        return _carrying, (np.asarray(self), *self.labels)
 
-    def _with_worlds(self, result: Any) -> Any:
-        if isinstance(result, WorldMasks):
-            result.worlds = self.worlds
+    def _with_labels(self, result: Any) -> Any:
+        if isinstance(result, LabelledMasks):
+            result.labels = self.labels
         return result
 
 
-def masks_with(masks: np.ndarray, worlds: np.ndarray) -> Constant:
-    """Returns the masks, which carry the worlds if any two columns share one."""
+def masks_with(masks: np.ndarray, worlds: np.ndarray, groups: np.ndarray | None = None) -> Constant:
+    """Returns the masks, which carry any groups, and the worlds if any two columns share one."""
     are_apart = (worlds[1:] > worlds[:-1]).all() or len(np.unique(worlds)) == len(worlds)
-    return masks.view(Constant) if are_apart else _carrying(masks, worlds)
+    labels = Labels(None if are_apart else worlds, groups)
+    return _carrying(masks, *labels) if labels else masks.view(Constant)
 
 
-def _carrying(masks: np.ndarray, worlds: np.ndarray | None) -> WorldMasks:
-    carrying = masks.view(WorldMasks)
-    carrying.worlds = worlds
+def _carrying(masks: np.ndarray, *labels: np.ndarray | None) -> LabelledMasks:
+    carrying = masks.view(LabelledMasks)
+    carrying.labels = Labels(*labels)
     return carrying
 
 
-def carried_by(masks: Any, given: Any = None) -> Any:
-    """Returns the `given` worlds, or else any that the masks carry."""
-    return getattr(masks, "worlds", None) if given is None else given
+def carried_by(masks: Any, worlds: Any = None, groups: Any = None) -> Labels:
+    """Returns the given labels; for one that is not given, any that the masks carry."""
+    carried = getattr(masks, "labels", None)
+    carried = carried if isinstance(carried, Labels) else Labels()
+    return Labels(
+        *(own if x is None else x for own, x in zip(carried, (worlds, groups), strict=True))
+    )
 
 
 def whole(n_episodes: int, world_size: int, *, fewest_worlds: int = 1) -> int:

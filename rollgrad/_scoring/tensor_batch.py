@@ -33,6 +33,7 @@ class TensorBatch:
         spec: The `EnvSpec` in use.
         deterministic: Whether the actions were the policy's modes.
         alarm: Under `jit_compile=True`, it keeps an error for the next use of the batch.
+        groups: `[N]`, as an `EpisodeBatch` has them: a NumPy array, or `None`.
     """
 
     observations: tf.Tensor
@@ -49,6 +50,7 @@ class TensorBatch:
     spec: EnvSpec
     deterministic: bool
     alarm: Alarm = dataclasses.field(default_factory=Alarm)
+    groups: np.ndarray | None = None
 
     has_fragments: ClassVar[bool] = False
 
@@ -70,17 +72,31 @@ class TensorBatch:
 
     @property
     def worlds(self) -> np.ndarray:
-        """`[N]` numbers that all differ, since the episodes are independent."""
+        """`[N]` numbers that all differ, since each episode has one agent."""
         return np.arange(len(self))
 
     def features(self) -> tf.Tensor:
         """Returns the observations as `get_dist` takes them, but `[max_steps, N, ...]`."""
-        rows = self._features(merged(self.observations))
-        return masked(self.masks > 0, tf.reshape(rows, (*self.masks.shape, *rows.shape[1:])))
+        return self._features_by_step(self.observations)
+
+    def next_features(self) -> tf.Tensor:
+        """Returns, as `features` does, the observation that followed each step."""
+        goes_on = tf.range(1, self.masks.shape[0] + 1)[:, None] < self.lengths
+        later = tf.roll(self.observations, -1, 0)
+        return self._features_by_step(masked(goes_on, later, self.final_observations))
+
+    def with_rewards(self, rewards: Any) -> "TensorBatch":
+        """Returns a record in which only `rewards` differs. They are `[max_steps, N]` constants."""
+        rewards = tf.ensure_shape(tf.cast(rewards, tf.float32), self.masks.shape)
+        return dataclasses.replace(self, rewards=masked(self.masks > 0, tf.stop_gradient(rewards)))
 
     def final_features(self) -> tf.Tensor:
         """Returns the features of the final observations, `[N, ...]`, for bootstrapping."""
         return self._features(self.final_observations)
+
+    def _features_by_step(self, observations: tf.Tensor) -> tf.Tensor:
+        rows = self._features(merged(observations))
+        return masked(self.masks > 0, tf.reshape(rows, (*self.masks.shape, *rows.shape[1:])))
 
     def _features(self, observations: tf.Tensor) -> tf.Tensor:
         return Features(self.spec).in_graph([observations])

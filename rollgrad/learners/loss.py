@@ -39,7 +39,7 @@ class _ReinforceLoss:
             result = result.padded()
         returns = rl_utils.compute_discounted_return(result.rewards, self._discount, result.masks)
         return self._of(
-            result.log_probs, returns, result.masks, result.entropies, result.batch.worlds
+            result.log_probs, returns, result.masks, result.entropies, result.batch, slice(None)
         )
 
     @property
@@ -59,13 +59,20 @@ class _ReinforceLoss:
             log_probs, entropies = (
                 tf.gather(x, rows) for x in (result.log_probs, result.entropies)
             )
-            mean = self._of(log_probs, returns[rows], live, entropies, batch.worlds[episodes])
+            mean = self._of(log_probs, returns[rows], live, entropies, batch, episodes)
             return mean * (len(episodes) / len(batch))
 
         return tf.add_n([share(*block) for block in padding.by_time(batch.lengths)])
 
     def _of(
-        self, log_probs: Any, returns: Any, masks: Any, entropies: Any, worlds: np.ndarray
+        self, log_probs: Any, returns: Any, masks: Any, entropies: Any, batch: Any, episodes: Any
     ) -> tf.Tensor:
-        shared = worlds if len(np.unique(worlds)) < len(worlds) else None
-        return self._objective(log_probs, returns, masks, entropies=entropies, worlds=shared)
+        worlds = batch.worlds[episodes]
+        return self._objective(
+            log_probs,
+            returns,
+            masks,
+            entropies=entropies,
+            worlds=worlds if len(np.unique(worlds)) < len(worlds) else None,
+            groups=None if batch.groups is None else batch.groups[episodes],
+        )

@@ -13,7 +13,8 @@ class NativeEnv:
     episode's own generator, so that a seed means what it does on the other backends.
 
     Define `step`, and `reset_from_noise` or `reset`. Only the former works inside `tf.function`.
-    Where a subclass defines one alone, the other is not inherited.
+    Where a subclass defines one alone, the other is not inherited. Either may also take
+    `options=None`, for one dict of reset options.
 
     Attributes:
         observation_space: A Box or a Discrete.

@@ -1,5 +1,7 @@
 """Calls a `NativeEnv`'s methods, and checks what they give."""
 
+import copy
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +11,15 @@ import tensorflow as tf
 from rollgrad.native_envs._protocol import NativeEnv
 
 
-def first_states(env: NativeEnv, generators: Sequence[np.random.Generator]) -> np.ndarray:
+def first_states(
+    env: NativeEnv, generators: Sequence[np.random.Generator], options: Any = None
+) -> np.ndarray:
     if "reset" not in _ways_to_reset(env):
         noise = [generator.random(env.reset_noise_size) for generator in generators]
-        return np.array(reset_from_noise(env, tf.constant(np.array(noise, np.float32))))
-    states = np.array([env.reset(generator) for generator in generators], np.float32)
+        return np.array(reset_from_noise(env, tf.constant(np.array(noise, np.float32)), options))
+    states = np.array(
+        [env.reset(each, **_keywords(env, "reset", options)) for each in generators], np.float32
+    )
     if states.ndim != 2:
         raise ValueError(
             f"{type(env).__name__}.reset must return a vector, got {states.shape[1:]}."
@@ -21,7 +27,7 @@ def first_states(env: NativeEnv, generators: Sequence[np.random.Generator]) -> n
     return states
 
 
-def reset_from_noise(env: NativeEnv, noise: tf.Tensor) -> tf.Tensor:
+def reset_from_noise(env: NativeEnv, noise: tf.Tensor, options: Any = None) -> tf.Tensor:
     """Calls `env.reset_from_noise`, and checks what it gives."""
     if "reset_from_noise" not in _ways_to_reset(env):
         raise ValueError(
@@ -29,7 +35,8 @@ def reset_from_noise(env: NativeEnv, noise: tf.Tensor) -> tf.Tensor:
             "noise), which turns [B, reset_noise_size] uniform numbers into [B, state size] first "
             "states, and set reset_noise_size."
         )
-    states = _checked(env, "first states", env.reset_from_noise(noise), (None,), tf.float32)
+    states = env.reset_from_noise(noise, **_keywords(env, "reset_from_noise", options))
+    states = _checked(env, "first states", states, (None,), tf.float32)
     if states.shape[0] not in (None, noise.shape[0]):
         raise ValueError(
             f"{type(env).__name__} gave first states of shape {states.shape}; it must give a row "
@@ -54,6 +61,22 @@ def step(
         _checked(env, "rewards", rewards, (), tf.float32),
         _checked(env, "terminated flags", terminated, (), tf.bool),
     ]
+
+
+def _keywords(env: NativeEnv, method: str, options: Any) -> dict[str, Any]:
+    """Returns what hands the options to a way of resetting, as a copy that it may change."""
+    if not options:
+        return {}
+    try:
+        inspect.signature(getattr(env, method)).bind(None, options=options)
+    except TypeError:
+        raise ValueError(
+            f"{type(env).__name__}.{method} takes no options. Give it a parameter options=None, or "
+            "leave them out."
+        ) from None
+    # A graph's tensors cannot be copied, and need not be.
+    tensors = {id(each): each for each in tf.nest.flatten(options) if tf.is_tensor(each)}
+    return {"options": copy.deepcopy(options, tensors)}
 
 
 def _ways_to_reset(env: NativeEnv) -> set[str]:

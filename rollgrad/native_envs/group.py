@@ -58,13 +58,11 @@ class NativeGroup(protocol.LocalBackend):
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
     ) -> tuple[Tree, Infos]:
         self.alarm.raise_if_set()
-        if options:
-            raise ValueError("A NativeEnv's reset takes no options. Leave them out.")
         for slot, seed in zip(slots.tolist(), seeds, strict=True):
             if seed is not None:
                 self._generators[slot] = np.random.default_rng(seed)
         self._states[slots] = calls.first_states(
-            self.env, [self._generators[slot] for slot in slots]
+            self.env, [self._generators[slot] for slot in slots], options
         )
         self._ages[slots] = 0
         return self.dynamics.observe(self._states[slots]), [{} for _ in slots]

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from rollgrad import rl_utils
-from rollgrad._records.worlds import carried_by
+from rollgrad._records.worlds import Labels
 from rollgrad._support import checks
-from rollgrad.rl_utils import time_major
+from rollgrad.rl_utils import labels, time_major
 
 BASELINES = ("none", "mean", "leave_one_out")
 REDUCTIONS = ("mean", "sum", "step_mean", "none")
@@ -23,9 +23,10 @@ class REINFORCE:
 
     Args:
         baseline: Subtracted from the weights. `"leave_one_out"` is unbiased. `"mean"`, the batch's
-            mean at each step, holds the episode's own return and so shrinks the gradient. A
-            callable gets `(weights, masks)` and returns a scalar or `[T, N]`; it is unbiased if
-            each entry is independent of that step's action.
+            mean at each step, holds the episode's own return and so shrinks the gradient. With
+            groups, both stay inside the episode's group. A callable gets `(weights, masks)` and
+            returns a scalar or `[T, N]`; it is unbiased if each entry is independent of that
+            step's action.
         whiten: Shift and scale the weights to mean 0 and variance 1. It is biased.
         time_discount: Multiply the weight of step `t` by `time_discount**t`.
         entropy_weight: Subtract this much of each step's entropy. It is biased on purpose.
@@ -64,6 +65,7 @@ class REINFORCE:
         *,
         entropies: Any = None,
         worlds: Any = None,
+        groups: Any = None,
     ) -> tf.Tensor:
         """Returns the loss.
 
@@ -75,18 +77,20 @@ class REINFORCE:
             entropies: `[T, N]`, needed with an `entropy_weight`.
             worlds: `[N]`, `batch.worlds`. The leave-one-out baseline needs it to stay unbiased on
                 multi-agent episodes. By default it is what the collector's `masks` carry.
+            groups: `[N]`, `batch.groups`; by default likewise.
         """
         if returns is None and advantages is None:
             raise ValueError("REINFORCE needs returns or advantages to weigh the log_probs with.")
         weights_by_name = {"returns": returns} if advantages is None else {"advantages": advantages}
         log_probs, weights, live = time_major.read(masks, log_probs=log_probs, **weights_by_name)
-        gains = log_probs * tf.stop_gradient(self._adjust(weights, live, carried_by(masks, worlds)))
+        carried = labels.carried_by(masks, worlds, groups)
+        gains = log_probs * tf.stop_gradient(self._adjust(weights, live, carried))
         gains = add_entropy_bonus(gains, entropies, self.entropy_weight, live)
         return reduce_steps(-gains, live, self.reduction)
 
-    def _adjust(self, weights: tf.Tensor, live: tf.Tensor, worlds: Any) -> tf.Tensor:
+    def _adjust(self, weights: tf.Tensor, live: tf.Tensor, carried: Labels) -> tf.Tensor:
         if self.baseline not in (None, "none"):
-            weights -= self._baseline(weights, live, worlds)
+            weights -= self._baseline(weights, live, carried)
         if self.whiten:
             weights = rl_utils.masked_whiten(weights, live)
         if self.time_discount is not None:
@@ -94,14 +98,14 @@ class REINFORCE:
             weights *= tf.pow(tf.constant(self.time_discount, weights.dtype), times)[:, None]
         return weights
 
-    def _baseline(self, weights: tf.Tensor, live: tf.Tensor, worlds: Any) -> tf.Tensor:
+    def _baseline(self, weights: tf.Tensor, live: tf.Tensor, carried: Labels) -> tf.Tensor:
         if self.baseline == "leave_one_out":
-            return rl_utils.leave_one_out_baseline(weights, live, worlds=worlds)
+            return rl_utils.leave_one_out_baseline(weights, live, **carried._asdict())
         masks = tf.cast(live, weights.dtype)
         if not callable(self.baseline):
-            totals, counts = (tf.reduce_sum(x, axis=1, keepdims=True) for x in (weights, masks))
+            totals, counts = (labels.sums_in_groups(carried.groups, x) for x in (weights, masks))
             return tf.math.divide_no_nan(totals, counts)
-        masks.worlds = worlds  # For a callable that hands the masks to one of our baselines.
+        masks.labels = carried  # For a callable that hands the masks to one of our baselines.
         baseline = time_major.cast(self.baseline(weights, masks), weights.dtype)
         if baseline.shape.rank == 0:
             return baseline

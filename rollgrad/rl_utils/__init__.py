@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._records.worlds import carried_by
-from rollgrad.rl_utils import recurrence, time_major
+from rollgrad.rl_utils import labels, recurrence, time_major
 from rollgrad.rl_utils._off_policy import VTrace, compute_vtrace, importance_weights
 
 __all__ = [
@@ -118,7 +117,9 @@ def masked_whiten(values: Any, masks: Any = None, *, epsilon: float = 1e-8) -> t
     return centred * tf.math.rsqrt(masked_mean(tf.square(centred), live) + floor)
 
 
-def leave_one_out_baseline(returns: Any, masks: Any = None, *, worlds: Any = None) -> tf.Tensor:
+def leave_one_out_baseline(
+    returns: Any, masks: Any = None, *, worlds: Any = None, groups: Any = None
+) -> tf.Tensor:
     """Returns, at each step, the mean return of the other episodes that took that step.
 
     It does not depend on the episode's own actions, so subtracting it adds no bias. Where no
@@ -129,18 +130,19 @@ def leave_one_out_baseline(returns: Any, masks: Any = None, *, worlds: Any = Non
         masks: `[T, N]`, nonzero where the episode took the step.
         worlds: `[N]`, as in `batch.worlds`. All the episodes of its own world are left out. By
             default they are those that the collector's `masks` carry.
+        groups: `[N]`, as in `batch.groups`. Only the episodes of its own group count, and a world
+            must lie within one. By default they too come from the `masks`.
     """
-    worlds = carried_by(masks, worlds)
+    worlds, groups = labels.carried_by(masks, worlds, groups)
     returns, live = time_major.read(masks, returns=returns)
-    # Each sum has its own terms taken out again, which float32 would leave traces of.
-    both = tf.stack([tf.cast(returns, tf.float64), tf.cast(live, tf.float64)])
-    own = both
-    if worlds is not None:
-        names, index = tf.unique(time_major.read_per_episode("worlds", worlds, returns, tf.int64))
-        by_world = tf.math.unsorted_segment_sum(tf.transpose(both), index, tf.size(names))
-        own = tf.transpose(tf.gather(by_world, index))
-    totals, counts = tf.unstack(tf.reduce_sum(both, axis=2, keepdims=True) - own, 2)
-    baseline = tf.cast(tf.math.divide_no_nan(totals, counts), returns.dtype)
+
+    def of_others(values: tf.Tensor) -> tf.Tensor:
+        # Each sum has its own terms taken out again, which float32 would leave traces of.
+        values = tf.cast(values, tf.float64)
+        own = values if worlds is None else labels.sums_within("worlds", worlds, values)
+        return labels.sums_in_groups(groups, values) - own
+
+    baseline = tf.cast(tf.math.divide_no_nan(of_others(returns), of_others(live)), returns.dtype)
     return time_major.zero_padding(baseline, live)
 
 

@@ -22,7 +22,7 @@ from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec, fitting_spec
 from rollgrad.policies import PolicyLike
 from rollgrad.trajectory_collector import _in_function, trajectories
-from rollgrad.trajectory_collector._collector import Collector
+from rollgrad.trajectory_collector._collector import Collector, ResetOptions
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
 __all__ = [
@@ -72,6 +72,8 @@ def repeat_collect_trajectories(
     drift_tolerance: float | None = None,
     weights: Sequence[Any] | None = None,
     scoring: str = "parent",
+    group_size: int | None = None,
+    options: ResetOptions | None = None,
 ) -> Trajectories:
     """Collects the first `n_trajectories` episodes started, each from a reset to its end.
 
@@ -90,7 +92,8 @@ def repeat_collect_trajectories(
         drift_tolerance=drift_tolerance,
         scoring=scoring,
     )
-    return collector.episodes(checks.check_count("n_trajectories", n_trajectories), weights=weights)
+    count = checks.check_count("n_trajectories", n_trajectories)
+    return collector.episodes(count, weights=weights, group_size=group_size, options=options)
 
 
 @runtime_checkable

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from rollgrad._acting import choice, fitting_state, jobs, open_episodes, replay
 from rollgrad._acting.audit import Audit
+from rollgrad._acting.grouping import Grouping
 from rollgrad._acting.open_episodes import OpenEpisodes
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.unroll import NO_LIMIT
@@ -33,6 +34,8 @@ from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies import PolicyLike
 from rollgrad.trajectory_collector import _in_function, _tensor_seeds, trajectories
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
+
+ResetOptions = Sequence[Mapping[str, Any] | None]
 
 
 class _Acted(NamedTuple):
@@ -129,6 +132,8 @@ class Collector:
         *,
         seed: Seed | None = None,
         weights: Sequence[Any] | None = None,
+        group_size: int | None = None,
+        options: ResetOptions | None = None,
     ) -> Trajectories:
         """Collects the first `n_episodes` episodes started, and scores them under any open tape.
 
@@ -141,13 +146,18 @@ class Collector:
                 an integer tensor of shape `[2]`.
             weights: Tensors in the order of `policy.trainable_variables`. They act and score in
                 the variables' place, and get the gradient.
+            group_size: Each run of this many episodes, or worlds, shares a reset seed and differs
+                in its action noise. `batch.groups` numbers them, and the masks carry that.
+            options: For `reset`: a dict for each group; without groups, for each episode or world.
 
         Raises:
             DriftError: If the policy is random or stateful in a way that would bias the gradient.
         """
         if not tf.executing_eagerly():
-            return self._in_graph(n_episodes, seed, weights)
-        return self.packed_episodes(n_episodes, seed=seed, weights=weights).padded()
+            return self._in_graph(*self._starts(n_episodes, group_size, options), seed, weights)
+        return self.packed_episodes(
+            n_episodes, seed=seed, weights=weights, group_size=group_size, options=options
+        ).padded()
 
     def packed_episodes(
         self,
@@ -155,10 +165,13 @@ class Collector:
         *,
         seed: Seed | None = None,
         weights: Sequence[Any] | None = None,
+        group_size: int | None = None,
+        options: ResetOptions | None = None,
     ) -> PackedTrajectories:
         """Collects as `episodes` does, without the padding that one long episode makes costly."""
         forks.TENSORFLOW.check()
-        return self._scored(*self._act(self._audit(weights, is_scored=True), n_episodes, seed))
+        starts = self._starts(n_episodes, group_size, options)
+        return self._scored(*self._act(self._audit(weights, is_scored=True), *starts, seed))
 
     def segments(self, n_steps: int, *, weights: Sequence[Any] | None = None) -> Trajectories:
         """Takes `n_steps` steps in every slot, and scores them. The next call carries on.
@@ -221,6 +234,8 @@ class Collector:
         seed: Seed | None = None,
         keep_observations: bool = True,
         weights: Sequence[Any] | None = None,
+        group_size: int | None = None,
+        options: ResetOptions | None = None,
     ) -> EpisodeBatch:
         """Runs what `episodes` would, and returns the record without scoring it.
 
@@ -229,9 +244,12 @@ class Collector:
             seed: For this call alone, in place of the collector's.
             keep_observations: Without them a record takes little memory, but cannot be scored.
             weights: As for `episodes`.
+            group_size: Likewise.
+            options: Likewise.
         """
+        starts = self._starts(n_episodes, group_size, options)
         audit = self._audit(weights, is_scored=False)
-        return self._act(audit, n_episodes, seed, keep_observations).batch
+        return self._act(audit, *starts, seed, keep_observations).batch
 
     def _audit(self, weights: Sequence[Any] | None, *, is_scored: bool) -> Audit:
         _check_eager()
@@ -254,8 +272,10 @@ class Collector:
                 raise action_spaces.changed(self._action_space, now)
             self._action_space = now
 
-    def _count(self, given: int | None) -> int:
-        return len(self.env) if given is None else checks.check_count("n_episodes", given)
+    def _starts(self, given: int | None, group_size: Any, options: Any) -> tuple[int, Grouping]:
+        """Returns the number of episodes, and how they share their starts."""
+        count = len(self.env) if given is None else checks.check_count("n_episodes", given)
+        return count, Grouping.checked(self.env.batch_layout, count, group_size, options)
 
     def _cut_at(self, n_ticks: int | None) -> int:
         default = NO_LIMIT if n_ticks else time_limits.FOR_COLLECTIONS
@@ -267,7 +287,7 @@ class Collector:
         return self._deterministic
 
     def _in_graph(
-        self, n_episodes: int | None, seed: Any, weights: Sequence[Any] | None
+        self, n_episodes: int, grouping: Grouping, seed: Any, weights: Sequence[Any] | None
     ) -> Trajectories:
         if not isinstance(self.env.batch_core.backend, NativeGroup):
             _check_eager()
@@ -286,7 +306,8 @@ class Collector:
             self.env,
             policy,
             key,
-            n_episodes=self._count(n_episodes),
+            n_episodes=n_episodes,
+            grouping=grouping,
             max_steps=self._cut_at(None),
             actor=self._actor,
             deterministic=self._takes_modes(policy),
@@ -313,7 +334,8 @@ class Collector:
     def _act(
         self,
         audit: Audit,
-        n_episodes: int | None,
+        n_episodes: int,
+        grouping: Grouping,
         seed: Seed | None,
         keep_observations: bool = True,
     ) -> _Acted:
@@ -323,7 +345,8 @@ class Collector:
         core.warn_if_ignored(seed)
         with core.collecting(), self._with_own_statistics():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
-            plan = self._plan(audit, self._count(n_episodes), *start, None, keep_observations)
+            plan = self._plan(audit, n_episodes, *start, None, keep_observations)
+            plan = dataclasses.replace(plan, grouping=grouping)
             with global_random.lent_to_environments(episodes_end=True):
                 acted = audit.run(lambda: self._try(audit, plan, None))
             if goes_on:
@@ -389,7 +412,11 @@ class Collector:
         steps = chosen.taping.take_rows(batch.packed) if chosen.taping else batch.packed
         steps = dataclasses.replace(steps, rewards=conversions.convert_rewards(steps.rewards))
         batch = dataclasses.replace(
-            batch, packed=steps, spec=self.spec, deterministic=deterministic
+            batch,
+            packed=steps,
+            spec=self.spec,
+            deterministic=deterministic,
+            groups=plan.grouping.groups(len(batch)),
         )
         return _Acted(batch, policy, chosen, spread)
 

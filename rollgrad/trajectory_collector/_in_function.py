@@ -11,8 +11,10 @@ from gymnasium import spaces as gym_spaces
 from rollgrad._acting import stages
 from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
 from rollgrad._acting.graph_reports import GraphReports
+from rollgrad._acting.grouping import Grouping
 from rollgrad._acting.world import LaneStates, World, obstacle
 from rollgrad._batches import watching
+from rollgrad._records.worlds import Labels
 from rollgrad._scoring import drift, graph_context
 from rollgrad._scoring.graph_scorer import Scored, Scorer
 from rollgrad._scoring.tensor_batch import TensorBatch, masked
@@ -37,6 +39,7 @@ def collect(
     seed: tf.Tensor,
     *,
     n_episodes: int,
+    grouping: Grouping,
     max_steps: int,
     actor: str,
     deterministic: bool,
@@ -65,7 +68,7 @@ def collect(
     weights, values = policy.values(), _values_of_wrappers(env, world)
 
     def run() -> tuple[Outputs, dict[str, tf.Tensor]]:
-        outputs = loop(_inputs(loop, weights, values, seed, n_episodes))
+        outputs = loop(_inputs(loop, weights, values, seed, n_episodes, grouping))
         return outputs, _rules(world, outputs)
 
     outputs, rules = graph_context.constants_of(run, jit_compile=uses_xla)
@@ -89,7 +92,9 @@ def collect(
         spec=policy.spec,
         deterministic=deterministic,
         alarm=backend.alarm,
+        groups=grouping.groups(n_episodes),
     )
+    batch.masks.labels = Labels(groups=batch.groups)
     scorer = Scorer(policy, batch, drift.tolerance_of(policy, drift_tolerance), uses_xla)
     known = Scored(logs["log_probs"], logs["entropies"], logs["memory"])
     log_probs, entropies = scorer.on_tape(weights, known)
@@ -144,15 +149,27 @@ def _uses_xla(policy: Snapshot, actor: str) -> bool:
 
 
 def _inputs(
-    loop: GraphLoop, weights: Sequence[Any], values: Tree, seed: tf.Tensor, n_lanes: int
+    loop: GraphLoop,
+    weights: Sequence[Any],
+    values: Tree,
+    seed: tf.Tensor,
+    n_lanes: int,
+    grouping: Grouping,
 ) -> Inputs:
     """Returns what starts an episode in each lane."""
     n_ticks, policy = loop.n_ticks, loop.policy
-    of_reset, of_actions, of_env = noise_of(seed, loop.world.env, n_ticks, n_lanes)
+    of_reset, of_actions, of_env = noise_of(seed, loop.world.env, n_ticks, n_lanes // grouping.span)
+    if grouping.span > 1:
+        groups = grouping.groups(n_lanes)
+        of_reset, of_env = tf.gather(of_reset, groups), tf.gather(of_env, groups, axis=1)
+    states = [
+        native.reset_from_noise(loop.world.env, of_reset[rows], options)
+        for rows, options in grouping.resets(np.arange(n_lanes), grouping.span)
+    ]
     state = policy.traced.call(policy.view, PolicyView.first_state, weights, tf.zeros(n_lanes))
     memory = tuple(tf.ensure_shape(x, (n_lanes, *x.shape[1:])) for x in tf.nest.flatten(state))
     first = trees.map_leaves(tf.convert_to_tensor, loop.world.first_lanes(memory, n_lanes))
-    lanes = LaneStates(*first)._replace(states=native.reset_from_noise(loop.world.env, of_reset))
+    lanes = LaneStates(*first)._replace(states=tf.concat(states, 0))
     return Inputs(weights, values, lanes, lanes, None, None, of_actions, of_env)
 
 

@@ -135,7 +135,7 @@ class CarriedWorldsTest(parameterized.TestCase):
         masks = worlds.masks_with(np.ones((4, 4), np.float32), np.array([5, 5, 7, 7]))
         moved = masks.T, np.roll(masks, 1, 1), masks.take([3, 2, 1, 0], 1), masks @ masks
         for each in (*moved, masks.reshape(2, 8), masks[0], masks.sum(axis=0, keepdims=True)):
-            self.assertIsNone(worlds.carried_by(each))
+            self.assertIsNone(worlds.carried_by(each).worlds)
 
 
 class AgentsRewardsTest(parameterized.TestCase):

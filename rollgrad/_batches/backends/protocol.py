@@ -26,6 +26,7 @@ class Layout:
         world_size: Each run of this many slots holds the agents of one world.
         reset_size: Each run of this many slots can only be reset together.
         takes_seeds: Whether a reset can be given a seed.
+        seeds_each_slot: False if one seed stands for all the slots of such a reset.
         by_hand: Whether the caller steps it, and not a collection.
         members_declare_spaces: Whether `apply` reaches environments whose spaces are the slots'.
         has_raw_rewards: False if a `NormalizeReward` scales them where they cannot be reached.
@@ -41,6 +42,7 @@ class Layout:
     by_hand: bool = False
     members_declare_spaces: bool = True
     has_raw_rewards: bool = True
+    seeds_each_slot: bool = True
 
 
 class Outcome(NamedTuple):

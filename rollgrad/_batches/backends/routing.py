@@ -39,6 +39,7 @@ class RoutedBackend:
             layouts[0],
             n_slots=int(self._starts[-1]),
             takes_seeds=all(layout.takes_seeds for layout in layouts),
+            seeds_each_slot=all(layout.seeds_each_slot for layout in layouts),
             has_raw_rewards=all(layout.has_raw_rewards for layout in layouts),
             members_declare_spaces=all(layout.members_declare_spaces for layout in layouts),
         )

@@ -52,6 +52,7 @@ class VectorGroup(protocol.LocalBackend):
             env.single_observation_space,
             env.single_action_space,
             reset_size=reset_size,
+            seeds_each_slot=self._has_members or env.num_envs == 1,
             members_declare_spaces=isinstance(env, vector.SyncVectorEnv),
             has_raw_rewards=not (is_remote and any(inner.call("has_wrapper_attr", "return_rms"))),
         )
