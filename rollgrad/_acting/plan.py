@@ -34,6 +34,7 @@ class Plan:
         info_keywords: The entries of each episode's last `info` that the record gets.
         watched_keywords: Those that wrappers are told of; `None` if no wrapper watches.
         first_episode: How many of the seed's episodes earlier collections have used.
+        step_infos: The entries of each step's `info` that become columns.
         grouping: Which episodes share a start.
     """
 
@@ -48,6 +49,7 @@ class Plan:
     info_keywords: tuple[str, ...] = ()
     watched_keywords: tuple[str, ...] | None = None
     first_episode: int = 0
+    step_infos: tuple[str, ...] = ()
     grouping: Grouping = dataclasses.field(default_factory=Grouping)
 
     @property

@@ -13,6 +13,7 @@ from rollgrad._acting.plan import Plan, Start
 from rollgrad._acting.replay import Counts, Diary
 from rollgrad._acting.samplers import OpenEpisode
 from rollgrad._acting.stages import Layers, Stages
+from rollgrad._acting.step_infos import StepInfoReader
 from rollgrad._acting.unroll import Earlier, Slots, Stretch
 from rollgrad._batches.backends import vector_infos
 from rollgrad._batches.backends.protocol import Infos, Stepper
@@ -53,6 +54,7 @@ class PythonExecutor:
         self._has_stepped = self._drops_reports = False
         self._keys: list[np.ndarray] = []
         self._log: dict[str, list[Tree]] = collections.defaultdict(list, observations=[])
+        self._read_infos = StepInfoReader(plan.step_infos, layout.first_slot)
         actor.begin(layout.n_slots)
         if earlier is None:
             return
@@ -116,6 +118,8 @@ class PythonExecutor:
             raw.append(raw_rewards)
             if keeps_infos:
                 log["infos"].append(np.fromiter(map(trees.snapshot, infos), object, len(live)))
+            if plan.step_infos:
+                log["step_infos"].append(self._read_infos(live, infos))
             n_ticks += 1
             if n_ticks == until_limit:
                 truncated = truncated | ((ages + n_ticks >= plan.max_steps) & ~terminated)

@@ -64,6 +64,8 @@ class Steps(_Columns):
             cannot recover from a saturated action. Otherwise `None`.
         infos: On request, an array of each step's `info`. Otherwise `None`.
         extras: Any further columns, by name.
+        step_infos: For each of the collector's `step_infos`, that entry of each step's `info`, as
+            float32. A vector keeps its axes.
     """
 
     observations: Tree
@@ -75,6 +77,7 @@ class Steps(_Columns):
     unsquashed_actions: np.ndarray | None = None
     infos: np.ndarray | None = None
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
+    step_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __getitem__(self, rows: Any) -> Self:
         """Selects rows by a slice, or by an array of indices."""
@@ -248,6 +251,12 @@ class EpisodeBatch(_Columns):
     def action_masks(self) -> np.ndarray | None:
         """`[T, N, choices]`, or `None` if the environment gave none."""
         return read_only(self.pad(self.packed.action_masks))
+
+    @functools.cached_property
+    def step_infos(self) -> dict[str, Constant]:
+        """For each of the collector's `step_infos`, `[T, N, ...]` of float32."""
+        padded = read_only(self.pad(self.packed.step_infos))
+        return {key: values.view(Constant) for key, values in padded.items()}
 
     @functools.cached_property
     def infos(self) -> tuple[list[dict[str, Any]], ...] | None:

@@ -5,10 +5,14 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from rollgrad._batches.backends.protocol import Layout
 from rollgrad._support import checks, options
 from rollgrad._support.options import option
 
 DEFAULT_ITERATIONS, DEFAULT_EPISODES = 100, 16
+# The fewest that leave-one-out and a standard error can work with. With steps_per_iteration the
+# first collection takes no more, since it has no lengths to go by.
+FEWEST_STARTS = 2
 # The class in `learners` that each name stands for.
 ALGORITHMS = {"reinforce": "Reinforce", "a2c": "A2C", "ppo": "PPO", "trpo": "TRPO"}
 # The trainer's own columns of metrics.csv, which nothing else may be named as.
@@ -63,6 +67,11 @@ class Options:
         None,
         "In place of whole episodes, take this many steps in each environment, and carry the "
         "episodes on in the next iteration. ppo does so by default, with 2048 steps in all.",
+        at_least=1,
+    )
+    group_size: int | None = option(
+        None,
+        "Run this many whole episodes from each start. With it, reinforce is RLOO.",
         at_least=1,
     )
     max_steps: int | None = option(
@@ -151,23 +160,30 @@ def resolve(given: Mapping[str, Any]) -> Options:
 
 
 def with_default_size(
-    own: Options, learner: Any, n_slots: int, can_cut: Callable[[], bool]
+    own: Options, learner: Any, layout: Layout, can_cut: Callable[[], bool]
 ) -> Options:
     """Returns the options with the size of collection that the learner wants, if they have none.
 
     Args:
         own: From `resolve`.
         learner: A learner or its class.
-        n_slots: In the batch.
+        layout: Of the batch.
         can_cut: Says whether segments would be allowed. It is asked only if they are wanted.
     """
+    are_grouped = (own.group_size or 1) > 1
+    if are_grouped and own.segment_steps:
+        raise ValueError("A group is made of whole episodes: give group_size or segment_steps.")
     if any(getattr(own, name) for name in SIZES):
         return own
     if not (steps := getattr(learner, "steps_per_iteration", None)):
-        return dataclasses.replace(own, n_trajectories=DEFAULT_EPISODES)
+        count = DEFAULT_EPISODES
+        if are_grouped:
+            span = (own.group_size or 1) * layout.world_size
+            count = max(math.ceil(count / span), FEWEST_STARTS) * span
+        return dataclasses.replace(own, n_trajectories=count)
     steps = checks.check_count("steps_per_iteration", steps)
-    if getattr(learner, "wants_segments", False) and can_cut():
-        return dataclasses.replace(own, segment_steps=math.ceil(steps / n_slots))
+    if getattr(learner, "wants_segments", False) and not are_grouped and can_cut():
+        return dataclasses.replace(own, segment_steps=math.ceil(steps / layout.n_slots))
     return dataclasses.replace(own, steps_per_iteration=steps)
 
 

@@ -45,6 +45,7 @@ class Learner(Protocol):
     - `wants_value_activation` replaces the last tanh of the default value network, in a new run.
     - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
     - `wants_std(n_dimensions)` is where that command starts a learned standard deviation.
+    - `step_infos` names the entries of each step's `info` that its batches get.
     - `needs_whole_episodes` rules `segment_steps` out.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
     - `needs_observations` rules `scoring="workers"` out. Without it, only `needs_tape` allows that.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from rollgrad._records.records import EpisodeBatch
+from rollgrad._records.worlds import Labels
 from rollgrad._runs import options
 from rollgrad._runs.run_history import Row
 from rollgrad._support.statistics import standard_error
@@ -17,9 +18,10 @@ def of_episodes(batch: EpisodeBatch, evaluation: Evaluation | None) -> Row:
     """Returns the columns on the episodes that ended. Without any, their means are empty."""
     ended = ~batch.cut
     returns, lengths = batch.episode_returns[ended], (batch.first_steps + batch.lengths)[ended]
+    units = Labels(batch.worlds, batch.groups).units[ended]
     return {
         "mean_return": float(returns.mean()) if len(returns) else None,
-        "stderr_return": standard_error(returns, batch.worlds[ended]) if len(returns) else None,
+        "stderr_return": standard_error(returns, units) if len(returns) else None,
         "eval_return": None if evaluation is None else evaluation.mean,
         "n_episodes": len(returns),
         "mean_length": _mean(lengths),

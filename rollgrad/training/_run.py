@@ -17,7 +17,7 @@ from rollgrad._records import worlds
 from rollgrad._runs import migrations, run_dials, run_folder, run_state
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.cohorts import Cohorts
-from rollgrad._runs.options import Options
+from rollgrad._runs.options import FEWEST_STARTS, Options
 from rollgrad._runs.run_description import RunDescription
 from rollgrad._runs.run_history import History, Row
 from rollgrad._runs.run_state import LiveRun
@@ -27,10 +27,6 @@ from rollgrad.evaluation.evaluate import Evaluation
 from rollgrad.training import _columns
 from rollgrad.training._run_writer import RunWriter
 from rollgrad.trajectory_collector import PackedTrajectories
-
-# The fewest that leave-one-out and a standard error can work with. With steps_per_iteration the
-# first collection takes no more, since it has no lengths to go by.
-_FEWEST_WORLDS = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,12 +143,13 @@ class Run:
         )
 
     def n_trajectories(self) -> int:
-        """Returns how many episodes to collect: whole worlds, so that every agent has some."""
+        """Returns how many episodes to collect: whole groups, and worlds with all their agents."""
         size = self._live.env.batch_layout.world_size
         if self._options.n_trajectories:
-            return worlds.whole(self._options.n_trajectories, size, fewest_worlds=_FEWEST_WORLDS)
+            return worlds.whole(self._options.n_trajectories, size, fewest_worlds=FEWEST_STARTS)
+        size *= self._options.group_size or 1
         fitting = self._options.steps_per_iteration / self._last("mean_length", math.inf)
-        return max(_FEWEST_WORLDS, round(fitting / size)) * size
+        return max(FEWEST_STARTS, round(fitting / size)) * size
 
     def is_evaluation_due(self, n_steps: int) -> bool:
         every = self._options.eval_every

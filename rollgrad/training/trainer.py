@@ -14,6 +14,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from rollgrad._acting.grouping import Grouping
 from rollgrad._agents import agent as agents
 from rollgrad._agents import statistics, whole
 from rollgrad._batches.backends import time_limits
@@ -178,14 +179,15 @@ class Trainer:
         self._given_eval_env = eval_env
         self.options = options = self._with_size(options, kind)
         self._warm_start = _prepare_policy(policy, env, spec, options, resumes if stored else None)
-        self._collector = self._make_collector(spec, learn=True)
-        self._spec = self._collector.spec
+        # This builds the policy for the learner, which then says what the collections need.
+        self._spec = Collector(env, policy, spec).spec
         _check_trainable(policy)
         env.batch_core.check_has_raw_rewards()
         if options.eval_every and options.segment_steps:
             _evaluation_env.check_is_apart(env, eval_env)
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
         self._learner = learner if chosen is None else chosen.make(policy, given)
+        self._collector = self._make_collector(learn=True)
         _check_can_learn_from(self._learner, options, policy, self._spec)
         networks = self._build_learner(stored.networks if stored else None, network_seed)
         live = LiveRun(self._collector, self._learner)
@@ -242,7 +244,10 @@ class Trainer:
                 return False
             return not options.eval_every or self._eval_env.is_apart
 
-        return options_module.with_default_size(options, learner, len(env), can_cut)
+        layout = env.batch_layout
+        options = options_module.with_default_size(options, learner, layout, can_cut)
+        Grouping.checked(layout, options.n_trajectories or 0, options.group_size, None)
+        return options
 
     @functools.cached_property
     def _eval_env(self) -> _evaluation_env.EvaluationEnv:
@@ -339,15 +344,16 @@ class Trainer:
             run.diverged(fault)
         return collected, losses
 
-    def _make_collector(self, spec: EnvSpec | None, *, learn: bool) -> Collector:
+    def _make_collector(self, *, learn: bool) -> Collector:
         options = self.options
         return Collector(
             self._env,
             self._policy,
-            spec,
+            self._spec,
             seed=(*self._seed, 0, _SEGMENTS),
             max_steps=options.max_steps or time_limits.FOR_RUNS,
             info_keywords=options.info_keywords,
+            step_infos=getattr(self._learner, "step_infos", ()),
             actor=options.actor,
             use_action_masks=options.use_action_masks,
             drift_tolerance=options.drift_tolerance,
@@ -363,14 +369,16 @@ class Trainer:
             collected = (
                 collector.packed_segments(n_steps)
                 if n_steps
-                else collector.packed_episodes(run.n_trajectories(), seed=seed)
+                else collector.packed_episodes(
+                    run.n_trajectories(), seed=seed, group_size=self.options.group_size
+                )
             )
         generator = seeding.collection_generator((*seed, _MINIBATCHES))
         return Context(run.iteration, run.share_done(), generator, collected, tape)
 
     def _rehearse(self) -> None:
         with variable_utils.restoring(self._of_policy):
-            context: Any = self._collect(self._make_collector(self._spec, learn=False))
+            context: Any = self._collect(self._make_collector(learn=False))
             self._learner.update(context.collected.batch, context)
 
     @property

@@ -64,6 +64,7 @@ class Collector:
         actor: `"numpy"`, `"graph"`, `"taped"` or `"xla"`; by default the fastest that fits.
         keep_infos: Keep each step's `info` in the record's `infos`.
         info_keywords: Entries of each episode's last `info` to keep in its `final_infos`.
+        step_infos: Entries of each step's `info`, numbers or vectors, to keep in its `step_infos`.
         use_action_masks: Obey a mask in `info["action_mask"]`, from the environment's
             `action_masks()`, or under `"action_mask"` in a Dict observation.
         drift_tolerance: A scored log-probability may differ from the acting one by this much,
@@ -94,6 +95,7 @@ class Collector:
         actor: str = "auto",
         keep_infos: bool = False,
         info_keywords: Sequence[str] = (),
+        step_infos: Sequence[str] = (),
         use_action_masks: bool = True,
         drift_tolerance: float | None = None,
         deterministic: bool | None = None,
@@ -115,6 +117,12 @@ class Collector:
             max_steps = checks.check_count("max_steps", max_steps)
         self._max_steps = max_steps
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
+        self._step_infos = checks.check_names("step_infos", step_infos)
+        if self._step_infos and isinstance(env.batch_core.backend, NativeGroup):
+            raise ValueError(
+                f"step_infos names {self._step_infos[0]!r}, but a NativeEnv's steps have no info. "
+                "Work it out from the record's features, or use another backend."
+            )
         self._action_space = env.action_space
         self._open: OpenEpisodes | None = None
         is_symbolic = _tensor_seeds.is_tensor(seed) and not tf.executing_eagerly()
@@ -377,6 +385,7 @@ class Collector:
             info_keywords=self._info_keywords,
             watched_keywords=watching.keywords_of(self.env) if self._learn else None,
             first_episode=first_episode,
+            step_infos=self._step_infos,
         )
 
     def _try(self, audit: Audit, plan: Plan, opened: OpenEpisodes | None) -> _Acted:

@@ -139,7 +139,7 @@ class GroupsTest(parameterized.TestCase):
 
     def test_a_batch_that_cannot_start_each_episode_as_asked_refuses(self):
         vectorised = gym.make_vec("CartPole-v1", 2, vectorization_mode="vector_entry_point")
-        env = self.enter_context(batch_env.make_batch_env(vectorised))
+        env = self.enter_context(batch_env.BatchEnv.from_vector_env(vectorised))
         collector = Collector(env, policies.make_policy(env))
         with self.assertRaisesRegex(ValueError, "cannot give each episode its own"):
             collector.act(group_size=2)
