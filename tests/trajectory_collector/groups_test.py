@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from absl.testing import parameterized
-from mpe2 import simple_spread_v4
 
 from rollgrad import batch_env, native_envs, policies, rl_utils, trajectory_batch_stats
 from rollgrad.trajectory_collector import Collector, EpisodeBatch, collect_trajectories
@@ -115,7 +114,10 @@ class GroupsTest(parameterized.TestCase):
         np.testing.assert_array_equal(joined.groups, [0, 1, 1, 2, 2, 3, 3])
 
     @pytest.mark.slow
+    @pytest.mark.extras
     def test_a_group_of_a_multi_agent_task_is_made_of_worlds(self):
+        from mpe2 import simple_spread_v4
+
         collector = self.collector(simple_spread_v4.parallel_env, 3)
         batch = collector.act(12, group_size=2)
         seen = batch.observations[0].reshape(2, 2, -1)
