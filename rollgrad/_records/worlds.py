@@ -13,6 +13,16 @@ class Labels(NamedTuple):
     worlds: Any = None
     groups: Any = None
 
+    @staticmethod
+    def of(worlds: np.ndarray, groups: np.ndarray | None) -> "Labels":
+        """Takes a record's columns, and leaves out the worlds unless two columns share one."""
+        are_apart = (worlds[1:] > worlds[:-1]).all() or len(np.unique(worlds)) == len(worlds)
+        return Labels(None if are_apart else worlds, groups)
+
+    def filled_from(self, others: "Labels") -> "Labels":
+        """Returns these, with the others' in place of any that is `None`."""
+        return Labels(*(x if own is None else own for own, x in zip(self, others, strict=True)))
+
     @property
     def units(self) -> Any:
         """What is equal among columns that are not independent. A world lies within a group."""
@@ -87,8 +97,7 @@ class LabelledMasks(Constant):
 
 def masks_with(masks: np.ndarray, worlds: np.ndarray, groups: np.ndarray | None = None) -> Constant:
     """Returns the masks, which carry any groups, and the worlds if any two columns share one."""
-    are_apart = (worlds[1:] > worlds[:-1]).all() or len(np.unique(worlds)) == len(worlds)
-    labels = Labels(None if are_apart else worlds, groups)
+    labels = Labels.of(worlds, groups)
     return _carrying(masks, *labels) if labels else masks.view(Constant)
 
 
@@ -101,10 +110,7 @@ def _carrying(masks: np.ndarray, *labels: np.ndarray | None) -> LabelledMasks:
 def carried_by(masks: Any, worlds: Any = None, groups: Any = None) -> Labels:
     """Returns the given labels; for one that is not given, any that the masks carry."""
     carried = getattr(masks, "labels", None)
-    carried = carried if isinstance(carried, Labels) else Labels()
-    return Labels(
-        *(own if x is None else x for own, x in zip(carried, (worlds, groups), strict=True))
-    )
+    return Labels(worlds, groups).filled_from(carried if isinstance(carried, Labels) else Labels())
 
 
 def whole(n_episodes: int, world_size: int, *, fewest_worlds: int = 1) -> int:

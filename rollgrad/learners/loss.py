@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from rollgrad import objectives, rl_utils
+from rollgrad._records.worlds import Labels
 from rollgrad.learners import padding
 from rollgrad.rl_utils import recurrence
 from rollgrad.trajectory_collector import PackedTrajectories, Trajectories
@@ -67,12 +68,6 @@ class _ReinforceLoss:
     def _of(
         self, log_probs: Any, returns: Any, masks: Any, entropies: Any, batch: Any, episodes: Any
     ) -> tf.Tensor:
-        worlds = batch.worlds[episodes]
-        return self._objective(
-            log_probs,
-            returns,
-            masks,
-            entropies=entropies,
-            worlds=worlds if len(np.unique(worlds)) < len(worlds) else None,
-            groups=None if batch.groups is None else batch.groups[episodes],
-        )
+        groups = None if batch.groups is None else batch.groups[episodes]
+        labels = Labels.of(batch.worlds[episodes], groups)
+        return self._objective(log_probs, returns, masks, entropies=entropies, **labels._asdict())

@@ -27,7 +27,7 @@ def carried_by(masks: Any, worlds: Any = None, groups: Any = None) -> Labels:
     inherited = carried_by(operation.inputs[0])
     if operation.type == "StridedSlice":
         inherited = Labels(*map(functools.partial(_sliced, operation), inherited))
-    return Labels(*(x if own is None else own for own, x in zip(found, inherited, strict=True)))
+    return found.filled_from(inherited)
 
 
 def sums_within(name: str, labels: Any, values: tf.Tensor) -> tf.Tensor:
