@@ -32,6 +32,7 @@ nav:
       - how-to/training.md
       - how-to/own-algorithms.md
       - how-to/groups-and-rewards.md
+      - how-to/pathwise.md
       - how-to/evaluation.md
       - how-to/saved-policies.md
       - how-to/warm-starts.md

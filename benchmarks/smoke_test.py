@@ -16,6 +16,7 @@ FOLDER = pathlib.Path(__file__).parent
 RUNS = {
     "check_time": ("", r"check 2: [\d.]+ s, consistent"),
     "estimator_table": ("--n_batches=2", r"at discount 0.99 \| \d+%"),
+    "groups_and_infos": ("--tiny", r"\| tensorflow \| 8 \| [\d.]+k \| [\d.]+ "),
     "growth": ("--tiny", r"one long episode, REINFORCE \| 250 \| \d+ MB"),
     "interval_coverage": ("--trials=1", r"on 5 tasks \| \d+%, \d+%"),
     "planted_mistakes": ("--n_seeds=1", r"the first N episodes to finish \| \d/1"),

@@ -1,6 +1,8 @@
 """Conversions between an environment's values and a policy's tensors."""
 
+import copy
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,8 +45,10 @@ class EnvSpec:
         total_obs_dim: The number of features, with choices one-hot.
         total_sampled_act_dim: The number of outputs that a policy needs: one for each choice or
             continuous dimension.
+        inputs: The keys of a Dict that the features are made of; `None` for the whole observation.
     """
 
+    inputs: tuple[Any, ...] | None = None
     # For a policy that holds wrappers, a collector notes in its copy which of them the batch has.
     batch_parts: tuple[Any, ...] | None = None
 
@@ -65,13 +69,32 @@ class EnvSpec:
         self._featurizer: Any = conversions.Featurizer(self.observation_space)
         self._action_converter = conversions.ActionConverter(self.action_space)
 
+    @property
+    def feature_space(self) -> spaces.Space:
+        """The part of the observation space that the features are made of."""
+        return self.observation_space if self.inputs is None else self._featurizer.space
+
+    def seeing(self, inputs: Sequence[Any] | None) -> "EnvSpec":
+        """Returns a spec whose features are these keys of a Dict, in its order; `None` is all."""
+        if (inputs := None if inputs is None else tuple(inputs)) == self.inputs:
+            return self
+        if type(self.numpy_conversions().featurize) is not conversions.Featurizer:
+            raise ValueError(
+                f"The policy's inputs cannot choose among the features of a {type(self).__name__}, "
+                "which makes its own. Use a plain EnvSpec, and convert in get_dist."
+            )
+        spec, space = copy.copy(self), spaces.narrowed(self.observation_space, inputs)
+        vars(spec).update(inputs=inputs, _featurizer=conversions.Featurizer(space))
+        spec.total_obs_dim = spaces.flat_size(space)
+        return spec
+
     def convert_obs_gym_to_tf(self, observations: Any) -> tf.Tensor:
         """Returns float32 features: `[B, total_obs_dim]`, or `[B, *shape]` for images.
 
         Choices are one-hot, and the parts of a Dict or Tuple follow the space's order. Pixels keep
         their scale. Any leading axes work, and so does a list of single observations.
         """
-        batch = spaces.as_batch(self.observation_space, observations, "observations")
+        batch = spaces.as_batch(self.feature_space, observations, "observations")
         return self.to_tensor(self._featurizer(batch))
 
     def convert_act_tf_to_gym(self, actions: Any) -> Any:
@@ -101,7 +124,7 @@ class EnvSpec:
         is_plain = type(self._featurizer) is conversions.Featurizer
         featurize = self._featurizer
         if precise and is_plain:
-            featurize = conversions.Featurizer(self.observation_space, precise=True)
+            featurize = conversions.Featurizer(self.feature_space, precise=True)
         return conversions.Conversions(
             self._own_features if own_features else featurize,
             self._own_actions if own_actions else self._action_converter,

@@ -21,6 +21,7 @@ from rollgrad._acting.graph_reports import GraphReports, rows_of
 from rollgrad._acting.plan import Plan, Start
 from rollgrad._acting.unroll import Earlier, Slots, Stretch
 from rollgrad._acting.world import LaneStates, World
+from rollgrad._batches import watching
 from rollgrad._distributions import distributions
 from rollgrad._records import packing, records, visits
 from rollgrad._records.visits import Visited
@@ -32,6 +33,7 @@ from rollgrad._tensorflow import graphs
 from rollgrad._tracing.steps import Step
 from rollgrad._tracing.view import PolicyView, Snapshot
 from rollgrad.batch_env import BatchEnv
+from rollgrad.native_envs import calls as native
 from rollgrad.native_envs.group import NativeGroup
 
 # The most steps of one compiled call. It returns early when every lane has ended.
@@ -129,7 +131,7 @@ class GraphExecutor:
         n_lanes = plan.n_slots if plan.n_ticks else round_up(plan.n_episodes)
         self.layout = dataclasses.replace(actor.env.batch_layout, n_slots=n_lanes)
         self.slots, self.lost = Slots.of(self.layout, plan, earlier), dict[str, int]()
-        self._world = world = World.of(actor.env)
+        self._world = world = World.of(actor.env, plan.unnormalized_depth)
         memory = (np.repeat(x, n_lanes, 0) for x in traced_engines.first_state(actor.policy))
         first = world.first_lanes(tuple(memory), n_lanes)
         self._fixed = actor.policy.values(), world.values, first
@@ -137,6 +139,11 @@ class GraphExecutor:
             states=np.repeat(shard.dynamics.any_states[:1], n_lanes, axis=0),
             observations=spaces.zeros(self.layout.observation_space, n_lanes),
         )
+        if plan.unnormalized_depth is not None:
+            inner = watching.with_stages(actor.env)[plan.unnormalized_depth].env
+            self._lanes = self._lanes._replace(
+                unnormalized=spaces.zeros(inner.observation_space, n_lanes)
+            )
         tick_bytes = 2 * sum(leaf.nbytes for leaf in trees.leaves(self._lanes))
         n_ticks = min(plan.n_ticks or _MOST_TICKS, _MOST_TICKS, max(_MOST_BYTES // tick_bytes, 1))
         self._feed = Feed(self._env, actor.step, plan, n_lanes, 1 << (n_ticks - 1).bit_length())
@@ -165,17 +172,18 @@ class GraphExecutor:
         turns = Turns(*outputs.logs.pop("turns")) if "turns" in outputs.logs else None
         self._log_steps(outputs, turns, np.repeat(keys, outputs.taken[live]))
         ages, done, n_turns = self.slots.ages, *np.zeros((2, len(budgets)), np.int64)
-        stretches = []
+        stretches, infos = [], outputs.logs["infos"] if self._plan.last_info_keys else {}
         for lanes, ticks, terminated, finals in _in_turn(turns) if turns else ():
             lengths = np.zeros_like(done)
             lengths[lanes], n_turns[lanes] = ticks + 1 - done[lanes], n_turns[lanes] + 1
-            stretches.append(self._stretch(ages, lengths, lanes, terminated, finals))
+            lasts = trees.take(infos, (ticks, lanes))
+            stretches.append(self._stretch(ages, lengths, lanes, terminated, lasts, finals))
             ages, done = np.where(lengths, 0, ages), done + lengths
         rest = outputs.taken - done
         has_ended = outputs.terminated | ((rest > 0) & (ages + rest >= self._feed.limit))
-        stretches.append(
-            self._stretch(ages, rest, has_ended.nonzero()[0], outputs.terminated[has_ended])
-        )
+        ended = has_ended.nonzero()[0]
+        lasts = trees.take(infos, (outputs.taken[ended] - 1, ended))
+        stretches.append(self._stretch(ages, rest, ended, outputs.terminated[ended], lasts))
         going = live[~has_ended[live]]
         self._feed.go_on(going, n_turns[going], rest[going])
         n_terminated = sum(np.count_nonzero(each.terminated) for each in stretches)
@@ -183,10 +191,7 @@ class GraphExecutor:
         return stretches
 
     def finish(self) -> tuple[np.ndarray, dict[str, list[Tree]]]:
-        keys = np.concatenate(self._keys)
-        if self._plan.keep_infos:  # A `NativeEnv` gives none.
-            self._log["infos"].append(np.fromiter(({} for _ in keys), object, len(keys)))
-        return keys, self._log
+        return np.concatenate(self._keys), self._log
 
     def memory(self) -> Sequence[np.ndarray]:
         return self._lanes.memory
@@ -226,27 +231,41 @@ class GraphExecutor:
         self._feed.carry_on(self.slots, earlier.alive)
 
     def _stretch(
-        self, ages: Any, lengths: Any, ended: np.ndarray, terminated: Any, finals: Tree = None
+        self, ages: Any, lengths: Any, ended: Any, terminated: Any, infos: Tree, finals: Tree = None
     ) -> Stretch:
-        """Takes each lane's age before the stretch, and its steps in it."""
+        """Takes each lane's age before the stretch and its steps in it, and the last infos."""
         ages = (ages + lengths)[ended]
         truncated = (ages >= self._feed.limit) & (
             ~terminated | (ages == self._env.max_episode_steps)
         )
-        return Stretch(lengths, ended, terminated, truncated, [{}] * len(ended), finals)
+        infos = native.infos_by_row(infos, len(ended)) if infos else [{}] * len(ended)
+        return Stretch(lengths, ended, terminated, truncated, infos, finals)
 
     def _run(self, budgets: np.ndarray) -> Outputs:
-        actor, n_ticks = self._actor, self._feed.n_ticks
+        actor, plan, n_ticks = self._actor, self._plan, self._feed.n_ticks
         fed = self._feed.for_run(self.slots, budgets, self._lanes.states)
         inputs = Inputs._make((*self._fixed, self._lanes, self._is_new, *fed))
         if actor.generator is not None:
             seeds = actor.generator.integers(2**31 - 1, size=(n_ticks, 2), dtype=np.int32)
             inputs = inputs._replace(action_noise=seeds)
         extra_logs: tuple[str, ...] = ("memory", "next_memory") if actor.n_visits else ()
-        extra_logs += () if self._shard.dynamics.visits is None else ("env_inputs",)
+        if plan.keep_env_inputs or self._shard.dynamics.visits is not None:
+            extra_logs += ("env_inputs",)
+        logged = (
+            extra_logs,
+            n_ticks,
+            plan.step_infos,
+            None if plan.keep_infos else plan.last_info_keys,
+        )
         compilations = Compilations.of(actor.env, actor.step)
         modes = tuple((each.on_nonfinite, each.reports) for each in self._world.onlookers)
-        key = inputs.env_noise.shape, n_ticks, graphs.form_of(inputs.values), modes, extra_logs
+        key = (
+            inputs.env_noise.shape,
+            graphs.form_of(inputs.values),
+            modes,
+            logged,
+            plan.unnormalized_depth,
+        )
         if key not in compilations.by_form:
             if self._shard.dynamics.n_changes >= _MANY_CHANGES:
                 actor.policy.view.warn_once(
@@ -254,7 +273,7 @@ class GraphExecutor:
                     "change, which is slow and uses up memory. Hold such a value in a tf.Variable, "
                     'and assign to that; or pass actor="graph".'
                 )
-            loop = GraphLoop(self._world, actor.policy, actor.step, extra_logs, n_ticks)
+            loop = GraphLoop(self._world, actor.policy, actor.step, *logged)
             compilations.by_form[key] = graphs.Graph(
                 lambda inputs: loop(_time_major(inputs)), (inputs,), jit_compile=True
             )
@@ -278,8 +297,9 @@ class GraphExecutor:
         times, lanes = packing.step_indices(outputs.taken)
         places = times * len(outputs.taken) + lanes
         del logs["seen"]
+        env_inputs = logs.pop("env_inputs", None)
         if (of_env := self._shard.dynamics.visits) is not None:
-            of_env.note(*rows_of(logs.pop("env_inputs"), visits.spread_over(places, visits.MANY)))
+            of_env.note(*rows_of(env_inputs, visits.spread_over(places, visits.MANY)))
         if actor.n_visits:
             actor.samples.append(rows_of(logs, visits.spread_over(places, actor.n_visits)))
             del logs["memory"], logs["next_memory"]
@@ -302,7 +322,13 @@ class GraphExecutor:
         if head is None or not head.stays_in(self._env.action_space):
             conversions.check_raw_actions(self._env.action_space, columns["actions"])
         columns["raw_rewards"] = columns["raw_rewards"].astype(np.float64)
-        if not self._plan.keep_observations:
+        plan, infos = self._plan, columns.pop("infos")
+        columns["step_infos"] = {key: infos[key].astype(np.float32) for key in plan.step_infos}
+        if plan.keep_infos:
+            columns["infos"] = np.fromiter(native.infos_by_row(infos, len(keys)), object, len(keys))
+        if plan.keep_env_inputs:
+            columns["extras"] = {"env_inputs": rows_of(env_inputs[::2], places)}
+        if not plan.keep_observations:
             del columns["observations"]
         self._keys.append(keys)
         for name, column in columns.items():

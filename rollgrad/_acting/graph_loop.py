@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.experimental import numpy as tnp
 
-from rollgrad._acting.world import LaneStates, World
+from rollgrad._acting import step_infos
+from rollgrad._acting.world import LaneStates, World, where
 from rollgrad._distributions import distributions
 from rollgrad._support import trees
 from rollgrad._support.trees import Tree
@@ -117,6 +118,8 @@ class GraphLoop:
         step: Of the policy.
         extra_logs: Any of `"entropies"`, `"memory"`, `"next_memory"` and `"env_inputs"`.
         n_ticks: The most that one run takes.
+        step_infos: Entries that the steps' infos must have. They are logged under `"infos"`.
+        other_infos: Entries to log there if the infos have them; `None` for all.
     """
 
     world: World
@@ -124,11 +127,13 @@ class GraphLoop:
     step: Step
     extra_logs: Collection[str]
     n_ticks: int
+    step_infos: Collection[str] = ()
+    other_infos: Collection[str] | None = ()
 
     def __call__(self, inputs: Inputs) -> Outputs:
         lanes, seen = self.world.start(inputs.values, inputs.first, inputs.lanes.states)
         if inputs.is_new is not None:
-            lanes = _where(inputs.is_new, lanes, inputs.lanes)
+            lanes = where(inputs.is_new, lanes, inputs.lanes)
         queue, places = inputs.queue, dict[str, Tree]()
         none = tf.zeros(lanes.states.shape[0], tf.int32)
         place = None if queue is None else _Place(none, none, queue.steps_left)
@@ -156,7 +161,7 @@ class GraphLoop:
             live = is_live(tick, terminated, place)
             after, ends, place, row = advance(tick, lanes, place or None, live)
             counts = taken + tf.cast(live, tf.int32), terminated | (live & ends)
-            return (_where(live, after, lanes), *counts, place or ()), row
+            return (where(live, after, lanes), *counts, place or ()), row
 
         (lanes, taken, terminated, _), logs = loops.logged(
             body,
@@ -168,7 +173,7 @@ class GraphLoop:
         # The observations with which each tick ends follow from the others, and so need no log.
         is_last = tf.range(1, self.n_ticks + 1)[:, None] >= taken
         later, finals = tf.roll(logs[places["observations"] - 1], -1, 0), lanes.observations
-        logs = [tf.where(_widened(is_last, later), finals, later), *logs]
+        logs = [loops.masked(~is_last, later, finals), *logs]
         return Outputs(lanes, taken, terminated, seen, trees.map_leaves(logs.__getitem__, places))
 
     def _turn(
@@ -183,7 +188,7 @@ class GraphLoop:
         following = place.turn + 1, tick + 1, tick + 1 + queue.limit
         place = _Place(*(tf.where(is_taken, *pair) for pair in zip(following, place, strict=True)))
         turns = is_taken, ends, after.observations, seen
-        return _where(is_taken, fresh, after), ends & ~is_taken, place, turns
+        return where(is_taken, fresh, after), ends & ~is_taken, place, turns
 
     def _advance(
         self, inputs: Inputs, lanes: LaneStates, action_noise: tf.Tensor, env_noise: tf.Tensor
@@ -199,8 +204,17 @@ class GraphLoop:
             "next_memory": memory,
         }
         row |= {name: each for name, each in extras.items() if name in self.extra_logs}
-        row |= {"observations": lanes.observations, **moved}
+        row |= moved | {"observations": lanes.observations, "infos": self._wanted(moved["infos"])}
+        if self.world.unnormalized_depth is not None:
+            row["unnormalized_observations"] = lanes.unnormalized
         return after._replace(memory=memory), ends, row
+
+    def _wanted(self, infos: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        for key in self.step_infos:
+            if key not in infos:
+                raise step_infos.missing(type(self.world.env).__name__, key, infos)
+        wanted = infos if self.other_infos is None else {*self.step_infos, *self.other_infos}
+        return {key: values for key, values in infos.items() if key in wanted}
 
     def _choose(self, view: PolicyView, lanes: LaneStates, noise: tf.Tensor) -> tuple[Any, ...]:
         """Returns the raw actions, what to log of them, and the policy's next state."""
@@ -237,15 +251,3 @@ def _noise_at(inputs: Inputs, tick: tf.Tensor, place: _Place | None) -> list[tf.
         return tf.gather(tf.reshape(noise, (-1, size)), rows)
 
     return [row_of(inputs.action_noise), row_of(inputs.env_noise)]
-
-
-def _where(flags: tf.Tensor, new: LaneStates, old: LaneStates) -> LaneStates:
-    def choose(yes: tf.Tensor, no: tf.Tensor) -> tf.Tensor:
-        return tf.where(_widened(flags, no), tf.ensure_shape(tf.cast(yes, no.dtype), no.shape), no)
-
-    return LaneStates(*trees.map_leaves(choose, new, old))
-
-
-def _widened(flags: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
-    """Returns the flags with axes of size 1 at the end, so that they broadcast to the values."""
-    return tf.reshape(flags, (*flags.shape, *[1] * (values.shape.rank - flags.shape.rank)))

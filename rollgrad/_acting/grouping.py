@@ -1,13 +1,15 @@
 """Which episodes of a collection share a start, and the reset options that each start gets."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rollgrad._batches.backends.protocol import Layout
-from rollgrad._support import checks
+from rollgrad._records.records import EpisodeBatch
+from rollgrad._support import checks, trees
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,24 @@ class Grouping:
     def groups(self, n_episodes: int) -> np.ndarray | None:
         """Returns the record's column."""
         return np.arange(n_episodes) // self.span if self.group_size > 1 else None
+
+    def warn_unless_shared(self, batch: EpisodeBatch) -> None:
+        """Warns if the episodes of a group began differently, where the record shows that."""
+        if self.group_size == 1:
+            return
+        # Fetching observations from the workers would cost more than the check is worth.
+        for leaf in trees.leaves(vars(batch.packed).get("observations")):
+            firsts = leaf[batch.first_rows].reshape(
+                -1, self.group_size, self.world_size, leaf[0].size
+            )
+            if not np.allclose(firsts, firsts[:, :1], 1e-4, 1e-6, equal_nan=True):
+                warnings.warn(
+                    "The episodes of a group have the same reset seed, but different first "
+                    "observations, so comparing them may gain nothing. Have reset draw from "
+                    "self.np_random after super().reset(seed=seed), and give all slots one task.",
+                    stacklevel=4,
+                )
+                return
 
     def resets(self, episodes: np.ndarray, size: int) -> Iterator[tuple[slice, Any]]:
         """Yields runs of these episodes with their options, which the caller must copy.

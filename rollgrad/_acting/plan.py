@@ -36,6 +36,8 @@ class Plan:
         first_episode: How many of the seed's episodes earlier collections have used.
         step_infos: The entries of each step's `info` that become columns.
         grouping: Which episodes share a start.
+        unnormalized_depth: The record also gets the observations after so many wrappers' stages.
+        keep_env_inputs: Whether its `extras` get each step's state and noise, from a graph.
     """
 
     n_episodes: int
@@ -51,6 +53,8 @@ class Plan:
     first_episode: int = 0
     step_infos: tuple[str, ...] = ()
     grouping: Grouping = dataclasses.field(default_factory=Grouping)
+    unnormalized_depth: int | None = None
+    keep_env_inputs: bool = False
 
     @property
     def last_info_keys(self) -> tuple[str, ...]:

@@ -41,10 +41,10 @@ class PythonExecutor:
         self._actor, self._plan = actor, plan
         diary, noise = earlier.alive if earlier and earlier.alive else (None, None)
         if plan.n_ticks is None:
-            self._stages = Stages(shard, layers)
+            self._stages = Stages(shard, layers, plan.unnormalized_depth)
             self._stepper: Stepper = self._stages.top
         else:
-            self._stepper = self._diary = diary or Diary(shard, layers)
+            self._stepper = self._diary = diary or Diary(shard, layers, plan.unnormalized_depth)
             self._stages = self._diary.stages
         self.layout = layout = self._stepper.layout
         self.slots, self.lost = Slots.of(layout, plan, earlier), dict[str, int]()
@@ -109,7 +109,10 @@ class PythonExecutor:
         seen, paid, raw = log["observations"], log["rewards"], log["raw_rewards"]
         keeps_observations, keeps_infos = plan.keep_observations, plan.keep_infos
         may_start_masking, self._has_stepped = not self._has_stepped, True
+        tap = self._stages.tap
         while True:
+            if tap is not None:
+                log["unnormalized_observations"].append(trees.take(tap.observations, live))
             outcome = step(live, act(observations, masks))
             if keeps_observations:
                 seen.append(observations)

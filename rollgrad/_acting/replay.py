@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rollgrad._acting.plan import Plan
-from rollgrad._acting.stages import Layers, Stages
+from rollgrad._acting.stages import LatestObservations, Layers, Stages
 from rollgrad._acting.unroll import Slots, Standing
 from rollgrad._batches.backends import attributes, member_state
 from rollgrad._batches.backends.protocol import Infos, Outcome
@@ -38,9 +38,9 @@ class Diary:
         layout: As the stages show it.
     """
 
-    def __init__(self, shard: Any, layers: Layers) -> None:
-        self._raw = _RawObservations(shard)
-        self.stages = Stages(self._raw, layers, last=True)
+    def __init__(self, shard: Any, layers: Layers, tap_depth: int | None) -> None:
+        self._raw = LatestObservations(shard)  # For a replay to be checked against.
+        self.stages = Stages(self._raw, layers, tap_depth, last=True)
         self._top, self.layout = self.stages.top, self.stages.top.layout
         self._ticks: list[tuple[np.ndarray, Tree]] = []
         self._resets = np.zeros(self.layout.n_slots, np.int64)  # As places among the ticks.
@@ -135,25 +135,6 @@ class Diary:
 
     def _read_marks(self) -> list[Any]:
         return self._raw.apply(range(self.layout.n_slots), attributes.episode_mark)
-
-
-class _RawObservations:
-    """Keeps each slot's latest observation from before any wrapper, for a replay to check."""
-
-    def __init__(self, shard: Any) -> None:
-        self._shard, self.apply = shard, shard.apply
-        self.layout = shard.layout
-        self.observations = spaces.zeros(self.layout.observation_space, self.layout.n_slots)
-
-    def reset(self, slots: np.ndarray, *arguments: Any) -> tuple[Tree, Infos]:
-        observations, infos = self._shard.reset(slots, *arguments)
-        trees.put(self.observations, slots, observations)
-        return observations, infos
-
-    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
-        outcome = self._shard.step(slots, actions)
-        trees.put(self.observations, slots, outcome.observations)
-        return outcome
 
 
 def still_needed(blocks: list[Tree], standing: Standing) -> list[Tree]:

@@ -8,11 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
+import numpy as np
 
 from rollgrad._acting import mask_sources
 from rollgrad._batches import action_spaces, finite_check, watching
 from rollgrad._batches.backends import protocol
-from rollgrad._batches.backends.protocol import StageFactory, Stepper
+from rollgrad._batches.backends.protocol import Infos, Outcome, StageFactory, Stepper
+from rollgrad._spaces import spaces
 from rollgrad._spaces.spaces import Space
 from rollgrad._support import trees
 from rollgrad._support.trees import Tree
@@ -36,24 +38,52 @@ class Layers:
         return Layers([(check, core.layout.observation_space), *own], mask_source, env.action_space)
 
 
+class LatestObservations:
+    """Keeps each slot's latest observation, as a shard or a stage gave it."""
+
+    def __init__(self, inner: Any) -> None:
+        self._inner, self.layout = inner, inner.layout
+        self.observations = spaces.zeros(self.layout.observation_space, self.layout.n_slots)
+
+    def reset(self, slots: np.ndarray, *arguments: Any) -> tuple[Tree, Infos]:
+        observations, infos = self._inner.reset(slots, *arguments)
+        trees.put(self.observations, slots, observations)
+        return observations, infos
+
+    def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
+        outcome = self._inner.step(slots, actions)
+        trees.put(self.observations, slots, outcome.observations)
+        return outcome
+
+    def apply(self, *arguments: Any) -> Any:
+        return self._inner.apply(*arguments)
+
+
 class Stages:
     """The stages around one shard.
 
     Args:
         shard: The environments.
         layers: Makes the stages.
+        tap_depth: If given, `LatestObservations` are kept after so many wrappers' stages.
         last: They will outlast one call, and so must be able to `renew`.
 
     Attributes:
         stages: Innermost first.
+        tap: Those, or `None`.
     """
 
-    def __init__(self, shard: Any, layers: Layers, *, last: bool = False) -> None:
+    def __init__(
+        self, shard: Any, layers: Layers, tap_depth: int | None, *, last: bool = False
+    ) -> None:
         source, shard = layers.mask_source, action_spaces.Watch(shard, layers.action_space)
         inner: Stepper = shard if source is None else mask_sources.IntoInfos(shard, source)
         self.stages: list[Any] = []
         self._as_made: list[dict[str, bytes | None]] = []
-        for make_stage, space in layers.factories:
+        self.tap: LatestObservations | None = None
+        for depth, (make_stage, space) in enumerate(layers.factories, -1):
+            if depth == tap_depth:
+                inner = self.tap = LatestObservations(inner)
             stage = protocol.showing(make_stage(inner), space)
             self.stages.append(stage)
             self._as_made.append(_digests(stage, inner) if last else {})

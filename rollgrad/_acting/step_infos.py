@@ -1,6 +1,6 @@
 """Reads named entries of each step's `info` into columns of numbers."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,7 @@ class StepInfoReader:
         row = next(row for row, x in enumerate(values) if self._as_numbers(key, [x]) is None)
         where = f"Environment {self._first_slot + slots[row]}"
         if key not in infos[row]:
-            raise ValueError(
-                f"{where}: step_infos names {key!r}, but a step's info has only "
-                f"{list(infos[row])}. Give that entry at every step, as 0 where nothing happened."
-            )
+            raise missing(where, key, infos[row])
         raise ValueError(
             f"{where}: info[{key!r}] is {values[row]!r:.80}, but each of step_infos must name "
             "numbers of one shape at every step. Correct it, or use keep_infos."
@@ -48,3 +45,10 @@ class StepInfoReader:
         shape = column.shape[1:]
         fits = column.dtype.kind in "biuf" and self._shapes.setdefault(key, shape) == shape
         return column.astype(np.float32) if fits else None
+
+
+def missing(where: str, key: str, present: Iterable[str]) -> ValueError:
+    return ValueError(
+        f"{where}: step_infos names {key!r}, but a step's info has only {list(present)}. Give that "
+        "entry at every step, as 0 where nothing happened."
+    )

@@ -15,10 +15,11 @@ from rollgrad._agents.fitted import Fitted
 from rollgrad._agents.matching import Match, MisfitError
 from rollgrad._agents.parts import AgentPart
 from rollgrad._batches.batch import BatchEnv
-from rollgrad._spaces import action_masks, space_config
+from rollgrad._spaces import action_masks, space_config, spaces
 from rollgrad._spaces.spaces import Space
 from rollgrad._support import checks
 from rollgrad._support.errors import WorkerError
+from rollgrad._tracing import protocols
 from rollgrad._tracing.protocols import AGENT
 from rollgrad.env_spec import EnvSpec
 
@@ -94,10 +95,10 @@ class Surroundings:
         )
 
     def to_config(self) -> dict[str, Any]:
-        spaces = list(map(space_config.to_config, (self.observation_space, self.action_space)))
+        stored = list(map(space_config.to_config, (self.observation_space, self.action_space)))
         listed = [each.to_config() for each in self.parts]
         flags = {"masks": self.masks, "has_gym_parts": self.has_gym_parts}
-        return {"spaces": spaces, "parts": listed, **flags}
+        return {"spaces": stored, "parts": listed, **flags}
 
     @staticmethod
     def from_config(config: dict[str, Any]) -> "Surroundings":
@@ -133,7 +134,7 @@ class Agent:
         self.policy, self._surroundings, self.is_whole = policy, surroundings, is_whole
         self.start: tuple[int, ...] = (0, 0)
         self._training: _Training | None = None
-        self._fitted = cachetools.LRUCache[tuple[AgentPart, ...], Fitted](4)
+        self._fitted = cachetools.LRUCache[tuple[Any, ...], Fitted](4)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy takes today's statistics, and no part in a run that is under way."""
@@ -155,6 +156,17 @@ class Agent:
     def masks(self) -> str | None:
         return self._surroundings.masks
 
+    @property
+    def inputs(self) -> matching.Keys:
+        """The keys of a Dict that the network sees; `None` for the whole observation."""
+        return protocols.inputs_of(self.policy)
+
+    def needed_at(self, level: int) -> Space:
+        """Returns as much of the observation space at that level as the network's inputs need."""
+        if side := self._surroundings.sides[0]:
+            return matching.needed_at(side, level, self.inputs)
+        return spaces.narrowed(self._surroundings.observation_space, self.inputs)
+
     def note_masks(self, source: str) -> None:
         self._surroundings = dataclasses.replace(self._surroundings, masks=source)
 
@@ -166,7 +178,8 @@ class Agent:
         ours, given = self._surroundings, (spec.observation_space, spec.action_space)
         if not ours.has_gym_parts:
             theirs = [each for each in theirs if each.kind != kinds.GYMNASIUM]
-        observed, acted = map(matching.match, ours.sides, sides_of(theirs), given)
+        keys = self.inputs, None
+        observed, acted = map(matching.match, ours.sides, sides_of(theirs), given, keys)
         waiting = ours.sides[0][observed.n_applied :] + ours.sides[1][acted.n_applied :]
         if any(each.normalizes for each in waiting):
             matching.check_normalizes_once(observed, waiting)
@@ -193,7 +206,9 @@ class Agent:
             return self.policy
         given = spec.observation_space, spec.action_space
         own = sides_of(list(reading.of_spec(spec)))
-        return self.at(list(map(_level_by_spaces, ours.sides, self.start, given, own)))
+        return self.at(
+            list(map(_level_by_spaces, ours.sides, self.start, given, own, (self.inputs, None)))
+        )
 
     def at(self, levels: Sequence[int]) -> Any:
         """Returns the policy that takes features, and gives actions, at these levels."""
@@ -202,7 +217,7 @@ class Agent:
         )
         if not (observed or acted or (self.is_whole and self._surroundings.parts)):
             return self.policy
-        key = (*observed, *acted)
+        key = (*observed, *acted, self.inputs)
         if key not in self._fitted:
             self._fitted[key] = Fitted(self.policy, observed, acted)
         return self._fitted[key]
@@ -227,10 +242,12 @@ class Agent:
             return None
 
         levels = range(matching.first_held(side, start[0]), len(side) + 1) if side else ()
-        found = [n_axes(matching.space_at(side, level)) for level in levels]
+        found = [n_axes(self.needed_at(level)) for level in levels]
         # Stacked frames could also be single ones with one more leading axis.
         wanted = (1,) if 1 in found else range(32)
-        observed = matching.level_of(side, start[0], lambda x, _: n_axes(x) in wanted, given)
+        observed = matching.level_of(
+            side, start[0], lambda x, _: n_axes(x) in wanted, given, self.inputs
+        )
         return ours.raw_levels((observed, start[1]))
 
     def first_levels(self) -> list[int]:
@@ -343,7 +360,11 @@ def sides_of(parts: Sequence[AgentPart]) -> tuple[list[AgentPart], list[AgentPar
 
 
 def _level_by_spaces(
-    ours: Sequence[AgentPart], start: int, space: Space, of_spec: list[AgentPart]
+    ours: Sequence[AgentPart],
+    start: int,
+    space: Space,
+    of_spec: list[AgentPart],
+    inputs: matching.Keys,
 ) -> int:
     """Finds the level of a record or a dataset that does not name its wrappers."""
     if ours and of_spec and ours[-1].name == of_spec[0].name:
@@ -352,4 +373,4 @@ def _level_by_spaces(
     for level in levels:
         if matching.space_at(ours, level) == space:
             return level
-    return matching.match(ours[start:], (), space).n_applied + start
+    return matching.match(ours[start:], (), space, inputs).n_applied + start

@@ -38,9 +38,11 @@ def act(policy: Any, observations: Any, action_masks: Any = None, *, state: Any 
             "spec.convert_act_tf_to_gym(policy(spec.convert_obs_gym_to_tf(observations))[0])."
         )
     view = PolicyView(agent.at(_levels_of(agent, observations)) if agent else policy)
-    batch = spaces.as_batch(interface.observation_space, observations, "observations")
+    reads_masks = action_masks is None and (not agent or agent.masks == agents.IN_OBSERVATIONS)
+    needed = masking.needed_of(interface, view.inputs, with_masks=reads_masks)
+    batch = spaces.as_batch(needed, observations, "observations")
     featurize = conversions.Featurizer(
-        interface.observation_space, precise=view.capabilities.normalizes
+        spaces.narrowed(needed, view.inputs), precise=view.capabilities.normalizes
     )
     features = tf.constant(featurize(batch))
     leading = tuple(features.shape[: -len(featurize.shape)])
@@ -100,7 +102,7 @@ def for_features(policy: Any, given: Any) -> tuple[Any, tf.Tensor, int]:
         for side, level in zip(ours.sides, agent.start, strict=True)
     ]
     levels = agent.by_hand(leading, "features of another shape", start)
-    acting, space = agent.at(levels), ours.spaces_at(levels)[0]
+    acting, space = agent.at(levels), agent.needed_at(levels[0])
     if levels[0] == len(ours.sides[0]):
         with fitted.as_network(policy):
             features = getattr(policy, "as_features", tf.convert_to_tensor)(given)

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._agents import formulas
+from rollgrad._agents import formulas, matching
 from rollgrad._agents.chain import Chain, ChainedEngine
 from rollgrad._agents.parts import AgentPart
 from rollgrad._distributions import distributions
-from rollgrad._spaces import conversions
+from rollgrad._spaces import conversions, spaces
 from rollgrad._tensorflow import structure
 from rollgrad._tensorflow.structure import tfb, tfd
 from rollgrad._tracing import protocols
@@ -48,15 +48,20 @@ class Fitted:
     Attributes:
         policy: The network.
         parts: Those of both sides.
+        inputs: The keys of a Dict that the network's own are made from; `None` for all.
     """
 
     def __init__(
         self, network: Any, observed: Sequence[AgentPart], acted: Sequence[AgentPart]
     ) -> None:
         self.policy, self.parts, self._chain = network, (*observed, *acted), None
+        self.inputs = inputs = protocols.inputs_of(network)
         if observed:
             stages: Any = [each.stage for each in observed]
-            self._chain = Chain(observed[0].inner, stages, observed[-1].outer)
+            needed = matching.needed_at(observed, 0, inputs)
+            self.inputs = inputs if isinstance(needed, spaces.Narrowed) else None
+            outer = spaces.narrowed(observed[-1].outer, inputs)
+            self._chain = Chain(needed, stages, outer, observed[0].inner)
         self._n_leaves = len(self._chain.first_state) if self._chain else 0
         self._scalings = [x.stage for x in reversed(acted) if isinstance(x.stage, formulas.Affine)]
 

@@ -6,11 +6,15 @@ Each function takes one side's parts. The package's docstring defines sides and 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium as gym
+
 from rollgrad._agents import parts as kinds
 from rollgrad._agents.formulas import Affine
 from rollgrad._agents.parts import AgentPart
-from rollgrad._spaces import conversions
+from rollgrad._spaces import conversions, spaces
 from rollgrad._support import trees
+
+Keys = Sequence[Any] | None
 
 
 class MisfitError(ValueError):
@@ -31,7 +35,9 @@ class Match(NamedTuple):
     foreign: list[AgentPart]
 
 
-def match(ours: Sequence[AgentPart], theirs: Sequence[AgentPart], space: Any) -> Match:
+def match(
+    ours: Sequence[AgentPart], theirs: Sequence[AgentPart], space: Any, inputs: Keys = None
+) -> Match:
     """Pairs the agent's parts with the batch's by name.
 
     The batch's `space` may show that it also does further ones under other names, as a task does
@@ -55,13 +61,16 @@ def match(ours: Sequence[AgentPart], theirs: Sequence[AgentPart], space: Any) ->
     # Values that have the bounds which a rescaling would give them need none, however that came.
     for part in ours[start : start + 1]:
         start += isinstance(part.stage, Affine) and part.inner != space == part.outer
-    return Match(
-        level_of(ours, start, lambda x, strict: fits(x, space, strict), space), pairs, foreign
-    )
+    level = level_of(ours, start, lambda x, strict: fits(x, space, strict), space, inputs)
+    return Match(level, pairs, foreign)
 
 
 def level_of(
-    ours: Sequence[AgentPart], start: int, accepts: Callable[[Any, bool], bool], given: Any
+    ours: Sequence[AgentPart],
+    start: int,
+    accepts: Callable[[Any, bool], bool],
+    given: Any,
+    inputs: Keys = None,
 ) -> int:
     """Returns the lowest level, from `start` on, whose space fits what is given.
 
@@ -71,18 +80,19 @@ def level_of(
         accepts: Says whether what is given is of a space. Its second argument is true where no
             other shape with the same features will do.
         given: What errors call that.
+        inputs: The network's. Other keys may be missing, where no part needs them.
     """
     first = first_held(ours, start)
     for level in range(first, len(ours) + 1):
-        if level == start == len(ours) or accepts(space_at(ours, level), level > start):
+        if level == start == len(ours) or accepts(needed_at(ours, level, inputs), level > start):
             _check_can_be_passed_over(ours[start:level])
             return level
     _check_can_be_passed_over(ours[start:first])
     noun = "gives actions" if ours[0].of_actions else "takes observations"
     source = f", as behind {ours[first - 1].name}" if first else ""
     raise MisfitError(
-        f"The policy {noun} in {space_at(ours, first)}{source}; got {given}. Use the environment "
-        "that it was trained on, or one with the same spaces."
+        f"The policy {noun} in {needed_at(ours, first, inputs)}{source}; got {given}. Use the "
+        "environment that it was trained on, or one with the same spaces."
     )
 
 
@@ -96,8 +106,22 @@ def space_at(ours: Sequence[AgentPart], level: int) -> Any:
     return ours[level].inner if level < len(ours) else ours[-1].outer
 
 
+def needed_at(ours: Sequence[AgentPart], level: int, inputs: Keys) -> Any:
+    """Returns as much of the space at that level as the network's `inputs` are made from."""
+    space = space_at(ours, level)
+    # Our own parts treat each key of a Dict by itself. A user's may make one from another.
+    are_apart = all(
+        not each.is_users and isinstance(each.inner, gym.spaces.Dict) for each in ours[level:]
+    )
+    return spaces.narrowed(space, inputs if are_apart else None)
+
+
 def fits(space: Any, given: Any, strict: bool) -> bool:
     """Says whether two spaces have the same form; or, unless `strict`, the same feature shape."""
+    if isinstance(space, spaces.Narrowed):
+        if not (isinstance(given, gym.spaces.Dict) and space.keys() <= given.keys()):
+            return False
+        given = spaces.narrowed(given, space.keys())
     if space is None or strict:
         return kinds.form_of(space) == kinds.form_of(given)
     return conversions.Featurizer(space).shape == conversions.Featurizer(given).shape

@@ -57,6 +57,10 @@ class AgentPart:
         return self.n_samples is not None
 
     @property
+    def is_users(self) -> bool:
+        return self.recipe is not None and not self.recipe.module.startswith("rollgrad.")
+
+    @property
     def changes_form(self) -> bool:
         """Whether its absence shows in the shapes, or in the kind of numbers."""
         return self.inner is None or form_of(self.inner) != form_of(self.outer)

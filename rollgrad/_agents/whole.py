@@ -59,7 +59,7 @@ def attach(policy: Any, surroundings: Surroundings) -> Agent:
 def remember(policy: Any, surroundings: Surroundings) -> Agent:
     """Lets a policy know its surroundings, without a change to its own methods."""
     # A wrapper of the user's own may have been meant for training alone.
-    kept = (x for x in surroundings.parts if x.normalizes or (x.stage and not _is_users(x)))
+    kept = (x for x in surroundings.parts if x.normalizes or (x.stage and not x.is_users))
     agent = Agent(policy, dataclasses.replace(surroundings, parts=tuple(kept)), is_whole=False)
     getattr(policy, "__dict__", {})[AGENT] = agent
     return agent
@@ -151,7 +151,3 @@ def surroundings_in(config: Mapping[str, Any]) -> Surroundings | None:
     if KEY not in config:
         return None
     return Surroundings.from_config(json.loads(config[KEY], object_hook=count))
-
-
-def _is_users(part: kinds.AgentPart) -> bool:
-    return part.recipe is not None and not part.recipe.module.startswith("rollgrad.")

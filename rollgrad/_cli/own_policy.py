@@ -1,6 +1,7 @@
 """`--policy=module:Class`: a new policy of the user's own class."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from rollgrad._support.recipes import Recipe
@@ -19,14 +20,17 @@ def find(recipe: Recipe) -> Any:
     return recipe.find(keras.Model)
 
 
-def make(recipe: Recipe, env: Any) -> Any:
+def make(recipe: Recipe, env: Any, inputs: Sequence[str] = ()) -> Any:
     """Returns a new policy. Parameters with names such as `spec` or `n_actions` are filled in."""
+    from rollgrad._tracing.protocols import inputs_of
     from rollgrad.env_spec import EnvSpec
+    from rollgrad.policies import Policy
 
-    kind, spec = find(recipe), EnvSpec(env)
+    kind = find(recipe)
+    spec = EnvSpec(env).seeing(inputs_of(kind) or inputs or None)
     if not (hasattr(kind, "get_dist") or hasattr(kind, "get_dist_and_state")):
         raise ValueError(f"{recipe.name} has no get_dist. Make it a subclass of policies.Policy.")
-    known = {"observation_space": spec.observation_space, "action_space": spec.action_space}
+    known = {"observation_space": spec.feature_space, "action_space": spec.action_space}
     known |= dict.fromkeys(_SPEC, spec)
     known |= dict.fromkeys(_ACTION_SIZE, spec.total_sampled_act_dim)
     known |= dict.fromkeys(_FEATURE_SIZE, spec.total_obs_dim)
@@ -41,7 +45,23 @@ def make(recipe: Recipe, env: Any) -> Any:
             f"'{recipe.module}:{recipe.name}(width=32)'. Parameters named spec, observation_space, "
             "action_space, n_actions or n_features are filled in."
         ) from None
-    return kind(*recipe.args, **recipe.kwargs, **filled)
+    policy = kind(*recipe.args, **recipe.kwargs, **filled)
+    # No other class has its file keep them.
+    if inputs and isinstance(policy, Policy) and policy.inputs is None:
+        policy.inputs = tuple(inputs)
+    check_inputs(policy, inputs)
+    return policy
+
+
+def check_inputs(policy: Any, named: Sequence[str]) -> None:
+    """Raises if `--policy_inputs` names other keys than the policy sees."""
+    from rollgrad._tracing.protocols import inputs_of
+
+    if named and set(named) != set(own := inputs_of(policy) or ()):
+        raise ValueError(
+            f"--policy_inputs names {', '.join(named)}, but this {type(policy).__name__} sees "
+            f"{', '.join(map(str, own)) or 'all keys'}. Leave the flag out, or use another policy."
+        )
 
 
 def check_is(policy: Any, recipe: Recipe) -> None:

@@ -24,7 +24,7 @@ from rollgrad._support.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
 
 _INHERITED = (
-    *("atari", "frame_stack", "normalize_observations", "normalize_pixels"),
+    *("atari", "frame_stack", "normalize_observations", "normalize_pixels", "policy_inputs"),
     *settings_module.OF_BUILT_IN_POLICY,
 )
 
@@ -114,7 +114,7 @@ def prepared(
             resumes=out if resume else None,
         )
         trainer.check_can_be_saved()
-        chosen = {name: getattr(trainer.options, name) for name in SIZES}
+        chosen = {name: getattr(trainer.options, name) for name in (*SIZES, "group_size")}
         chosen["value_activation"] = trainer.value_activation
         yield dataclasses.replace(settings, **chosen), trainer
 
@@ -128,14 +128,17 @@ def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None 
     if settings.init_from and not settings_module.names_a_policy(settings):
         from rollgrad._runs.warm_starts import WarmStart
 
-        return WarmStart(settings.init_from, resumed).policy
+        policy = WarmStart(settings.init_from, resumed).policy
+        own_policy.check_inputs(policy, settings.policy_inputs)
+        return policy
     if settings.policy:
-        return own_policy.make(Recipe.parse(settings.policy), env)
+        return own_policy.make(Recipe.parse(settings.policy), env, settings.policy_inputs)
     options: dict[str, Any] = {}
     if isinstance(env.action_space, spaces.Box) and not settings.fixed_std:
         options["per_dimension_std"] = True
     return policies.make_policy(
         env,
+        inputs=settings.policy_inputs or None,
         hidden_sizes=settings_module.hidden_sizes(settings),
         activation=settings.activation,
         recurrent=settings.recurrent,

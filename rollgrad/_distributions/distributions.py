@@ -146,7 +146,7 @@ def with_action_masks(dist: Any, masks: tf.Tensor | None) -> Any:
 
 def scorable(dist: Any) -> Any:
     """Returns the same distribution, in a form whose `log_prob` fits the samples of any engine."""
-    if (point := _point_of(dist)) is not None:
+    if (point := point_of(dist)) is not None:
         # Two runs of a network round apart, and a point has no width to take that up.
         slack = SLACK if point.dtype.size > 2 else _SLACK_IN_16_BITS
         widened = tfd.Deterministic(point, atol=slack, rtol=slack)
@@ -166,13 +166,13 @@ def scorable(dist: Any) -> Any:
     return dist
 
 
-def _point_of(dist: Any) -> tf.Tensor | None:
+def point_of(dist: Any) -> tf.Tensor | None:
     """Returns the only value of a distribution over real numbers, if it has but one."""
     inner = innermost(dist)
     if is_plain(inner, tfd.Deterministic, tfd.VectorDeterministic) and inner.dtype.is_floating:
         return tf.convert_to_tensor(inner.loc)
     if is_plain(inner, tfd.TransformedDistribution):
-        point = _point_of(inner.distribution)
+        point = point_of(inner.distribution)
         return None if point is None else inner.bijector.forward(point)
     return None
 
@@ -190,7 +190,7 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree
         seeds = tf.unstack(seed) if is_split else tfp.random.split_seed(seed, n_parts)
     actions, unsquashed = zip(
         *(
-            _choose_part(*each, deterministic)
+            choose_part(*each, deterministic)
             for each in zip(trees.leaves(parts), seeds, strict=True)
         ),
         strict=True,
@@ -200,16 +200,16 @@ def choose(dist: Any, deterministic: bool, seed: Any = None) -> tuple[Tree, Tree
     return trees.map_leaves(tf.stop_gradient, both if is_squashed else (both[0], None))
 
 
-def _choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
+def choose_part(part: Any, seed: Any, deterministic: bool) -> tuple[Tree, Any]:
     """Returns one part's sample or mode, and its value before any squashing."""
-    if not modes.is_users(part) and (point := _point_of(part)) is not None:
+    if not modes.is_users(part) and (point := point_of(part)) is not None:
         return point, None
     bent = squashing.peel(part)
     if bent is not None and bent.kind is not None:
         if deterministic and modes.is_users(part):
             action = modes.most_likely(part)
             return action, tf.zeros_like(action)  # Scoring inverts it.
-        before = _choose_part(bent.inner, seed, deterministic)[0]
+        before = choose_part(bent.inner, seed, deterministic)[0]
         return bent.forward(before), before
     action = modes.most_likely(part) if deterministic else part.sample(seed=seed)
     n_choices = _n_choices(part)
@@ -369,7 +369,7 @@ def _exact_entropy(dist: Any) -> tf.Tensor:
         return dist.entropy()
     if is_a(dist, tfd.Independent):
         return _exact_entropy(dist.distribution)
-    if (point := _point_of(dist)) is not None:
+    if (point := point_of(dist)) is not None:
         return tf.zeros_like(point)
     if isinstance(dist, tfd.Categorical):
         # Fewer operations than TensorFlow Probability's own, which guards each against -inf.

@@ -12,6 +12,7 @@ from rollgrad._exports.step import ExportedStep
 from rollgrad._files import files
 from rollgrad._files.files import PathLike
 from rollgrad._runs import policy_files
+from rollgrad._spaces.action_masks import needed_of
 from rollgrad._support.errors import one_line
 from rollgrad._tensorflow import agreement
 from rollgrad._tracing.protocols import PolicyLike
@@ -31,9 +32,10 @@ def export_policy(
 ) -> tuple[list[str], list[str]]:
     """Writes a file that gives the policy's most likely actions for the raw environment.
 
-    Its input is `observation`, or for a Dict or Tuple `observation.KEY` for each part, with a row
-    for each episode; its output is `action`, likewise. A recurrent policy or stacked frames add
-    the inputs `state_0`, ...: zeros at an episode's start, and then the last `next_state_0`, ....
+    Its input is `observation`, or for a Dict or Tuple `observation.KEY` for each part that the
+    policy's `inputs` need, with a row for each episode; its output is `action`, likewise. A
+    recurrent policy or stacked frames add the inputs `state_0`, ...: zeros at an episode's start,
+    and then the last `next_state_0`, ....
 
     The policy first plays some 200 steps, on which the file must act as it does.
 
@@ -57,10 +59,12 @@ def export_policy(
     surroundings = agents.surroundings_on(policy, env, spec).declaring(part_of_env)
     levels = policy_files.check_takes_raw(surroundings)
     acting = Agent(policy, surroundings, is_whole=True).at(levels)
-    snapshot = PolicyView(acting).at(EnvSpec(EnvInterface(*surroundings.spaces_at(levels))))
+    view, whole = PolicyView(acting), EnvInterface(*surroundings.spaces_at(levels))
+    are_observed = surroundings.masks == agents.IN_OBSERVATIONS
+    needed = needed_of(whole, view.inputs, with_masks=are_observed and not action_masks)
+    snapshot = view.at(EnvSpec(EnvInterface(needed, whole.action_space)))
     if snapshot.trace is None:
         raise ValueError("Only a policy with get_dist that can be traced can be exported.")
-    are_observed = surroundings.masks == agents.IN_OBSERVATIONS
     uses_masks = surroundings.masks != agents.IGNORED if action_masks is None else action_masks
     episodes = visiting.visit(policy, env, surroundings, levels, uses_masks or are_observed)
     if action_masks is None:

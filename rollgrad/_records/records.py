@@ -66,6 +66,7 @@ class Steps(_Columns):
         extras: Any further columns, by name.
         step_infos: For each of the collector's `step_infos`, that entry of each step's `info`, as
             float32. A vector keeps its axes.
+        unnormalized_observations: On request, those from before `Normalize`. Otherwise `None`.
     """
 
     observations: Tree
@@ -78,6 +79,7 @@ class Steps(_Columns):
     infos: np.ndarray | None = None
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
     step_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    unnormalized_observations: Tree = None
 
     def __getitem__(self, rows: Any) -> Self:
         """Selects rows by a slice, or by an array of indices."""
@@ -117,6 +119,7 @@ class EpisodeBatch(_Columns):
         extras: Any further `[N, ...]` columns, by name.
         groups: `[N]`, from a collection with a `group_size`; otherwise `None`. Episodes with the
             same number had the same reset seed and options, and are not independent.
+        unnormalized_spec: That of the record which `unnormalized` gives, if it can give one.
     """
 
     packed: Steps = dataclasses.field(metadata=_NO_COLUMN)
@@ -138,6 +141,7 @@ class EpisodeBatch(_Columns):
     final_flags: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
     groups: np.ndarray | None = None
+    unnormalized_spec: Any = dataclasses.field(default=None, metadata=_NO_COLUMN)
 
     def __post_init__(self) -> None:
         for name, dtype in _ZERO_FOR_WHOLE_EPISODES.items():
@@ -275,6 +279,15 @@ class EpisodeBatch(_Columns):
         rows = self.spec.convert_obs_gym_to_tf(record_of(self).packed.observations)
         return rows if packed else self.spec.to_tensor(self.pad(rows))
 
+    def critic_features(self, *, packed: bool = False) -> Any:
+        """Returns the same with all keys of a Dict, also those outside the policy's `inputs`."""
+        whole = dataclasses.replace(self, spec=record_of(self).spec.seeing(None))
+        return whole.features(packed=packed)
+
+    def final_critic_features(self) -> Any:
+        """Returns those of the final observations, `[N, ...]`, for bootstrapping."""
+        return self.spec.seeing(None).convert_obs_gym_to_tf(self.final_observations)
+
     def final_features(self) -> Any:
         """Returns the features of the final observations, `[N, ...]`, for bootstrapping."""
         return self.spec.convert_obs_gym_to_tf(self.final_observations)
@@ -306,10 +319,26 @@ class EpisodeBatch(_Columns):
             raise ValueError(f"rewards[{time}, {column}] is NaN or infinite. Correct it.")
         return dataclasses.replace(self, packed=dataclasses.replace(self.packed, rewards=rows))
 
+    def unnormalized(self) -> "EpisodeBatch":
+        """Returns the record as it was before `Normalize`, but without its final observations.
+
+        A loaded policy, such as a reference, scores it with its own statistics.
+        """
+        if self.unnormalized_spec is None:
+            raise ValueError(
+                "This record has only normalised observations, whose statistics move. Collect with "
+                "Collector(..., keep_unnormalized=True)."
+            )
+        seen = self.packed.unnormalized_observations
+        steps = self.packed if seen is None else dataclasses.replace(self.packed, observations=seen)
+        spec = self.unnormalized_spec
+        return dataclasses.replace(self, packed=steps, spec=spec, final_observations=None)
+
     def __getitem__(self, indices: Any) -> "EpisodeBatch":
         """Selects episodes by an integer, a slice, a list of integers or a boolean mask."""
         chosen, rows = packing.select(self.lengths, indices)
-        shared = {"spec": self.spec, "deterministic": self.deterministic, "n_rows": self.n_rows}
+        names = "spec", "unnormalized_spec", "deterministic", "n_rows"
+        shared = {name: getattr(self, name) for name in names}
         return EpisodeBatch(self.packed[rows], **shared, **trees.take(self.columns(), chosen))
 
     @staticmethod
@@ -335,6 +364,7 @@ class EpisodeBatch(_Columns):
         return EpisodeBatch(
             Steps(**trees.concatenate(steps)),
             spec=batches[0].spec,
+            unnormalized_spec=batches[0].unnormalized_spec,
             deterministic=any(batch.deterministic for batch in batches),
             **trees.concatenate(episodes),
         )

@@ -12,6 +12,8 @@ from rollgrad._support.options import Option
 from rollgrad._support.recipes import Recipe
 
 FINAL = "final_"
+# The one option of the trainer that a learner may have as a field too.
+GROUP_SIZE = "group_size"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,9 +43,10 @@ class LearnerClass:
 
     @functools.cached_property
     def table(self) -> dict[str, Option]:
-        """Its fields but for the policy, and a `final_NAME` for each schedule among them."""
+        """Its fields but for the policy and `group_size`, and a `final_NAME` for each schedule."""
         fields = options.of(self.kind)
         fields.pop(next(iter(inspect.signature(self.kind).parameters), ""), None)
+        fields.pop(GROUP_SIZE, None)
         table = {}
         for name, each in fields.items():
             table[name] = each
@@ -75,6 +78,8 @@ class LearnerClass:
 
     def make(self, policy: Any, given: Mapping[str, Any]) -> Any:
         values, fields = self.check(given), options.of(self.kind)
+        if GROUP_SIZE in fields and given.get(GROUP_SIZE) and GROUP_SIZE not in self.arguments:
+            values[GROUP_SIZE] = given[GROUP_SIZE]
         for end in sorted(values.keys() - fields.keys()):
             name = end.removeprefix(FINAL)
             first = values.get(name, fields[name].default)

@@ -14,7 +14,7 @@ DEFAULT_ITERATIONS, DEFAULT_EPISODES = 100, 16
 # first collection takes no more, since it has no lengths to go by.
 FEWEST_STARTS = 2
 # The class in `learners` that each name stands for.
-ALGORITHMS = {"reinforce": "Reinforce", "a2c": "A2C", "ppo": "PPO", "trpo": "TRPO"}
+ALGORITHMS = {"reinforce": "Reinforce", "a2c": "A2C", "ppo": "PPO", "grpo": "GRPO", "trpo": "TRPO"}
 # The trainer's own columns of metrics.csv, which nothing else may be named as.
 COLUMNS = (
     *("iteration", "env_steps", "wall_time", "mean_return", "stderr_return", "eval_return"),
@@ -28,7 +28,7 @@ class Options:
     """What `train` takes as keywords, and `rollgrad train` as flags, besides a learner's fields."""
 
     algorithm: str | None = option(
-        None, "reinforce (the default), a2c, ppo or trpo.", choices=tuple(ALGORITHMS)
+        None, "reinforce (the default), a2c, ppo, grpo or trpo.", choices=tuple(ALGORITHMS)
     )
     init_from: str | None = option(
         None,
@@ -60,7 +60,7 @@ class Options:
     steps_per_iteration: int | None = option(
         None,
         "In place of n_trajectories, collect as many episodes as take about this many steps, "
-        "judged by the last iteration's; 2048 for trpo.",
+        "judged by the last iteration's; 2048 for grpo and trpo.",
         at_least=1,
     )
     segment_steps: int | None = option(
@@ -71,7 +71,7 @@ class Options:
     )
     group_size: int | None = option(
         None,
-        "Run this many whole episodes from each start. With it, reinforce is RLOO.",
+        "Run this many whole episodes from each start. With it, reinforce is RLOO; 8 for grpo.",
         at_least=1,
     )
     max_steps: int | None = option(
@@ -187,10 +187,15 @@ def with_default_size(
     return dataclasses.replace(own, steps_per_iteration=steps)
 
 
+def split_names(given: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns each name once, from a flag that may be repeated or have commas."""
+    parts = (part.strip() for name in given for part in name.split(","))
+    return tuple(dict.fromkeys(filter(None, parts)))
+
+
 def split_keywords(given: tuple[str, ...]) -> tuple[str, ...]:
     """Returns each of the `info_keywords` once, if its columns of `metrics.csv` are free."""
-    parts = (part.strip() for name in given for part in name.split(","))
-    keywords = tuple(dict.fromkeys(filter(None, parts)))
+    keywords = split_names(given)
     for keyword in keywords:
         of_others = (f"eval_{other}" for other in keywords if other != keyword)
         if {keyword, f"eval_{keyword}"} & {*COLUMNS, "entropy", *of_others}:

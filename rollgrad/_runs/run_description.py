@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import pathlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from rollgrad._agents import agent as agents
@@ -13,6 +13,7 @@ from rollgrad._runs import options, run_dials, run_folder
 from rollgrad._runs.run_dials import Dials, Values
 from rollgrad._support import seeding, value_texts
 from rollgrad._tracing import variables
+from rollgrad._tracing.protocols import inputs_of
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.learners import value_networks
@@ -56,7 +57,7 @@ class RunTask:
     Attributes:
         n_slots: The size of the batch, if it is known.
         environments: Each kind of environment among the slots.
-        around: The batch wrappers, the spec, and any wrappers inside the policy.
+        around: The batch wrappers, the spec, the policy's inputs and wrappers, and any reference.
     """
 
     n_slots: int | None
@@ -64,7 +65,9 @@ class RunTask:
     around: description.Texts
 
     @classmethod
-    def of(cls, env: BatchEnv, policy: PolicyLike, spec: EnvSpec) -> Self:
+    def of(
+        cls, env: BatchEnv, policy: PolicyLike, spec: EnvSpec, others: Mapping[str, str]
+    ) -> Self:
         wrappers = env.batch_wrappers[::-1]
         around: description.Texts = {
             "batch wrappers": ", ".join(type(each).__name__ for each in wrappers) or "none",
@@ -76,7 +79,8 @@ class RunTask:
         held = agents.waiting(policy, spec)
         around["wrappers inside the policy"] = ", ".join(each.name for each in held) or "none"
         around["statistics inside the policy"] = value_texts.text_of([_numbers_of(x) for x in held])
-        return cls(len(env), env.batch_core.texts(), around)
+        around["policy_inputs"] = ", ".join(sorted(map(str, inputs_of(policy) or ()))) or "all"
+        return cls(len(env), env.batch_core.texts(), {**around, **others})
 
     def differences(self, now: Self) -> Iterator[tuple[str, str, str]]:
         """Yields the name and the two values of each part that differs."""

@@ -16,7 +16,7 @@ import keras
 import numpy as np
 
 from rollgrad._runs.learner_choice import StraightLine, is_learner_class
-from rollgrad._support import options
+from rollgrad._support import options, trees
 from rollgrad._tracing.variables import layers_in
 from rollgrad.learners import Critic
 
@@ -79,7 +79,7 @@ class Dials:
     ) -> "Dials":
         """Returns a learner's. Its layers are those among its attributes and its critics'."""
         held = [each for each in getattr(learner, "__dict__", {}).values() if each is not policy]
-        critics = (getattr(each, "critic", each) for each in held)
+        critics = trees.leaves(tuple(getattr(each, "critic", each) for each in held))
         layers = layers_in([*held, *(x.network for x in critics if isinstance(x, Critic))])
         return cls(dict(_settings_of(learner, "", _MOST_LEVELS)), layers, variables)
 

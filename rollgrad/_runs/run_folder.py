@@ -18,6 +18,7 @@ CHECKPOINT = "checkpoint.npz"
 HISTORY = "history.jsonl"
 POLICY = "policy.keras"
 BEST_POLICY = "best_policy.keras"
+REFERENCE = "reference_policy.keras"
 EVALUATIONS = "evaluations.npz"
 STATISTICS = "statistics.npz"
 CURVE = "learning_curve.png"
@@ -28,7 +29,7 @@ EVENTS = f"{TENSORBOARD}/events.out.tfevents.*"
 _SNAPSHOT_FILES = f"{SNAPSHOTS}/iteration-*.keras"
 
 _RESULTS = (
-    *(METRICS, HISTORY, POLICY, BEST_POLICY, EVALUATIONS, STATISTICS, CURVE),
+    *(METRICS, HISTORY, POLICY, BEST_POLICY, REFERENCE, EVALUATIONS, STATISTICS, CURVE),
     *(EVENTS, _SNAPSHOT_FILES),
 )
 MONITOR_FILES = f"{MONITOR}/*.monitor.csv"

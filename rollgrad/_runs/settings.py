@@ -82,6 +82,11 @@ class Settings(trainer_options.Options):
     policy: str | None = option(
         None, "module:Class, or module:Class(arguments), of a policies.Policy of your own."
     )
+    policy_inputs: tuple[str, ...] = option(
+        (),
+        "A key of a Dict observation that the policy sees; by default all, as the value network "
+        "does. Repeat it, or use commas, for more.",
+    )
     hidden_sizes: str = option(
         "64,64", "The widths of the policy's hidden layers, such as 64,64; empty for none."
     )
@@ -125,6 +130,7 @@ def as_given(given: Mapping[str, Any]) -> Settings:
         env_kwargs=json.dumps(_parse_env_kwargs(settings)),
         imports=tuple(dict.fromkeys(settings.imports)),
         info_keywords=trainer_options.split_keywords(settings.info_keywords),
+        policy_inputs=trainer_options.split_names(settings.policy_inputs),
         wrapper=tuple(str(Recipe.parse(each)) for each in settings.wrapper),
         policy=str(Recipe.parse(settings.policy)) if settings.policy else None,
         learner=str(Recipe.parse(settings.learner)) if settings.learner else None,

@@ -107,6 +107,7 @@ class WarmStart:
         if normalizers and self._statistics:
             normalizers[0].take_statistics(self._statistics, of_observations=False)
         groups = _groups_in(self._of_learner)
+        groups.pop("variables/reference", None)  # A policy, whose shapes may happen to fit.
         critics = [each for name, each in groups.items() if _names_a_critic(name)]
         if value_network is None or not groups:
             return
@@ -128,6 +129,11 @@ class WarmStart:
     def _check_acts_alike(self, policy: Any, spec: EnvSpec) -> None:
         """Raises unless the network would act as the earlier one does, once it had its weights."""
         with fitted.as_network(self.policy) as theirs, fitted.as_network(policy) as ours:
+            if {*(theirs.inputs or ())} != {*(ours.inputs or ())}:
+                raise ValueError(
+                    f"The policy in {self._path} has the inputs {theirs.inputs or 'all'}, but this "
+                    f"one has {ours.inputs or 'all'}. {_CURE}"
+                )
             ours.prepare(spec)
             features = ours.features(spec, spaces.varied(spec.observation_space, _N_ROWS))
             with variables.restoring(_weights_of(policy)):

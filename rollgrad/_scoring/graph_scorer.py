@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from rollgrad._scoring import drift, graph_context, scoring
-from rollgrad._scoring.tensor_batch import TensorBatch, masked, merged
+from rollgrad._scoring.tensor_batch import TensorBatch, merged
 from rollgrad._tensorflow import graphs, loops, tapes
+from rollgrad._tensorflow.loops import masked
 from rollgrad._tracing import layer_norms
 from rollgrad._tracing.view import PolicyView, Snapshot
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 import tensorflow as tf
 
+from rollgrad._tensorflow.loops import masked
 from rollgrad._tracing.features import Features
 from rollgrad.env_spec import EnvSpec
 from rollgrad.native_envs.alarm import Alarm
@@ -34,6 +35,7 @@ class TensorBatch:
         deterministic: Whether the actions were the policy's modes.
         alarm: Under `jit_compile=True`, it keeps an error for the next use of the batch.
         groups: `[N]`, as an `EpisodeBatch` has them: a NumPy array, or `None`.
+        step_infos: For each of the collector's, that entry of each step's info, as float32.
     """
 
     observations: tf.Tensor
@@ -51,6 +53,7 @@ class TensorBatch:
     deterministic: bool
     alarm: Alarm = dataclasses.field(default_factory=Alarm)
     groups: np.ndarray | None = None
+    step_infos: dict[str, tf.Tensor] = dataclasses.field(default_factory=dict)
 
     has_fragments: ClassVar[bool] = False
 
@@ -94,6 +97,9 @@ class TensorBatch:
         """Returns the features of the final observations, `[N, ...]`, for bootstrapping."""
         return self._features(self.final_observations)
 
+    # A graph's observations are no Dict, so a critic sees what the policy does.
+    critic_features, final_critic_features = features, final_features
+
     def _features_by_step(self, observations: tf.Tensor) -> tf.Tensor:
         rows = self._features(merged(observations))
         return masked(self.masks > 0, tf.reshape(rows, (*self.masks.shape, *rows.shape[1:])))
@@ -105,9 +111,3 @@ class TensorBatch:
 def merged(values: tf.Tensor) -> tf.Tensor:
     """Turns `[T, N, ...]` into `[T * N, ...]`."""
     return tf.reshape(values, (values.shape[0] * values.shape[1], *values.shape[2:]))
-
-
-def masked(live: tf.Tensor, values: tf.Tensor, otherwise: Any = None) -> tf.Tensor:
-    """Returns `[T, N, ...]` values with zeros, or `otherwise`, where they are not `live`."""
-    flags = tf.reshape(live, (*live.shape, *[1] * (values.shape.rank - 2)))
-    return tf.where(flags, values, tf.zeros((), values.dtype) if otherwise is None else otherwise)

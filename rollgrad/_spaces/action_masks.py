@@ -1,7 +1,7 @@
 """Action masks: the three places where environments offer them, and their form."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -54,6 +54,14 @@ def observations_hold_them(observation_space: Space, action_space: Space) -> boo
     leaves = trees.leaves(spaces.as_tree(observation_space[KEY]))
     n_flags = sum(int(np.prod(leaf.shape)) for leaf in leaves)
     return can_be_masked(action_space) and n_flags == spaces.flat_size(action_space)
+
+
+def needed_of(spec: Any, inputs: Collection[Any] | None, *, with_masks: bool) -> Space:
+    """Returns the part of the observation space that a policy with these inputs needs to act."""
+    space = spec.observation_space
+    if inputs is not None and with_masks and observations_hold_them(space, spec.action_space):
+        inputs = *inputs, KEY
+    return spaces.narrowed(space, inputs)
 
 
 def in_observations(observations: Mapping[Any, Any], leading: tuple[int, ...]) -> np.ndarray:

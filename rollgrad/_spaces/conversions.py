@@ -51,7 +51,7 @@ class Featurizer:
         self.shape: tuple[int, ...] = (
             space.shape if spaces.is_image(space) else (spaces.flat_size(space),)
         )
-        self._tree = spaces.as_tree(space)
+        self.space, self._tree = space, spaces.as_tree(space)
         self._only_cast = isinstance(space, gym_spaces.Box) and space.shape == self.shape
         boxes = [leaf for leaf in trees.leaves(self._tree) if isinstance(leaf, gym_spaces.Box)]
         would_round = not all(np.can_cast(box.dtype, np.float32) for box in boxes)

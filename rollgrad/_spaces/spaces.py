@@ -1,7 +1,7 @@
 """Which spaces are supported, and how their values are batched and checked."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,27 @@ def from_tree(tree: Tree) -> Space:
     if isinstance(tree, tuple):
         return spaces.Tuple([from_tree(child) for child in tree])
     return tree
+
+
+class Narrowed(spaces.Dict):
+    """Some keys of a Dict. Values may have others too, which are ignored."""
+
+
+def narrowed(space: Space, keys: Collection[Any] | None) -> Space:
+    """Returns a Dict's parts under these keys, in its order; for `None`, the space itself."""
+    if keys is None:
+        return space
+    if not isinstance(space, spaces.Dict):
+        raise ValueError(
+            f"The policy's inputs name the keys {list(keys)}, but the observations are in {space}, "
+            "and not in a Dict. Leave inputs out, or any wrapper that flattens them."
+        )
+    if unknown := [key for key in keys if key not in space.spaces]:
+        raise ValueError(
+            f"The policy's inputs name {unknown[0]!r}, but the observations have only the keys "
+            f"{list(space.spaces)}. Correct the name."
+        )
+    return Narrowed([(key, part) for key, part in children(space) if key in keys])
 
 
 def zeros(space: Space, n_rows: int) -> Tree:
@@ -160,7 +181,8 @@ def make_writer(space: Any, name: str) -> Writer:
 
 def _check_container(space: Space, keys: list[Any], value: Any, name: str) -> None:
     if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or set(value) != set(keys):
+        fits = set(keys).issubset if isinstance(space, Narrowed) else set(keys).__eq__
+        if not isinstance(value, Mapping) or not fits(set(value)):
             found = list(value) if isinstance(value, Mapping) else type(value).__name__
             raise ValueError(f"{name} must be a dict with the keys {keys}, got {found}.")
     elif not isinstance(value, Sequence | np.ndarray) or len(value) != len(keys):

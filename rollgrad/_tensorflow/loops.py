@@ -1,4 +1,4 @@
-"""A `tf.while_loop` that logs a row at each tick."""
+"""A `tf.while_loop` that logs a row at each tick, and the masking of such rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -43,3 +43,9 @@ def logged(
         maximum_iterations=n_ticks if differentiable else None,
     )
     return state, graphs.like(example, [log.stack() for log in logs])
+
+
+def masked(flags: tf.Tensor, values: tf.Tensor, otherwise: Any = None) -> tf.Tensor:
+    """Returns the values where the flags of their first axes are set; else `otherwise`, or 0."""
+    flags = tf.reshape(flags, (*flags.shape, *[1] * (values.shape.rank - flags.shape.rank)))
+    return tf.where(flags, values, tf.zeros((), values.dtype) if otherwise is None else otherwise)

@@ -1,5 +1,6 @@
 """Observations to features inside a graph, as `conversions.Featurizer` makes them in NumPy."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,12 +28,19 @@ class Features:
 
     def __init__(self, spec: EnvSpec, *, precise: bool = False) -> None:
         self.in_numpy = spec.numpy_conversions(precise=precise).featurize
-        self._space, self._tree = spec.observation_space, spaces.as_tree(spec.observation_space)
+        self._space, self._tree = spec.feature_space, spaces.as_tree(spec.observation_space)
+        places = trees.with_leaves(self._tree, itertools.count())
+        of_seen = trees.map_leaves(lambda _, place: place, spaces.as_tree(self._space), places)
+        self._seen = tuple(trees.leaves(of_seen))
         self._is_plain = type(self.in_numpy) is conversions.Featurizer
-        self.key = self._is_plain and (precise, *map(_describe, trees.leaves(self._tree)))
+        self.key = self._is_plain and (
+            precise,
+            self._seen,
+            *map(_describe, trees.leaves(self._tree)),
+        )
 
     def inputs(self, observations: Tree) -> tuple[np.ndarray, ...]:
-        """Returns the arrays that `in_graph` takes."""
+        """Returns the arrays that `in_graph` takes. The spec's `inputs` do not change them."""
         if not self._is_plain:
             return (self.in_numpy(observations),)
         if type(observations) is not np.ndarray:
@@ -41,7 +49,7 @@ class Features:
 
     def in_graph(self, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         return (
-            graph_spaces.features(self._space, inputs, self.in_numpy)
+            graph_spaces.features(self._space, [inputs[x] for x in self._seen], self.in_numpy)
             if self._is_plain
             else inputs[0]
         )

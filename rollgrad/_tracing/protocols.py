@@ -1,7 +1,7 @@
 """What a policy is to the rest of rollgrad, and what it declares that it can do."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 from rollgrad._distributions import heads
@@ -84,6 +84,14 @@ def for_spec(policy: PolicyLike, spec: Any) -> Any:
     """Returns what acts in a policy's place through a spec: itself, unless it has an agent."""
     agent = getattr(policy, "__dict__", {}).get(AGENT)
     return policy if agent is None else agent.for_spec(spec)
+
+
+def inputs_of(policy: PolicyLike) -> tuple[Any, ...] | None:
+    """Returns the keys that its attribute `inputs` names. Keras also keeps tensors under that."""
+    named: Any = getattr(policy, "inputs", None)
+    named = [named] if isinstance(named, str) else named
+    are_keys = isinstance(named, Collection) and not hasattr(named, "shape") and len(named) > 0
+    return tuple(named) if are_keys and all(isinstance(x, str | int) for x in named) else None
 
 
 def is_deterministic(policy: PolicyLike) -> bool:

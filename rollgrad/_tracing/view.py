@@ -15,6 +15,7 @@ from rollgrad._distributions import distributions
 from rollgrad._records import remote_records, visits
 from rollgrad._records.records import EpisodeBatch
 from rollgrad._spaces import spaces
+from rollgrad._spaces.conversions import Conversions
 from rollgrad._support import forks
 from rollgrad._tensorflow import agreement, graphs, tapes
 from rollgrad._tensorflow.keras_layers import check_keras_backend
@@ -36,11 +37,13 @@ class PolicyView:
         policy: The policy.
         name: As given.
         capabilities: As they were when the view was made.
+        inputs: Likewise, the keys of a Dict that it sees; `None` for the whole observation.
     """
 
     def __init__(self, policy: PolicyLike, name: str = "policy") -> None:
         self.capabilities, self.name = protocols.capabilities_of(policy), name
         self.policy: Any = policy
+        self.inputs = protocols.inputs_of(policy)
         if isinstance(policy, keras.Layer):
             check_keras_backend()
 
@@ -50,12 +53,14 @@ class PolicyView:
         return PolicyView(protocols.for_spec(policy, spec))
 
     def features_of(self, spec: EnvSpec) -> Features:
-        return Features(spec, precise=self.capabilities.normalizes)
+        return Features(spec.seeing(self.inputs), precise=self.capabilities.normalizes)
+
+    def conversions(self, spec: EnvSpec) -> Conversions:
+        return spec.seeing(self.inputs).numpy_conversions(precise=self.capabilities.normalizes)
 
     def features(self, spec: EnvSpec, observations: Any) -> tf.Tensor:
         """Returns the features of a batch of observations, as a constant for `step`."""
-        conversions = spec.numpy_conversions(precise=self.capabilities.normalizes)
-        return tf.constant(conversions.featurize(observations))
+        return tf.constant(self.conversions(spec).featurize(observations))
 
     def initial_state(self, n_rows: Any) -> Any:
         if not self.capabilities.is_recurrent:
@@ -86,7 +91,12 @@ class PolicyView:
         kept = self.kept
         if not self.capabilities.has_dist or kept.checked_spec is spec:
             return
-        kind = (type(spec), spec.total_obs_dim, spec.observation_space, spec.action_space)
+        kind = (
+            type(spec),
+            spec.seeing(self.inputs).total_obs_dim,
+            spec.observation_space,
+            spec.action_space,
+        )
         if kept.checked_kind != kind:
             forks.TENSORFLOW.check()
             with tapes.eagerly():

@@ -8,7 +8,7 @@ from gymnasium import spaces as gym_spaces
 from rollgrad._agents import by_hand
 from rollgrad._distributions import distributions
 from rollgrad._spaces import spaces
-from rollgrad._spaces.action_masks import for_observations
+from rollgrad._spaces.action_masks import for_observations, needed_of
 from rollgrad._support import trees
 from rollgrad._support.trees import Tree
 from rollgrad._tracing.view import PolicyView
@@ -47,7 +47,8 @@ def action_probability(
             "score whole episodes with score_trajectories."
         )
     view.prepare(spec)
-    observations, shape = _as_rows(spec.observation_space, observations, "observations")
+    needed = needed_of(spec, view.inputs, with_masks=action_masks is None)
+    observations, shape = _as_rows(needed, observations, "observations")
     n_rows = len(trees.leaves(observations)[0])
     masks = for_observations(action_masks, spec, observations, shape)
     dist, _ = view.step(view.features(spec, observations), masks, ())

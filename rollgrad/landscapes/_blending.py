@@ -13,7 +13,7 @@ from rollgrad._agents.formulas import Standardizing
 from rollgrad._agents.parts import AgentPart
 from rollgrad._spaces import spaces
 from rollgrad._support import trees
-from rollgrad._tracing import variables
+from rollgrad._tracing import protocols, variables
 from rollgrad.env_spec import EnvSpec
 from rollgrad.policies import PolicyLike
 
@@ -96,6 +96,8 @@ def _describe(policy: PolicyLike, spec: EnvSpec) -> str:
     for layer in getattr(policy, "hidden_layers", ())[:1]:
         parts.append(getattr(getattr(layer, "activation", None), "__name__", "custom layers"))
     parts += ["a normaliser" if x.normalizes else x.name for x in agents.waiting(policy, spec)]
+    if inputs := protocols.inputs_of(policy):
+        parts.append(f"the inputs {sorted(map(str, inputs))}")
     return " with ".join(parts)
 
 

@@ -1,7 +1,7 @@
 """The algorithms, and the parts that they are made of. A learner turns a collection into an update.
 
-`Reinforce`, `A2C`, `PPO` and `TRPO` each stand in one file that uses only public names. Copy one to
-change it.
+`Reinforce`, `A2C`, `PPO`, `GRPO` and `TRPO` each stand in one file that uses only public names.
+Copy one to change it.
 """
 
 from rollgrad._support.options import Schedule, option
@@ -19,12 +19,14 @@ from rollgrad.learners.loss import reinforce_loss
 
 # isort: split
 from rollgrad.learners.a2c import A2C
+from rollgrad.learners.grpo import GRPO
 from rollgrad.learners.ppo import PPO
 from rollgrad.learners.reinforce import Reinforce
 from rollgrad.learners.trpo import TRPO
 
 __all__ = [
     "A2C",
+    "GRPO",
     "PPO",
     "TRPO",
     "Context",

@@ -54,7 +54,7 @@ class Estimates(NamedTuple):
 
 
 class Critic:
-    """Estimates what follows each observation.
+    """Estimates what follows each observation. It sees all keys, whatever the policy's `inputs`.
 
     Args:
         policy: Whose values they are.
@@ -77,7 +77,9 @@ class Critic:
         self.capabilities = self._as_policy.capabilities
         view = PolicyView(self._as_policy)
         _check_shape(
-            view.step(value_networks.example_features(spec), None, view.initial_state(2))[0]
+            view.step(
+                value_networks.example_features(spec.seeing(None)), None, view.initial_state(2)
+            )[0]
         )
         self._memory = CriticMemory(tf.nest.flatten(view.initial_state(1)))
 

@@ -53,8 +53,8 @@ class MinibatchUpdate:
         descent: Of the networks that are scored and trained.
         loss: From a `Sample` to a scalar and a dict of scalar metrics, in TensorFlow. If the metric
             `"stop"` is true, that step and all later ones are left out.
-        critic_loss: Another such function, which is added to `loss`. If it reads only the critic
-            and `loss` only the policy, the two networks take their steps side by side.
+        critic_loss: Another such function, which is added to `loss`. If it reads only critics
+            and `loss` only the policy, the two take their steps side by side.
         is_pure: Declares that a loss reads nothing but its sample and variables. Otherwise it is
             traced at each update, so that a changed Python value counts.
     """
@@ -132,10 +132,14 @@ class MinibatchUpdate:
                 )
         own, critic = self._descent.policy, self._descent.critic
         policy = None if own is None else PolicyView.through(own, batch.spec).learning_from(batch)
-        values = None if critic is None else _critic.snapshot_of(critic, batch)
+        values = trees.map_leaves(lambda each: _critic.snapshot_of(each, batch), critic)
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
         data = Data(batch.packed.observations, columns_of(batch.packed), by_row)
-        return UpdateSetup(policy, values, features, fixed), data, numbers
+        return (
+            UpdateSetup(policy, values, features, Features(batch.spec.seeing(None)), fixed),
+            data,
+            numbers,
+        )
 
     def _step_by_step(
         self,
@@ -159,7 +163,9 @@ class MinibatchUpdate:
                 scored = scoring.SCORING.over(setup.policy, own, taken.inputs, taken.columns)
                 scores = named(scoring.guard_support(setup.policy, scored))
             if self._descent.critic is not None:
-                scores["values"] = self._descent.critic.values(minibatch)
+                scores["values"] = trees.map_leaves(
+                    lambda x: x.values(minibatch), self._descent.critic
+                )
             added = [added_losses.mean_over(each, taken.inputs) for each in adding]
             needed = slice(None if needs_features else 1)
             taken = taken._replace(inputs=setup.features.inputs(trees.take(taken.inputs, needed)))
@@ -232,7 +238,7 @@ def _record_of(minibatches: Sequence[Minibatch]) -> EpisodeBatch:
 
 def _ticks_of(setup: UpdateSetup, batch: EpisodeBatch) -> int | None:
     """Returns the length of a scan; `None` if no network needs one."""
-    return batch.n_ticks if setup.recurrent else None
+    return batch.n_ticks if setup.has_memory else None
 
 
 def _hold_whole_slots(minibatches: Sequence[Minibatch]) -> bool:
@@ -250,7 +256,7 @@ def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Miniba
     batch = minibatches[0].batch
     if any(each.trace is None for each in setup.networks):
         return False
-    if setup.recurrent and not _hold_whole_slots(minibatches):
+    if setup.has_memory and not _hold_whole_slots(minibatches):
         return False
     row_bytes = sum(each.nbytes for each in setup.features.inputs(first.inputs))
     if row_bytes * batch.n_steps > _MOST_BYTES_COPIED:
@@ -260,7 +266,7 @@ def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Miniba
     return (
         setup.policy is None
         or most <= scoring.SCORING.rows_that_fit(setup.policy, seen, first.columns)
-    ) and (setup.critic is None or most <= _critic.VALUES.rows_that_fit(setup.critic, seen))
+    ) and all(most <= _critic.VALUES.rows_that_fit(x, seen) for x in trees.leaves(setup.critic))
 
 
 def _suits_xla(setup: UpdateSetup, batch: EpisodeBatch, count: int, sizes: Sequence[int]) -> bool:

@@ -13,7 +13,7 @@ from rollgrad._records import packing, records
 from rollgrad._records.records import EpisodeBatch
 from rollgrad._scoring import scoring
 from rollgrad._scoring.rows import Spans
-from rollgrad._support import checks
+from rollgrad._support import checks, trees
 from rollgrad._tracing.view import PolicyView
 from rollgrad.policies import PolicyLike
 
@@ -65,9 +65,9 @@ def minibatches(
 
     Args:
         batch: The record.
-        *networks: The policy, and any `Critic`. If one is recurrent, the minibatches are made of
-            whole columns that add up to about `size` steps. Those of one slot of a segment stay
-            together, if there are enough slots.
+        *networks: The policy, and any `Critic` or dict of them. If one is recurrent, the
+            minibatches are made of whole columns that add up to about `size` steps. Those of one
+            slot of a segment stay together, if there are enough slots.
         size: The most steps in each; all by default. They come out of nearly one size, since the
             whitened advantage of a lone last step would be 0.
         epochs: How many passes.
@@ -77,7 +77,8 @@ def minibatches(
     if size is None:
         return [Minibatch(batch, slice(None), slice(None))] * epochs
     count = math.ceil(batch.n_steps / checks.check_count("size", size))
-    by_column = any(PolicyView.through(x, batch.spec).capabilities.is_recurrent for x in networks)
+    views = [PolicyView.through(each, batch.spec) for each in trees.leaves(networks)]
+    by_column = any(each.capabilities.is_recurrent for each in views)
     generator, found = np.random.default_rng(generator), []
     least, n_longer = divmod(batch.n_steps, count)
     bounds = [index * least + min(index, n_longer) for index in range(count + 1)]

@@ -64,7 +64,7 @@ class PassInputs(NamedTuple):
     Attributes:
         data: Of all its steps.
         numbers: The sample's scalars.
-        memories: Of the `policy` and of the `critic`, if that network is recurrent.
+        memories: Of the networks that are recurrent, by name.
         rows: Those of each minibatch, filled up to one length.
         sizes: How many of them count.
         count: How many of the minibatches to step on.
@@ -82,9 +82,10 @@ class PassInputs(NamedTuple):
         setup: UpdateSetup, data: Data, numbers: Any, minibatches: Sequence[Minibatch], critic: Any
     ) -> "PassInputs":
         batch, memories = minibatches[0].batch, {}
-        for name, network in setup.recurrent.items():
-            spans = Spans.of(batch) if name == "policy" else critic.spans_of(batch)
-            memories[name] = SlotMemory.of(network, spans)
+        owners = _by_name(setup.policy and Spans.of, trees.map_leaves(lambda x: x.spans_of, critic))
+        for name, network in _by_name(setup.policy, setup.critic).items():
+            if network.view.capabilities.is_recurrent:
+                memories[name] = SlotMemory.of(network, owners[name](batch))
         every_row = np.arange(batch.n_steps, dtype=np.int32)
         chosen = [every_row[each.rows] for each in minibatches]
         sizes = np.array(list(map(len, chosen)), np.int32)
@@ -138,26 +139,34 @@ class Passes:
             return self.descent.apply(gradients)
 
     def _loss(self, inputs: PassInputs, rows: tf.Tensor) -> LossValue:
-        setup, scores = self.setup, {}
+        setup, scores = self.setup, dict[str, Any]()
         taken = Data(*trees.map_leaves(lambda each: tf.gather(each, rows), tuple(inputs.data)))
-        features = setup.features.in_graph(taken.inputs)
+        networks = _by_name(setup.policy, setup.critic)
         with contextlib.ExitStack() as stack:
             for network in setup.networks if self.sizes else ():
                 stack.enter_context(layer_norms.in_form(layer_norms.for_xla, network.view.policy))
-            states = {
-                name: _states_before(network, inputs.memories[name], rows, features)
-                for name, network in setup.recurrent.items()
-            }
+            arguments = {}
+            for name, network in networks.items():
+                of_network = setup.features if network is setup.policy else setup.critic_features
+                features, memory = of_network.in_graph(taken.inputs), inputs.memories.get(name)
+                state = () if memory is None else _states_before(network, memory, rows, features)
+                arguments[network] = features, state
             with added_losses.collecting(*(each.view.policy for each in setup.networks)) as added:
                 if setup.policy is not None:
-                    state = states.get("policy", ())
+                    features, state = arguments[setup.policy]
                     scored = scoring.score_step(setup.policy.view, state, features, *taken.columns)
                     scores = named(scoring.guard_support(setup.policy, scored[0]))
                 if setup.critic is not None:
-                    state = states.get("critic", ())
-                    scores["values"] = setup.critic.view.step(features, None, state)[0]
+                    scores["values"] = trees.map_leaves(
+                        lambda x: x.view.step(arguments[x][0], None, arguments[x][1])[0],
+                        setup.critic,
+                    )
         values = [loss(setup, scores, taken, inputs.numbers) for loss in self.losses]
         return sum_of(values, added_losses.total(added))
+
+
+def _by_name(of_policy: Any, of_critics: trees.Tree) -> dict[str, Any]:
+    return dict(trees.named_leaves({"policy": of_policy, "critic": of_critics}))
 
 
 def _states_before(

@@ -46,6 +46,10 @@ class Learner(Protocol):
     - `wants_normalizer` has `rollgrad train` normalise observations and rewards by default.
     - `wants_std(n_dimensions)` is where that command starts a learned standard deviation.
     - `step_infos` names the entries of each step's `info` that its batches get.
+    - `group_size` is how many of its episodes share each start. As a field, it is the trainer's
+      option of that name.
+    - `wants_reference` has its attribute `reference` loaded, if that is a path or if there is an
+      `init_from`. Such a policy can score `batch.unnormalized()`.
     - `needs_whole_episodes` rules `segment_steps` out.
     - `needs_tape` asks for `context.tape`, which saves scoring the batch again.
     - `needs_observations` rules `scoring="workers"` out. Without it, only `needs_tape` allows that.

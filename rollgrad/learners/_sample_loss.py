@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from rollgrad._scoring import scoring
 from rollgrad._scoring.rows import Spans
+from rollgrad._support import trees
 from rollgrad._support.errors import one_line
 from rollgrad._tensorflow import graphs
 from rollgrad._tracing.features import Features
@@ -21,7 +22,7 @@ _MANY_TRACES = 4
 
 
 class Sample:
-    """A minibatch, as its loss gets it. All but `features` and `actions` have shape `[rows]`.
+    """A minibatch, as its loss gets it. All but the features and `actions` have shape `[rows]`.
 
     What the update was given by name is there under that name too.
 
@@ -29,7 +30,7 @@ class Sample:
         log_probs: At the present weights, if the descent has a policy.
         entropies: Likewise.
         stds: Likewise: `[rows, size]`, of the action's Normal parts, if it has any. A constant.
-        values: At the present weights, if the descent has a critic.
+        values: At the present weights, if the descent has a critic; for a dict of critics, a dict.
         old_log_probs: At the time of acting.
         actions: The policy's raw samples.
     """
@@ -37,20 +38,24 @@ class Sample:
     log_probs: tf.Tensor
     entropies: tf.Tensor
     stds: tf.Tensor
-    values: tf.Tensor
+    values: Any
     old_log_probs: tf.Tensor
     actions: Any
 
-    def __init__(
-        self, featurize: Callable[[], tf.Tensor], read: set[str], /, **fields: Any
-    ) -> None:
-        self._featurize, self._read, self._fields = featurize, read, fields
+    def __init__(self, setup: "UpdateSetup", inputs: Any, read: set[str], /, **fields: Any) -> None:
+        self._setup, self._inputs, self._read, self._fields = setup, inputs, read, fields
 
     @functools.cached_property
     def features(self) -> tf.Tensor:
         """What `get_dist` takes."""
         self._read.add("features")
-        return self._featurize()
+        return self._setup.features.in_graph(self._inputs)
+
+    @functools.cached_property
+    def critic_features(self) -> tf.Tensor:
+        """The same with all the keys of a Dict, also those outside the policy's `inputs`."""
+        self._read.add("features")
+        return self._setup.critic_features.in_graph(self._inputs)
 
     def __getattr__(self, name: str) -> Any:
         fields = vars(self).get("_fields", {})
@@ -79,29 +84,30 @@ class UpdateSetup(NamedTuple):
 
     Attributes:
         policy: As it is at the start, if the descent has one.
-        critic: Likewise.
-        features: Turns observations into what the networks take.
+        critic: Likewise; or a dict of them.
+        features: Turns observations into what the policy takes.
+        critic_features: Turns the same `inputs` into what a critic takes.
         fixed: The sample's flags, texts and `None`s, which a graph holds as constants.
     """
 
     policy: Snapshot | None
-    critic: Snapshot | None
+    critic: Snapshot | dict[str, Snapshot] | None
     features: Features
+    critic_features: Features
     fixed: dict[str, Any]
 
     @property
     def networks(self) -> list[Snapshot]:
-        return [each for each in (self.policy, self.critic) if each is not None]
+        """The policy, if there is one, and then the critics."""
+        return trees.leaves((self.policy, self.critic))
 
     @property
-    def recurrent(self) -> dict[str, Snapshot]:
-        """Those of the `policy` and the `critic` that have a memory, by name."""
-        both = {"policy": self.policy, "critic": self.critic}
-        return {name: x for name, x in both.items() if x and x.view.capabilities.is_recurrent}
+    def has_memory(self) -> bool:
+        return any(each.view.capabilities.is_recurrent for each in self.networks)
 
     def key(self, data: Data, numbers: Mapping[str, Any]) -> tuple[Any, ...]:
         """Returns what is equal for two calls whose samples have the same fields and constants."""
-        return tuple(data.by_row), tuple(numbers), tuple(self.fixed.items())
+        return tuple(data.by_row), tuple(numbers), tuple(self.fixed.items()), self.features.key
 
 
 class LossValue(NamedTuple):
@@ -150,9 +156,8 @@ class SampleLoss:
     def __call__(
         self, setup: UpdateSetup, scores: dict[str, Any], data: Data, numbers: Any
     ) -> LossValue:
-        featurize = functools.partial(setup.features.in_graph, data.inputs)
         constants = {"actions": data.columns[0], **data.by_row, **numbers, **setup.fixed}
-        result = self._loss(Sample(featurize, self.read, **scores, **constants))
+        result = self._loss(Sample(setup, data.inputs, self.read, **scores, **constants))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("The loss of a MinibatchUpdate must return (loss, dict of metrics).")
         loss, metrics = result[0], dict(result[1])
@@ -174,7 +179,8 @@ class SampleLoss:
         if setup.policy is not None:
             alone = Spans.loose(first.inputs)
             scores = named(scoring.SCORING.over(setup.policy, alone, first.inputs, first.columns))
-        scores |= {} if setup.critic is None else {"values": np.zeros(1, np.float32)}
+        if setup.critic is not None:
+            scores["values"] = trees.map_leaves(lambda _: np.zeros(1, np.float32), setup.critic)
         examples = scores, first._replace(inputs=setup.features.inputs(first.inputs))
         key: tuple[Any, ...] = setup.key(first, numbers), graphs.form_of(examples)
         if self.is_pure and key in self._graphs:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from rollgrad._records import remote_records
 from rollgrad._records.records import EpisodeBatch
-from rollgrad._support import checks
+from rollgrad._support import checks, trees
 from rollgrad._tensorflow import graphs, optimizers
 from rollgrad._tracing import variables
 from rollgrad._tracing.view import PolicyView
@@ -24,7 +24,7 @@ _NAMED = ("adam", "sgd", "rmsprop")
 
 
 class Descent:
-    """An optimiser on a policy, a critic or both, whose gradients are clipped apart.
+    """An optimiser on a policy, critics or both. Each network's gradient is clipped by itself.
 
     It adds their regularisers and `add_loss` terms, and follows a Keras optimiser's loss scale.
     Each step trains the variables that are trainable then, so a layer may be frozen, thawed or
@@ -32,7 +32,7 @@ class Descent:
 
     Args:
         policy: Or `None`, to train only the critic.
-        critic: If it is to be trained.
+        critic: If one is to be trained; or several, as a dict by name.
         optimizer: `"adam"`, `"sgd"` or `"rmsprop"`; or a Keras optimiser, which keeps its own rate.
         learning_rate: For one that is named.
         max_gradient_norm: A longer gradient is scaled down to this norm.
@@ -45,13 +45,17 @@ class Descent:
     def __init__(
         self,
         policy: PolicyLike | None,
-        critic: Critic | None = None,
+        critic: Critic | dict[str, Critic] | None = None,
         *,
         optimizer: Any = "adam",
         learning_rate: float = 0.001,
         max_gradient_norm: float = math.inf,
     ) -> None:
-        self.policy, self.critic = policy, critic
+        if isinstance(critic, dict):
+            checks.check_names("The names of the critics", critic)
+            if not critic or not all(isinstance(each, Critic) for each in critic.values()):
+                raise TypeError(f"critic must be a Critic, or a dict of some; got {critic!r:.80}.")
+        self.policy, self.critic = policy, dict(critic) if isinstance(critic, dict) else critic
         self._sets_rate = not hasattr(optimizer, "apply_gradients")
         if self._sets_rate:
             checks.check_choice("optimizer, if it is no Keras optimiser,", optimizer, _NAMED)
@@ -82,8 +86,9 @@ class Descent:
 
     @property
     def variables(self) -> list[Any]:
-        """All that a checkpoint must hold of it: the critic's variables and the optimiser's."""
-        return [*getattr(self.critic, "variables", ()), *self.optimizer.variables]
+        """All that a checkpoint must hold of it: the critics' variables and the optimiser's."""
+        of_critics = (x for each in trees.leaves(self.critic) for x in each.variables)
+        return [*of_critics, *self.optimizer.variables]
 
     @property
     def trained(self) -> list[Any]:
@@ -151,7 +156,7 @@ class Descent:
         return loss, gradients
 
     def norm(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Returns the length of the policy's gradient, or without a policy the critic's."""
+        """Returns the length of the policy's gradient, or without a policy the first critic's."""
         return _norm(gradients[: len(self._groups[0])])
 
     def apply(self, gradients: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -181,13 +186,14 @@ class Descent:
         return self._compiled[key](list(gradients))
 
     def apart(self) -> list["Descent"]:
-        """Returns one for the policy and one for the critic; none if the optimiser ties them.
+        """Returns one for the policy and one for the critics; none if the optimiser ties them.
 
-        They share its state, but the critic's counts its own steps. They are for a graph to be
+        They share its state, but the second counts its own steps. They are for a graph to be
         traced at once, and follow no change of the networks.
         """
         optimizer = self.optimizer
-        if len(self._groups) < 2 or not all(self._groups) or not self._sets_rate:
+        has_both = self.policy is not None and self.critic is not None
+        if not (has_both and all(self._groups) and self._sets_rate):
             return []
         if not optimizers.steps_each_variable_alone(optimizer):
             return []
@@ -201,9 +207,16 @@ class Descent:
         """Puts in any moving averages that the optimiser keeps, as Keras's fit does."""
         self._optimizer.finalize_variable_values(self.trained)
 
+    @property
+    def _networks(self) -> list[Any]:
+        return [each for each in (self.policy, *trees.leaves(self.critic)) if each is not None]
+
     def _trainable_now(self) -> list[list[Any]]:
-        networks = [each for each in (self.policy, self.critic) if each is not None]
-        groups = [list(getattr(each, "trainable_variables", ())) for each in networks]
+        groups, seen = [], set[int]()
+        for network in self._networks:  # A variable that two critics share takes one step.
+            own = getattr(network, "trainable_variables", ())
+            groups.append([each for each in own if id(each) not in seen])
+            seen |= _ids(own)
         if self.policy is not None and not any(groups):
             variables.trainable(self.policy)  # It says what is wrong.
         for variable in (each for group in groups for each in group):
@@ -211,7 +224,7 @@ class Descent:
         return groups
 
     def _own_ids(self) -> set[int]:
-        held = [getattr(each, "variables", ()) for each in (self.policy, self.critic)]
+        held = [getattr(each, "variables", ()) for each in self._networks]
         return {id(variables.as_tf(each)) for group in (*self._groups, *held) for each in group}
 
     def _follow_networks(self) -> None:
@@ -223,7 +236,7 @@ class Descent:
 
     def _build_for(self, trained: list[Any]) -> None:
         """Rebuilds the optimiser, so that its state depends only on what is trainable now."""
-        held = [getattr(each, "variables", ()) for each in (self.policy, self.critic)]
+        held = [getattr(each, "variables", ()) for each in self._networks]
         own = set().union(*map(_ids, (*held, *self._groups, trained)))
         of_others = [each for each in optimizers.built_for(self._optimizer) if id(each) not in own]
         with tf.init_scope():

@@ -29,6 +29,8 @@ def make(
 
     For a recurrent policy, a GRU comes before the output.
     """
+    is_recurrent = protocols.capabilities_of(protocols.for_spec(policy, spec)).is_recurrent
+    spec = spec.seeing(None)
     width = max([_LEAST_WIDTH, *(e.units for e in getattr(policy, "hidden_layers", ()))])
     features = example_features(spec)
     with contextlib.nullcontext() if seed is None else _seeded_initializers(seed):
@@ -37,10 +39,7 @@ def make(
         if not isinstance(network, SmallCNN):
             body += [keras.layers.Dense(width, "tanh", name=name) for name in (_FIRST, _LAST)]
         layers = [keras.Input(features.shape[1:]), *filter(None, body)]
-        if not (
-            may_remember
-            and protocols.capabilities_of(protocols.for_spec(policy, spec)).is_recurrent
-        ):
+        if not (may_remember and is_recurrent):
             return keras.Sequential([*layers, keras.layers.Dense(1)])
         recurrent = RecurrentValueNetwork(keras.Sequential(layers), width)
         recurrent(features)

@@ -55,10 +55,10 @@ class NativeEnv:
         """Returns the observations of float32 `[B, state size]` states; by default, themselves."""
         return states
 
-    def step(
-        self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor
-    ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> tuple[Any, ...]:
         """Returns the next states, `[B]` rewards, and `[B]` flags that say which have terminated.
+
+        A fourth result, if any, is the steps' info: a dict of `[B, ...]` numbers or flags.
 
         Args:
             states: float32, `[B, state size]`.

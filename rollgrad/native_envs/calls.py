@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,16 +51,37 @@ def observe(env: NativeEnv, states: tf.Tensor) -> tf.Tensor:
     return _checked(env, "observations", env.observe(states), space.shape, space.dtype)
 
 
-def step(
-    env: NativeEnv, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor
-) -> list[tf.Tensor]:
-    """Calls `env.step`, and checks what it gives."""
-    next_states, rewards, terminated = env.step(states, actions, noise)
+def step(env: NativeEnv, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> list[Any]:
+    """Calls `env.step`, and checks what it gives. The infos come last, and may be empty."""
+    results = tuple(env.step(states, actions, noise))
+    if len(results) < 3 or len(results) > 4 or not all(isinstance(x, Mapping) for x in results[3:]):
+        raise ValueError(
+            f"{type(env).__name__}.step must return the next states, the rewards and the "
+            "terminated flags, and may add a dict of infos. Truncate with max_episode_steps."
+        )
+    (next_states, rewards, terminated), infos = results[:3], dict(*results[3:])
     return [
         _checked(env, "states", next_states, states.shape[1:], tf.float32),
         _checked(env, "rewards", rewards, (), tf.float32),
         _checked(env, "terminated flags", terminated, (), tf.bool),
+        {key: _checked_info(env, key, values, states) for key, values in infos.items()},
     ]
+
+
+def infos_by_row(infos: Mapping[str, np.ndarray], n_rows: int) -> list[dict[str, Any]]:
+    """Returns an info for each row of the arrays, as a Gymnasium environment gives it."""
+    return [{key: values[row] for key, values in infos.items()} for row in range(n_rows)]
+
+
+def _checked_info(env: NativeEnv, key: Any, values: Any, states: tf.Tensor) -> tf.Tensor:
+    tensor = tf.convert_to_tensor("" if isinstance(values, Mapping | None) else values)
+    has_rows = tensor.shape.rank and tensor.shape[:1].is_compatible_with(states.shape[:1])
+    if not (isinstance(key, str) and has_rows and tensor.dtype != tf.string):
+        raise ValueError(
+            f"{type(env).__name__} gave the info {key!r} as {values!r:.80}. Each entry needs a "
+            "text as its key, and numbers or flags with the batch as their first axis."
+        )
+    return tensor
 
 
 def _keywords(env: NativeEnv, method: str, options: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from rollgrad._records.visits import MANY, Visits
 from rollgrad._spaces import spaces
-from rollgrad._support import forks
+from rollgrad._support import forks, trees
 from rollgrad._tensorflow import agreement
 from rollgrad._tensorflow.graphs import Graph, any_rows
 from rollgrad.native_envs import calls
@@ -48,8 +48,8 @@ class Dynamics:
     def observe(self, states: np.ndarray) -> np.ndarray:
         return self._run(_observe, states)[0]
 
-    def step(self, states: np.ndarray, actions: np.ndarray, noise: np.ndarray) -> list[np.ndarray]:
-        """Returns the next states, their observations, the rewards and the terminated flags."""
+    def step(self, states: np.ndarray, actions: np.ndarray, noise: np.ndarray) -> list[Any]:
+        """Returns the next states, their observations, rewards, terminated flags and infos."""
         if self.visits is not None:
             self.visits.note(states, actions, noise)
         return self._run(_step_and_observe, states, actions, noise)
@@ -93,15 +93,16 @@ class Dynamics:
 
     def _agrees_on(self, rows: tuple[np.ndarray, ...]) -> bool:
         found, rounding = self._graph(_step_and_observe, rows)(*rows), agreement.rounding_of(())
-        return agreement.are_close(
-            _step_and_observe(self._env, *map(tf.constant, rows)), found, rounding
+        expected = _step_and_observe(self._env, *map(tf.constant, rows))
+        return expected[-1].keys() == found[-1].keys() and agreement.are_close(
+            tf.nest.flatten(expected), tf.nest.flatten(found), rounding
         )
 
-    def _run(self, function: Callable[..., Any], *arrays: np.ndarray) -> list[np.ndarray]:
+    def _run(self, function: Callable[..., Any], *arrays: np.ndarray) -> list[Any]:
         if self.visits is None and not self._env.is_pure:
             forks.TENSORFLOW.check()
-            return list(map(np.array, function(self._env, *map(tf.constant, arrays))))
-        return list(map(np.array, self._graph(function, arrays)(*arrays)))
+            return list(map(trees.copy, function(self._env, *map(tf.constant, arrays))))
+        return list(map(trees.copy, self._graph(function, arrays)(*arrays)))
 
     def _graph(self, function: Callable[..., Any], examples: tuple[Any, ...]) -> Graph:
         graphs = self.graphs
@@ -114,6 +115,6 @@ def _observe(env: NativeEnv, states: tf.Tensor) -> list[tf.Tensor]:
     return [calls.observe(env, states)]
 
 
-def _step_and_observe(env: NativeEnv, *arguments: tf.Tensor) -> list[tf.Tensor]:
-    states, rewards, terminated = calls.step(env, *arguments)
-    return [states, calls.observe(env, states), rewards, terminated]
+def _step_and_observe(env: NativeEnv, *arguments: tf.Tensor) -> list[Any]:
+    states, *others = calls.step(env, *arguments)
+    return [states, calls.observe(env, states), *others]

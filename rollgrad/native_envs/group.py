@@ -22,7 +22,8 @@ def make(
     source: Any, n_slots: int, env_kwargs: Mapping[str, Any], max_episode_steps: int | None
 ) -> "NativeGroup":
     factory = _classic_control.BY_ID.get(source) if isinstance(source, str) else source
-    env = factory(**env_kwargs) if callable(factory) else factory
+    env: Any = factory(**env_kwargs) if callable(factory) else factory
+    env = env.as_native_env() if hasattr(env, "as_native_env") else env
     if not isinstance(env, NativeEnv):
         raise ValueError(
             f'backend="tensorflow" takes one of {", ".join(_classic_control.BY_ID)}, or a '
@@ -72,13 +73,14 @@ class NativeGroup(protocol.LocalBackend):
         noise = np.zeros((len(slots), self.env.noise_size), np.float32)
         if self.env.noise_size:
             noise[:] = [self._generators[slot].random(self.env.noise_size) for slot in slots]
-        self._states[slots], observations, rewards, terminated = self.dynamics.step(
+        self._states[slots], observations, rewards, terminated, infos = self.dynamics.step(
             self._states[slots], actions, noise
         )
         self._ages[slots] += 1
         truncated = self._ages[slots] >= (self.env.max_episode_steps or np.inf)
         rewards = rewards.astype(np.float64)
-        return Outcome(observations, rewards, rewards, terminated, truncated, [{} for _ in slots])
+        infos = calls.infos_by_row(infos, len(slots))
+        return Outcome(observations, rewards, rewards, terminated, truncated, infos)
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
         self.alarm.raise_if_set()

@@ -1,5 +1,6 @@
 """`make_policy`: the built-in policy that fits a spec."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ from gymnasium import spaces as gym_spaces
 
 from rollgrad._agents.by_hand import EnvInterface
 from rollgrad._spaces import spaces
-from rollgrad._support import trees
+from rollgrad._support import checks, trees
 from rollgrad.env_spec import EnvSpec, SpaceEnum
 from rollgrad.policies import _builtin, image_network
 from rollgrad.policies.network_policy import NetworkPolicy
@@ -19,6 +20,7 @@ _FAR = 1e4
 def make_policy(
     spec: Any,
     *,
+    inputs: Sequence[str] | None = None,
     init_std: float = 1.0,
     fixed_std: bool = False,
     squash: bool = False,
@@ -31,6 +33,7 @@ def make_policy(
 
     Args:
         spec: An `EnvSpec`, or an environment to make one from.
+        inputs: The keys of a Dict observation that it sees; by default all. Critics see all.
         init_std: The standard deviation that continuous actions start from.
         fixed_std: Keep it there, in place of learning it.
         squash: For a Box: keep actions in bounds with a tanh, in place of clipping.
@@ -38,6 +41,10 @@ def make_policy(
             `recurrent_size`, `layer_arguments`, and the head's own.
     """
     spec = spec if isinstance(spec, EnvSpec) else EnvSpec(spec)
+    if inputs is not None:
+        if not (inputs := checks.check_names("inputs", inputs)):
+            raise ValueError("inputs must name at least one key. Leave it out for all of them.")
+        spec = spec.seeing(inputs)
     space, size = spec.action_space, spec.total_sampled_act_dim
     if squash and spec.act_type is not SpaceEnum.box:
         raise ValueError(f"squash=True needs a Box action space, got {space}.")
@@ -63,6 +70,7 @@ def make_policy(
     for variable in policy.trainable_variables if fixed_std else ():
         if variable.name.startswith("log_std"):
             variable.trainable = False
+    policy.inputs = spec.inputs
     policy.build_for(feature_shape)
     conversions = spec.numpy_conversions()
     sets_bias = {"bias_initializer", "use_bias", "activation"} & set(

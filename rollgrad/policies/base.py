@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import keras
@@ -18,6 +18,7 @@ from rollgrad._distributions import distributions
 from rollgrad._spaces import spaces
 from rollgrad._support import forks, trees
 from rollgrad._tensorflow import keras_layers
+from rollgrad._tracing import protocols
 from rollgrad._tracing.protocols import Capabilities
 from rollgrad.policies import own_classes
 
@@ -43,11 +44,13 @@ class Policy(keras.Model):
         CONTINUOUS: Whether actions have real-valued parts.
         DISCRETE: Whether they have choices.
         env_interface: The two spaces of its network, for `act`. `make_policy` sets it.
+        inputs: The keys of a Dict observation that its features are made of; `None` for all.
     """
 
     CONTINUOUS = False
     DISCRETE = False
     env_interface: EnvInterface | None = None
+    inputs: Sequence[str] | None = None
     _deterministic = False
     _surroundings_to_take: Surroundings | None = None  # Of an old file, once it is built.
     _action_tree: trees.Tree = None  # For the keys of a Dict of actions, where they are not text.
@@ -187,6 +190,7 @@ class Policy(keras.Model):
             "format_version": FORMAT_VERSION,
             "feature_shape": self._feature_shape,
             "deterministic": self._deterministic,
+            "inputs": protocols.inputs_of(self),
             "frozen": [
                 i
                 for i, own in enumerate(keras_layers.own_trainable_weights(self))
@@ -202,6 +206,8 @@ class Policy(keras.Model):
 
     def build_from_config(self, config: dict[str, Any]) -> None:
         self.set_deterministic(config["deterministic"])
+        if (inputs := config.get("inputs")) and tuple(inputs) != protocols.inputs_of(self):
+            self._set_untracked("inputs", tuple(inputs))
         if config["feature_shape"] is not None:
             spaces.check_size(config["feature_shape"])
             self.build_for(config["feature_shape"])

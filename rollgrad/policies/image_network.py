@@ -164,7 +164,7 @@ class JoinedCNN(keras.Model):
 
 def network_for(spec: Any) -> SmallCNN | JoinedCNN | None:
     """Returns the network for the images among an `EnvSpec`'s features, if there are any."""
-    space = spec.observation_space
+    space = spec.feature_space
     if spec.convert_obs_gym_to_tf(spaces.example(space, 1)).shape.rank > 2:
         return SmallCNN.for_space(space)
     has_image = any(map(spaces.is_image, trees.leaves(spaces.as_tree(space))))

@@ -14,10 +14,10 @@ from rollgrad._agents import by_hand, old_normalizers
 from rollgrad._agents.by_hand import EnvInterface
 from rollgrad._distributions import heads
 from rollgrad._files import files
-from rollgrad._spaces import space_config
+from rollgrad._spaces import space_config, spaces
 from rollgrad._support import checks
 from rollgrad._tensorflow import keras_layers
-from rollgrad._tracing import dense, variables
+from rollgrad._tracing import dense, protocols, variables
 from rollgrad._tracing.protocols import Capabilities
 from rollgrad.policies.base import FORMAT_VERSION, Policy
 from rollgrad.policies.image_network import JoinedCNN, SmallCNN
@@ -191,7 +191,8 @@ class NetworkPolicy(Policy, described=True):
     def _as_own_features(self, features: Any) -> tf.Tensor:
         """Also takes raw observations, if it knows their space."""
         if self.env_interface is not None:
-            features = by_hand.as_features(self.env_interface.observation_space, features)
+            seen = spaces.narrowed(self.env_interface.observation_space, protocols.inputs_of(self))
+            features = by_hand.as_features(seen, features)
         features = super()._as_own_features(features)
         expected = self._feature_shape or ()
         if features.shape.rank <= len(expected) or features.shape[-len(expected) :] != expected:

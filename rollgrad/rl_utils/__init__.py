@@ -135,14 +135,11 @@ def leave_one_out_baseline(
     """
     worlds, groups = labels.carried_by(masks, worlds, groups)
     returns, live = time_major.read(masks, returns=returns)
-
-    def of_others(values: tf.Tensor) -> tf.Tensor:
-        # Each sum has its own terms taken out again, which float32 would leave traces of.
-        values = tf.cast(values, tf.float64)
-        own = values if worlds is None else labels.sums_within("worlds", worlds, values)
-        return labels.sums_in_groups(groups, values) - own
-
-    baseline = tf.cast(tf.math.divide_no_nan(of_others(returns), of_others(live)), returns.dtype)
+    # Each sum has its own terms taken out again, which float32 would leave traces of.
+    both = tf.concat([tf.cast(each, tf.float64) for each in (returns, live)], 0)
+    own = both if worlds is None else labels.sums_within("worlds", worlds, both)
+    totals, counts = tf.split(labels.sums_in_groups(groups, both) - own, 2)
+    baseline = tf.cast(tf.math.divide_no_nan(totals, counts), returns.dtype)
     return time_major.zero_padding(baseline, live)
 
 

@@ -35,7 +35,9 @@ class RunWriter:
         env: BatchEnv,
         spec: EnvSpec,
         max_steps: int | None,
+        reference: bytes | None,
     ) -> None:
+        self._reference = reference
         self._claim, self._policy, self._env, self._spec = claim, policy, env, spec
         self._blueprint = Blueprint.of(env, spec, max_steps)
         # While it is open, no other folder can get its number, not even if it is deleted.
@@ -105,6 +107,8 @@ class RunWriter:
                 path.unlink()
         if self._settings is not None:
             self._write_bytes(run_folder.SETTINGS, self._settings)
+        if self._reference is not None:
+            self._write_bytes(run_folder.REFERENCE, self._reference)
         if description.options["tensorboard"] and self._n_summarized != len(metrics):
             self._restart_summaries(metrics)
         if draw and any(row["mean_return"] is not None for row in metrics):

@@ -20,14 +20,14 @@ from rollgrad._agents import statistics, whole
 from rollgrad._batches.backends import time_limits
 from rollgrad._files.files import PathLike
 from rollgrad._records import remote_records
-from rollgrad._runs import learner_choice, migrations, policy_files, run_folder
+from rollgrad._runs import learner_choice, migrations, policy_files, references, run_folder
 from rollgrad._runs import options as options_module
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_description import Networks, RunDescription, RunTask
 from rollgrad._runs.run_state import LiveRun
 from rollgrad._runs.warm_starts import WarmStart
 from rollgrad._spaces import spaces
-from rollgrad._support import extras, global_random, seeding
+from rollgrad._support import checks, extras, global_random, seeding
 from rollgrad._support.errors import WeightsError
 from rollgrad._support.seeding import Seed
 from rollgrad._tracing import protocols
@@ -163,7 +163,6 @@ class Trainer:
             chosen.check(given)
         else:
             learner_choice.check_ready_made(learner, policy, given)
-        kind = learner if chosen is None else chosen.kind
         stored = _stored_description(resumes)
         given = migrations.with_old_defaults(given, stored.options if stored else {})
         if given.get("init_from") is None and stored:
@@ -177,16 +176,26 @@ class Trainer:
             raise TypeError(f"env must be a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
         self._env, self._policy, self._seed = env, policy, env.batch_core.seeds.resolve(seed)
         self._given_eval_env = eval_env
-        self.options = options = self._with_size(options, kind)
-        self._warm_start = _prepare_policy(policy, env, spec, options, resumes if stored else None)
+        if eval_env is not None:
+            if not options.eval_every:
+                raise ValueError("eval_env is for evaluations: also pass eval_every.")
+            _evaluation_env.check_fits(env, eval_env)
+        elif options.eval_every:
+            _evaluation_env.check_writes_no_file(env.batch_core)
+        resumed = resumes if stored else None
+        self._warm_start = _prepare_policy(policy, env, spec, options, resumed)
         # This builds the policy for the learner, which then says what the collections need.
         self._spec = Collector(env, policy, spec).spec
         _check_trainable(policy)
         env.batch_core.check_has_raw_rewards()
-        if options.eval_every and options.segment_steps:
-            _evaluation_env.check_is_apart(env, eval_env)
         (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
         self._learner = learner if chosen is None else chosen.make(policy, given)
+        self.options = options = self._with_size(_with_groups(options, self._learner))
+        if options.eval_every and options.segment_steps:
+            _evaluation_env.check_is_apart(env, eval_env)
+        self._reference = references.give_to(
+            self._learner, env, self._spec, options.init_from, resumed
+        )
         self._collector = self._make_collector(learn=True)
         _check_can_learn_from(self._learner, options, policy, self._spec)
         networks = self._build_learner(stored.networks if stored else None, network_seed)
@@ -200,7 +209,7 @@ class Trainer:
             options=vars(options) | {"seed": self._seed},
             learner=type(self._learner).__name__,
             dials={owner: each.read() for owner, each in live.dials.items()},
-            task=RunTask.of(env, policy, self._spec),
+            task=RunTask.of(env, policy, self._spec, self._reference.texts),
             networks=networks,
         )
         self._run = Run(live, options, description)
@@ -230,14 +239,8 @@ class Trainer:
             )
         return dataclasses.replace(networks, value_activation=activation)
 
-    def _with_size(self, options: options_module.Options, learner: Any) -> options_module.Options:
-        env, eval_env = self._env, self._given_eval_env
-        if eval_env is not None:
-            if not options.eval_every:
-                raise ValueError("eval_env is for evaluations: also pass eval_every.")
-            _evaluation_env.check_fits(env, eval_env)
-        elif options.eval_every:
-            _evaluation_env.check_writes_no_file(env.batch_core)
+    def _with_size(self, options: options_module.Options) -> options_module.Options:
+        env, learner = self._env, self._learner
 
         def can_cut() -> bool:
             if getattr(learner, "needs_whole_episodes", False):
@@ -285,7 +288,12 @@ class Trainer:
                 self._agent.note_masks(agents.IGNORED)
             if claim is not None:
                 writer = RunWriter(
-                    claim, self._policy, self._env, self._spec, self.options.max_steps
+                    claim,
+                    self._policy,
+                    self._env,
+                    self._spec,
+                    self.options.max_steps,
+                    self._reference.file,
                 )
                 stack.callback(writer.close)
             if self.options.eval_every:
@@ -354,6 +362,7 @@ class Trainer:
             max_steps=options.max_steps or time_limits.FOR_RUNS,
             info_keywords=options.info_keywords,
             step_infos=getattr(self._learner, "step_infos", ()),
+            keep_unnormalized=self._reference.is_used,
             actor=options.actor,
             use_action_masks=options.use_action_masks,
             drift_tolerance=options.drift_tolerance,
@@ -421,6 +430,18 @@ def _prepare_policy(
     source = WarmStart(options.init_from, resumed)
     source.give_surroundings(policy, env, spec)
     return None if resumed else source
+
+
+def _with_groups(options: options_module.Options, learner: Any) -> options_module.Options:
+    """Returns the options with any `group_size` that the learner declares."""
+    if (declared := getattr(learner, learner_choice.GROUP_SIZE, None)) is None:
+        return options
+    if options.group_size not in (None, declared):
+        raise ValueError(
+            f"group_size is {options.group_size}, but this {type(learner).__name__} has "
+            f"{declared}. Leave it out."
+        )
+    return dataclasses.replace(options, group_size=checks.check_count("group_size", declared))
 
 
 def _check_trainable(policy: PolicyLike) -> None:

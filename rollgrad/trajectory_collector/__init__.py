@@ -75,6 +75,7 @@ def repeat_collect_trajectories(
     scoring: str = "parent",
     group_size: int | None = None,
     options: ResetOptions | None = None,
+    pathwise: bool = False,
 ) -> Trajectories:
     """Collects the first `n_trajectories` episodes started, each from a reset to its end.
 
@@ -95,7 +96,9 @@ def repeat_collect_trajectories(
         scoring=scoring,
     )
     count = checks.check_count("n_trajectories", n_trajectories)
-    return collector.episodes(count, weights=weights, group_size=group_size, options=options)
+    return collector.episodes(
+        count, weights=weights, group_size=group_size, options=options, pathwise=pathwise
+    )
 
 
 @runtime_checkable

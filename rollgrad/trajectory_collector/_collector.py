@@ -2,24 +2,27 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import choice, fitting_state, jobs, open_episodes, replay
+from rollgrad._acting import choice, fitting_state, jobs, open_episodes, replay, unnormalized
 from rollgrad._acting.audit import Audit
 from rollgrad._acting.grouping import Grouping
 from rollgrad._acting.open_episodes import OpenEpisodes
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.unroll import NO_LIMIT
+from rollgrad._acting.world import World
 from rollgrad._agents import agent as agents
 from rollgrad._agents import statistics
 from rollgrad._batches import action_spaces, watching
 from rollgrad._batches.backends import time_limits
 from rollgrad._records.records import EpisodeBatch
 from rollgrad._scoring import drift, scoring
+from rollgrad._scoring.pathwise import Pathwise, check_pathwise
 from rollgrad._scoring.rows import Spans
 from rollgrad._scoring.spread import Spread, check_backend
 from rollgrad._spaces import action_masks
@@ -45,6 +48,7 @@ class _Acted(NamedTuple):
     policy: Snapshot
     chosen: choice.Chosen
     spread: Spread | None
+    pathwise_rewards: Callable[[], tf.Tensor] | None
 
 
 class Collector:
@@ -65,6 +69,8 @@ class Collector:
         keep_infos: Keep each step's `info` in the record's `infos`.
         info_keywords: Entries of each episode's last `info` to keep in its `final_infos`.
         step_infos: Entries of each step's `info`, numbers or vectors, to keep in its `step_infos`.
+        keep_unnormalized: Also keep the observations from before `Normalize`, for the record's
+            `unnormalized()`.
         use_action_masks: Obey a mask in `info["action_mask"]`, from the environment's
             `action_masks()`, or under `"action_mask"` in a Dict observation.
         drift_tolerance: A scored log-probability may differ from the acting one by this much,
@@ -80,7 +86,7 @@ class Collector:
     Attributes:
         env: The batch.
         policy: The policy.
-        spec: The `EnvSpec` in use.
+        spec: The `EnvSpec` in use. Its features are those of the policy's `inputs`.
     """
 
     @graphs.unconverted
@@ -96,6 +102,7 @@ class Collector:
         keep_infos: bool = False,
         info_keywords: Sequence[str] = (),
         step_infos: Sequence[str] = (),
+        keep_unnormalized: bool = False,
         use_action_masks: bool = True,
         drift_tolerance: float | None = None,
         deterministic: bool | None = None,
@@ -112,17 +119,18 @@ class Collector:
         if drift_tolerance is not None:
             checks.check_positive("drift_tolerance", drift_tolerance)
         self.env, self.policy = env, policy
-        self.spec = agents.spec_for(policy, env, fitting_spec(env, env_spec))
+        spec = agents.spec_for(policy, env, fitting_spec(env, env_spec))
+        self.spec = spec.seeing(PolicyView.through(policy, spec).inputs)
         if not isinstance(max_steps, time_limits.Default | None):
             max_steps = checks.check_count("max_steps", max_steps)
         self._max_steps = max_steps
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
         self._step_infos = checks.check_names("step_infos", step_infos)
-        if self._step_infos and isinstance(env.batch_core.backend, NativeGroup):
-            raise ValueError(
-                f"step_infos names {self._step_infos[0]!r}, but a NativeEnv's steps have no info. "
-                "Work it out from the record's features, or use another backend."
-            )
+        depth = unnormalized.depth_in(env)
+        self._unnormalized_depth = depth if keep_unnormalized else None
+        self._unnormalized_spec = self.spec if depth is None else None
+        if keep_unnormalized:
+            self._unnormalized_spec = unnormalized.spec_at(depth, env, self.spec)
         self._action_space = env.action_space
         self._open: OpenEpisodes | None = None
         is_symbolic = _tensor_seeds.is_tensor(seed) and not tf.executing_eagerly()
@@ -142,6 +150,7 @@ class Collector:
         weights: Sequence[Any] | None = None,
         group_size: int | None = None,
         options: ResetOptions | None = None,
+        pathwise: bool = False,
     ) -> Trajectories:
         """Collects the first `n_episodes` episodes started, and scores them under any open tape.
 
@@ -157,15 +166,25 @@ class Collector:
             group_size: Each run of this many episodes, or worlds, shares a reset seed and differs
                 in its action noise. `batch.groups` numbers them, and the masks carry that.
             options: For `reset`: a dict for each group; without groups, for each episode or world.
+            pathwise: On `backend="tensorflow"`, with continuous actions: `rewards` is a tensor
+                that is differentiable through the samples and the dynamics. That gradient is
+                blind to any jump, such as an episode's termination.
 
         Raises:
             DriftError: If the policy is random or stateful in a way that would bias the gradient.
         """
+        starts = self._starts(n_episodes, group_size, options)
         if not tf.executing_eagerly():
-            return self._in_graph(*self._starts(n_episodes, group_size, options), seed, weights)
-        return self.packed_episodes(
-            n_episodes, seed=seed, weights=weights, group_size=group_size, options=options
-        ).padded()
+            return self._in_graph(*starts, seed, weights, pathwise)
+        forks.TENSORFLOW.check()
+        audit = self._audit(weights, is_scored=True)
+        if pathwise:
+            check_pathwise(self.env, audit.policy, self._actor)
+        acted = self._act(audit, *starts, seed, keep_env_inputs=pathwise)
+        result = self._scored(acted).padded()
+        return (
+            result._replace(rewards=acted.pathwise_rewards()) if acted.pathwise_rewards else result
+        )
 
     def packed_episodes(
         self,
@@ -179,7 +198,7 @@ class Collector:
         """Collects as `episodes` does, without the padding that one long episode makes costly."""
         forks.TENSORFLOW.check()
         starts = self._starts(n_episodes, group_size, options)
-        return self._scored(*self._act(self._audit(weights, is_scored=True), *starts, seed))
+        return self._scored(self._act(self._audit(weights, is_scored=True), *starts, seed))
 
     def segments(self, n_steps: int, *, weights: Sequence[Any] | None = None) -> Trajectories:
         """Takes `n_steps` steps in every slot, and scores them. The next call carries on.
@@ -215,7 +234,7 @@ class Collector:
                 acted = audit.run(lambda: self._try(audit, plan, opened))
             if self._seed is not None:
                 self._n_seeded = opened.n_used
-        return self._scored(*acted)
+        return self._scored(acted)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Returns what `set_state` needs to go on with the open episodes of the segments."""
@@ -257,7 +276,7 @@ class Collector:
         """
         starts = self._starts(n_episodes, group_size, options)
         audit = self._audit(weights, is_scored=False)
-        return self._act(audit, *starts, seed, keep_observations).batch
+        return self._act(audit, *starts, seed, keep_observations=keep_observations).batch
 
     def _audit(self, weights: Sequence[Any] | None, *, is_scored: bool) -> Audit:
         _check_eager()
@@ -295,8 +314,15 @@ class Collector:
         return self._deterministic
 
     def _in_graph(
-        self, n_episodes: int, grouping: Grouping, seed: Any, weights: Sequence[Any] | None
+        self,
+        n_episodes: int,
+        grouping: Grouping,
+        seed: Any,
+        weights: Sequence[Any] | None,
+        pathwise: bool,
     ) -> Trajectories:
+        if pathwise:
+            check_pathwise(self.env, self._view().at(self.spec, weights), self._actor)
         if not isinstance(self.env.batch_core.backend, NativeGroup):
             _check_eager()
         self._check_action_space()
@@ -321,7 +347,10 @@ class Collector:
             deterministic=self._takes_modes(policy),
             learn=self._learn,
             use_action_masks=self._use_action_masks,
-            keeps_infos=bool(self._keep_infos or self._info_keywords),
+            keeps_infos=bool(self._keep_infos or self._info_keywords)
+            or self._unnormalized_depth is not None,
+            step_infos=self._step_infos,
+            pathwise=pathwise,
             drift_tolerance=self._drift_tolerance,
         )
 
@@ -345,7 +374,7 @@ class Collector:
         n_episodes: int,
         grouping: Grouping,
         seed: Seed | None,
-        keep_observations: bool = True,
+        **kept: Any,
     ) -> _Acted:
         core = self.env.batch_core
         goes_on = seed is None and self._seed is not None
@@ -353,22 +382,17 @@ class Collector:
         core.warn_if_ignored(seed)
         with core.collecting(), self._with_own_statistics():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
-            plan = self._plan(audit, n_episodes, *start, None, keep_observations)
-            plan = dataclasses.replace(plan, grouping=grouping)
+            plan = self._plan(audit, n_episodes, *start, None)
+            plan = dataclasses.replace(plan, grouping=grouping, **kept)
             with global_random.lent_to_environments(episodes_end=True):
                 acted = audit.run(lambda: self._try(audit, plan, None))
+            grouping.warn_unless_shared(acted.batch)
             if goes_on:
                 self._n_seeded += plan.n_started(self.env.batch_layout)
         return acted
 
     def _plan(
-        self,
-        audit: Audit,
-        n_episodes: int,
-        seed: Seed,
-        first_episode: int,
-        n_ticks: int | None,
-        keep_observations: bool = True,
+        self, audit: Audit, n_episodes: int, seed: Seed, first_episode: int, n_ticks: int | None
     ) -> Plan:
         # A callable is only held to masks, so those that no policy could obey are left unread.
         has_dist = audit.policy.view.capabilities.has_dist
@@ -381,18 +405,18 @@ class Collector:
             n_ticks,
             keep_infos=self._keep_infos,
             use_action_masks=self._use_action_masks and reads_masks,
-            keep_observations=keep_observations,
             info_keywords=self._info_keywords,
             watched_keywords=watching.keywords_of(self.env) if self._learn else None,
             first_episode=first_episode,
             step_infos=self._step_infos,
+            unnormalized_depth=self._unnormalized_depth,
         )
 
     def _try(self, audit: Audit, plan: Plan, opened: OpenEpisodes | None) -> _Acted:
         """Acts once, with the policy as the audit now has it."""
         env, policy, spread = self.env, audit.policy, None
         deterministic = self._takes_modes(policy)
-        conversions = self.spec.numpy_conversions(precise=policy.view.capabilities.normalizes)
+        conversions = policy.view.conversions(self.spec)
         if self._is_spread and audit.is_scored:
             spread = Spread(env, policy, self._drift_tolerance)
         chosen = choice.Choice(
@@ -403,7 +427,9 @@ class Collector:
             plan.use_action_masks,
             (opened or plan).shared_generator,
             began_in_python=opened is not None and opened.are_in_graph is False,
-        ).make(self._actor)
+        ).make("xla" if plan.keep_env_inputs else self._actor)
+        # Made now, since the wrappers will have learned from the episodes.
+        pathwise = Pathwise(World.of(env), policy, deterministic) if plan.keep_env_inputs else None
         runner, in_graph = None, chosen.actor == "xla"
         if chosen.stays_because is None:
             runner = spread.run if spread else jobs.plain_runner(env)
@@ -419,19 +445,23 @@ class Collector:
         with contextlib.nullcontext() if chosen.taping else tf.init_scope():
             batch = opened.run(call) if opened else call.episodes()
         steps = chosen.taping.take_rows(batch.packed) if chosen.taping else batch.packed
-        steps = dataclasses.replace(steps, rewards=conversions.convert_rewards(steps.rewards))
+        extras, converted = steps.extras, conversions.convert_rewards(steps.rewards)
+        steps = dataclasses.replace(steps, rewards=converted, extras={})
         batch = dataclasses.replace(
             batch,
             packed=steps,
             spec=self.spec,
+            unnormalized_spec=self._unnormalized_spec,
             deterministic=deterministic,
             groups=plan.grouping.groups(len(batch)),
         )
-        return _Acted(batch, policy, chosen, spread)
+        rewards = None
+        if pathwise is not None:
+            rewards = functools.partial(pathwise.of_record, env, batch, extras["env_inputs"])
+        return _Acted(batch, policy, chosen, spread, rewards)
 
-    def _scored(
-        self, batch: EpisodeBatch, policy: Snapshot, chosen: choice.Chosen, spread: Spread | None
-    ) -> PackedTrajectories:
+    def _scored(self, acted: _Acted) -> PackedTrajectories:
+        batch, policy, chosen, spread, _ = acted
         scores: Any
         if chosen.taping:
             scores, narrowness = chosen.taping.packed_scores(), None

@@ -12,17 +12,19 @@ from rollgrad._acting import stages
 from rollgrad._acting.graph_loop import GraphLoop, Inputs, Outputs
 from rollgrad._acting.graph_reports import GraphReports
 from rollgrad._acting.grouping import Grouping
-from rollgrad._acting.world import LaneStates, World, obstacle
+from rollgrad._acting.world import World, obstacle
 from rollgrad._batches import watching
 from rollgrad._records.worlds import Labels
 from rollgrad._scoring import drift, graph_context
 from rollgrad._scoring.graph_scorer import Scored, Scorer
-from rollgrad._scoring.tensor_batch import TensorBatch, masked
+from rollgrad._scoring.pathwise import Path, Pathwise
+from rollgrad._scoring.tensor_batch import TensorBatch
 from rollgrad._support import trees
 from rollgrad._support.trees import Tree
 from rollgrad._tensorflow import users_function
+from rollgrad._tensorflow.loops import masked
 from rollgrad._tracing import steps
-from rollgrad._tracing.view import PolicyView, Snapshot
+from rollgrad._tracing.view import Snapshot
 from rollgrad.batch_env import BatchEnv
 from rollgrad.native_envs import calls as native
 from rollgrad.trajectory_collector import trajectories
@@ -46,6 +48,8 @@ def collect(
     learn: bool,
     use_action_masks: bool,
     keeps_infos: bool,
+    step_infos: Sequence[str],
+    pathwise: bool,
     drift_tolerance: float | None,
 ) -> Trajectories:
     _check(env, policy, use_action_masks, keeps_infos, n_episodes * max_steps)
@@ -62,9 +66,10 @@ def collect(
         )
     limit = world.env.max_episode_steps
     step = steps.drawing(policy, deterministic)
-    loop = GraphLoop(
-        world, policy, step, ("entropies", "memory"), min(max_steps, limit or max_steps)
-    )
+    extra_logs = "entropies", "memory", *["env_inputs"] * pathwise
+    watched = (watching.keywords_of(env) if learn else None) or ()
+    n_ticks = min(max_steps, limit or max_steps)
+    loop = GraphLoop(world, policy, step, extra_logs, n_ticks, step_infos, watched)
     weights, values = policy.values(), _values_of_wrappers(env, world)
 
     def run() -> tuple[Outputs, dict[str, tf.Tensor]]:
@@ -93,6 +98,7 @@ def collect(
         deterministic=deterministic,
         alarm=backend.alarm,
         groups=grouping.groups(n_episodes),
+        step_infos={x: masked(live, tf.cast(logs["infos"][x], tf.float32)) for x in step_infos},
     )
     batch.masks.labels = Labels(groups=batch.groups)
     scorer = Scorer(policy, batch, drift.tolerance_of(policy, drift_tolerance), uses_xla)
@@ -101,7 +107,13 @@ def collect(
     if deterministic:
         log_probs = trajectories.warning_of_modes(log_probs)
     actor = "xla" if uses_xla else "graph"
-    return trajectories.assemble(batch, log_probs, entropies, actor=actor, engine="tensorflow")
+    result = trajectories.assemble(batch, log_probs, entropies, actor=actor, engine="tensorflow")
+    if not pathwise:
+        return result
+    states, _, noise = logs["env_inputs"]
+    path = Path(states, noise, logs["actions"], logs["unsquashed_actions"])
+    rewards = Pathwise(world, policy, deterministic)(weights, values, lengths, path, batch.rewards)
+    return result._replace(rewards=rewards)
 
 
 def score(policy: Snapshot, batch: TensorBatch) -> Trajectories:
@@ -113,12 +125,9 @@ def score(policy: Snapshot, batch: TensorBatch) -> Trajectories:
 def _check(
     env: BatchEnv, policy: Snapshot, use_action_masks: bool, keeps_infos: bool, n_places: int
 ) -> None:
-    conversions = policy.spec.numpy_conversions()
-    cause = obstacle(env, conversions, use_action_masks)
-    if conversions.convert_rewards is not np.asarray:
-        cause = cause or "the EnvSpec converts rewards in Python; use wrappers.ScaleReward"
+    cause = obstacle(env, policy.spec.numpy_conversions(), use_action_masks, with_rewards=True)
     if keeps_infos:
-        cause = cause or "a graph can hold no keep_infos or info_keywords"
+        cause = cause or "a graph can hold no keep_infos, info_keywords or keep_unnormalized"
     if cause:
         raise ValueError(f"This cannot be collected inside tf.function, since {cause}.")
     if n_places > _MOST_PLACES:
@@ -166,10 +175,7 @@ def _inputs(
         native.reset_from_noise(loop.world.env, of_reset[rows], options)
         for rows, options in grouping.resets(np.arange(n_lanes), grouping.span)
     ]
-    state = policy.traced.call(policy.view, PolicyView.first_state, weights, tf.zeros(n_lanes))
-    memory = tuple(tf.ensure_shape(x, (n_lanes, *x.shape[1:])) for x in tf.nest.flatten(state))
-    first = trees.map_leaves(tf.convert_to_tensor, loop.world.first_lanes(memory, n_lanes))
-    lanes = LaneStates(*first)._replace(states=tf.concat(states, 0))
+    lanes = loop.world.first_tensors(policy, weights, n_lanes)._replace(states=tf.concat(states, 0))
     return Inputs(weights, values, lanes, lanes, None, None, of_actions, of_env)
 
 
@@ -201,11 +207,15 @@ def _who_needs_python(env: BatchEnv, world: World, learn: bool) -> str | None:
 
 
 def _hand_in(env: BatchEnv, world: World, outputs: Outputs, learn: bool) -> None:
-    parts = outputs.taken, outputs.seen, outputs.logs["seen"], outputs.logs["raw_rewards"]
+    parts = (
+        outputs.taken,
+        outputs.seen,
+        *(outputs.logs[x] for x in ("seen", "raw_rewards", "infos")),
+    )
     form = trees.map_leaves(lambda _: 0, parts)
 
     def tell(*leaves: np.ndarray) -> list[Any]:
-        lengths, at_resets, at_steps, rewards = trees.with_leaves(form, leaves)
+        lengths, at_resets, at_steps, rewards, infos = trees.with_leaves(form, leaves)
         reports, ended = GraphReports(world, len(env)), []
         reports.add(at_resets, lengths > 0, at_steps, lengths, 0 * lengths)
         if (keys := watching.keywords_of(env)) is not None:
@@ -215,7 +225,7 @@ def _hand_in(env: BatchEnv, world: World, outputs: Outputs, learn: bool) -> None
                     float(rewards[:length, lane].sum(dtype=np.float64)),
                     length,
                     time.time(),
-                    dict.fromkeys(keys),
+                    watching.entries_of(trees.take(infos, (length - 1, lane)), keys),
                 )
                 for lane, length in sorted(enumerate(lengths.tolist()), key=lambda each: each[1])
             ]

@@ -24,7 +24,8 @@ class Trajectories(_Arrays):
     """Unpacks to `(rewards, log_probs, masks, entropies)`: float32 `[T, N]`, zero in the padding.
 
     Attributes:
-        rewards: A NumPy array that also has `.numpy()`. It is a copy, which you may change.
+        rewards: A NumPy array that also has `.numpy()`. It is a copy, which you may change. With
+            `pathwise=True` it is a tensor, on the tape that was open.
         log_probs: A tensor, on the tape that was open.
         masks: Like `rewards`; 1 where episode `i` took step `t`, its last step included.
         entropies: A tensor, on the tape that was open.

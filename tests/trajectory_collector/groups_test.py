@@ -1,10 +1,12 @@
 """Several episodes from one start, and reset options for each start."""
 
 import gymnasium as gym
+import hypothesis
 import numpy as np
 import pytest
 import tensorflow as tf
 from absl.testing import parameterized
+from hypothesis import strategies
 
 from rollgrad import batch_env, native_envs, policies, rl_utils, trajectory_batch_stats
 from rollgrad.trajectory_collector import Collector, EpisodeBatch, collect_trajectories
@@ -49,6 +51,23 @@ class GroupsTest(parameterized.TestCase):
             np.testing.assert_array_equal(batch.observations[0], expected)
             np.testing.assert_array_equal(batch.actions[:8], plain.actions[:8, first : first + 8])
         self.assertIsNone(plain.groups)
+
+    @hypothesis.given(*[strategies.integers(1, 4)] * 3)
+    @hypothesis.settings(max_examples=15, deadline=None, derandomize=True)
+    def test_any_batch_gives_one_start_to_each_group(self, n_slots, n_groups, size):
+        batch = self.collector(n_slots=n_slots).act(n_groups * size, seed=0, group_size=size)
+        starts = batch.observations[0].reshape(n_groups, size, -1)
+        np.testing.assert_array_equal(starts, starts[:, :1].repeat(size, axis=1))
+        self.assertLen(np.unique(starts[:, 0], axis=0), n_groups)
+
+    def test_a_group_that_does_not_share_its_start_is_warned_of(self):
+        class Unseeded(envs.Counter):
+            def reset(self, *, seed=None, options=None):
+                observation, info = super().reset(seed=seed)
+                return 0 * observation + np.float32(np.random.random()), info  # noqa: NPY002
+
+        with self.assertWarnsRegex(UserWarning, "same reset seed, but different first obs"):
+            self.collector(Unseeded).act(4, group_size=2)
 
     @parameterized.parameters(
         ("serial", 5, "parent"), ("process", 4, "workers"), ("tensorflow", 2, "parent")

@@ -100,7 +100,10 @@ def policy_for(task, memory, wrapping, activation):
 
 
 def collected(env, policy, unit, **options):
-    """Returns two results and their gradient. The second needs all that the first has left."""
+    """Returns two results and their gradient. The second needs all that the first has left.
+
+    Of whole episodes, it is in groups.
+    """
     results, state = [], {}
     with tf.GradientTape() as tape:
         collector = Collector(env, policy, seed=0, max_steps=MAX_STEPS, **options)
@@ -110,7 +113,7 @@ def collected(env, policy, unit, **options):
                 results.append(collector.segments(size))
                 state = collector.get_state()
             else:
-                results.append(collector.episodes(size))
+                results.append(collector.episodes(size, group_size=3 if size == 9 else None))
         loss = sum(map(spread.loss_of, results))
     return results, tape.gradient(loss, policy.trainable_variables)
 
@@ -169,4 +172,5 @@ def check_iterations(*case):
 def _arrays_of(batch):
     names = ("observations", "actions", "log_probs", "raw_rewards", "final_observations", "lengths")
     names += ("terminated", "truncated", "cut", "first_steps", "first_states", "episode_returns")
+    names += ("groups",)
     return tuple(getattr(batch, name) for name in names)

@@ -1,10 +1,12 @@
 """Entries of each step's info, as columns of the record."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
+import tensorflow as tf
 from absl.testing import parameterized
 
-from rollgrad import batch_env, policies
+from rollgrad import batch_env, native_envs, policies, wrappers
 from rollgrad.trajectory_collector import Collector
 from tests import envs
 
@@ -52,3 +54,80 @@ class StepInfosTest(parameterized.TestCase):
     def test_an_entry_that_is_missing_or_unfit_is_an_error(self, later, text):
         with self.assertRaisesRegex(ValueError, text):
             self.collector(later=later).act()
+
+
+class NativeCostly(native_envs.NativeEnv):
+    """As `Costly`, but choosing 1 also ends the episode from its second step on."""
+
+    observation_space, action_space = gym.spaces.Box(0, 9, (1,)), gym.spaces.Discrete(2)
+    max_episode_steps = 3
+
+    def __init__(self, infos=None):
+        self.infos = infos
+
+    def reset_from_noise(self, noise):
+        return tf.zeros((noise.shape[0], 1))
+
+    def step(self, states, actions, noise):
+        states += 1
+        infos = {"cost": actions, "vector": states * [1, 10], "age": states[:, 0]}
+        ends = (actions == 1) & (states[:, 0] > 1)
+        return states, states[:, 0], ends, infos if self.infos is None else self.infos
+
+
+class Listening(wrappers.BatchWrapper):
+    info_keywords = ("age", "absent")
+
+    def __init__(self, env):
+        super().__init__(env)
+        self.heard = []
+
+    def episodes_ended(self, episodes):
+        self.heard += episodes
+
+
+@pytest.mark.slow
+class NativeInfosTest(parameterized.TestCase):
+    def collector(self, infos=None, step_infos=("cost", "vector"), **options):
+        env = Listening(batch_env.make_batch_env(NativeCostly(infos), 4, backend="tensorflow"))
+        return Collector(env, policies.make_policy(env), step_infos=step_infos, **options)
+
+    def assert_entries(self, step_infos, actions, masks, heard):
+        np.testing.assert_array_equal(step_infos["cost"], actions)
+        ages = (1 + np.arange(len(masks)))[:, None] * masks
+        np.testing.assert_array_equal(step_infos["vector"], ages[..., None] * [1, 10])
+        self.assertEqual({each.length for each in heard}, {2, 3})
+        for episode in heard:
+            self.assertEqual(episode.info, {"age": episode.length, "absent": None})
+
+    @parameterized.product(actor=("xla", "numpy"), unit=("episodes", "segments"))
+    def test_they_reach_the_record_and_the_wrappers(self, actor, unit):
+        collector = self.collector(actor=actor, seed=0, keep_infos=True, info_keywords=["age"])
+        batch = getattr(collector, unit)(16).batch
+        self.assert_entries(batch.step_infos, batch.actions, batch.masks, collector.env.heard)
+        ages = np.where(batch.cut, np.nan, batch.lengths)
+        np.testing.assert_array_equal(batch.final_infos["age"], ages)
+        self.assertEqual([info["age"] for info in batch.infos[0]][:2], [1, 2])
+
+    def test_inside_a_function_they_are_tensors(self):
+        collector = self.collector(max_steps=5)
+
+        @tf.function
+        def collect(seed):
+            batch = collector.episodes(16, seed=seed).batch
+            return batch.step_infos, batch.actions, batch.masks
+
+        found = tf.nest.map_structure(np.asarray, collect(tf.constant([0, 0])))
+        self.assert_entries(*found, collector.env.heard)
+
+    @parameterized.product(
+        [
+            {"infos": {}, "text": r"step_infos names 'cost', but a step's info has only \[\]"},
+            {"infos": {"cost": 1.0}, "text": "gave the info 'cost' as 1.0.*first axis"},
+            {"infos": False, "text": "may add a dict of infos"},
+        ],
+        actor=("xla", "numpy"),
+    )
+    def test_an_entry_that_is_missing_or_unfit_is_an_error(self, infos, text, actor):
+        with self.assertRaisesRegex(ValueError, text):
+            self.collector(infos, actor=actor).act()

@@ -72,13 +72,15 @@ def check_estimator(
     if (loss_fn is None) == (gradient_fn is None):
         raise ValueError("Give either loss_fn or gradient_fn, and not both.")
     setting = task, policy, discount, n_trajectories, n_batches, tolerance, seed, actor, env
-    (report,) = _check([loss_fn], gradient_fn, *setting, progress)
+    functions: Any = ([loss_fn], []) if gradient_fn is None else ([], [gradient_fn])
+    (report,) = _check(functions[0], functions[1], *setting, progress)
     return report
 
 
 def compare_estimators(
-    loss_fns: Mapping[str, sampling.LossFn],
+    loss_fns: Mapping[str, sampling.LossFn] | None = None,
     *,
+    gradient_fns: Mapping[str, GradientFn] | None = None,
     task: Task | None = None,
     policy: PolicyLike | None = None,
     discount: float = 1.0,
@@ -90,24 +92,32 @@ def compare_estimators(
     env: BatchEnv | None = None,
     progress: bool = False,
 ) -> ComparisonReport:
-    """Does `check_estimator` for several losses on the very same batches.
+    """Does `check_estimator` for several estimators on the very same batches.
 
     Their differences are then not those of luck. Without `n_batches`, it goes on until each has a
     verdict. The other arguments are those of `check_estimator`.
 
     Args:
         loss_fns: By the names that the table and the plot show.
+        gradient_fns: Likewise, each as the `gradient_fn` of `check_estimator`. One that collects
+            with its seed gets the losses' episodes.
     """
-    if not isinstance(loss_fns, Mapping) or not loss_fns:
-        raise TypeError(f'loss_fns must be a dict such as {{"plain": loss_fn}}, got {loss_fns!r}.')
+    losses, others = loss_fns or {}, gradient_fns or {}
+    if not (isinstance(losses, Mapping) and isinstance(others, Mapping) and (losses or others)):
+        raise TypeError(
+            'loss_fns must be a dict such as {"plain": loss_fn}, and so must any gradient_fns; got '
+            f"{loss_fns!r} and {gradient_fns!r}."
+        )
+    for name in losses.keys() & others.keys():
+        raise ValueError(f"{name!r} names both a loss and a gradient function. Rename one.")
     setting = task, policy, discount, n_trajectories, n_batches, tolerance, seed, actor, env
-    reports = _check(list(loss_fns.values()), None, *setting, progress)
-    return ComparisonReport(dict(zip(loss_fns, reports, strict=True)))
+    reports = _check(list(losses.values()), list(others.values()), *setting, progress)
+    return ComparisonReport(dict(zip([*losses, *others], reports, strict=True)))
 
 
 def _check(
     loss_fns: Sequence[Any],
-    gradient_fn: GradientFn | None,
+    gradient_fns: Sequence[GradientFn],
     task: Task | None,
     policy: PolicyLike | None,
     discount: float,
@@ -135,7 +145,7 @@ def _check(
             "The exact gradient is 0 at this policy, so no bias can be measured relative to it. "
             "Change the policy's weights or the task."
         )
-    sampling.check_storable(looks[-1] * len(loss_fns), len(exact))
+    sampling.check_storable(looks[-1] * (len(loss_fns) + len(gradient_fns)), len(exact))
     own, root = variables.trainable(policy), seeding.SeedStream(None).resolve(seed)
     judge = functools.partial(
         EstimatorReport,
@@ -149,7 +159,7 @@ def _check(
     )
     with contextlib.ExitStack() as stack:
         if env is None:
-            n_slots = n_trajectories if gradient_fn else min(n_trajectories, _MAX_SLOTS)
+            n_slots = n_trajectories if gradient_fns else min(n_trajectories, _MAX_SLOTS)
             env = stack.enter_context(task.make_batch_env(n_slots))
         options: dict[str, Any] = {
             "env_spec": EnvSpec(task),
@@ -157,9 +167,7 @@ def _check(
             "actor": actor,
         }
 
-        def gradients(batch_seed: int) -> list[Any]:
-            if gradient_fn is not None:
-                return [gradient_fn(env, policy, batch_seed)]
+        def of_losses(batch_seed: int) -> list[Any]:
             with tf.GradientTape(persistent=True) as tape:
                 result = trajectory_collector.repeat_collect_trajectories(
                     env, policy, n_trajectories, seed=batch_seed, **options
@@ -174,9 +182,9 @@ def _check(
         estimates: list[list[np.ndarray]] = []
         for look in looks:
             for batch_seed in seeding.reset_seeds(root, range(len(estimates), look)):
-                estimates.append(
-                    [-sampling.as_vector(each, policy) for each in gradients(batch_seed)]
-                )
+                gradients = of_losses(batch_seed) if loss_fns else []
+                gradients += [each(env, policy, batch_seed) for each in gradient_fns]
+                estimates.append([-sampling.as_vector(each, policy) for each in gradients])
                 bar.update()
             if not np.array_equal(weights, param_utils.get_flat_params(own)):
                 raise ValueError(

@@ -6,10 +6,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
+from scipy import special
 
 from rollgrad import policies
+from rollgrad._distributions.heads import EDGE
 from rollgrad._support import checks
 from rollgrad.gradient_checks._tasks.task import Task, read_array, with_weights
+from rollgrad.native_envs import NativeEnv
 from rollgrad.policies import PolicyLike
 
 _N_PROBES = 4
@@ -78,6 +81,15 @@ class LinearQuadratic(Task):
         cost = self.state_cost.dot(state).dot(state) + self.action_cost.dot(action).dot(action)
         return state.astype(np.float32), -float(cost), False, self._time >= self.horizon, {}
 
+    def as_native_env(self) -> NativeEnv:
+        """Returns the same task for `backend="tensorflow"`, with the same episodes for a seed."""
+        if (type(self).reset, type(self).step) != (LinearQuadratic.reset, LinearQuadratic.step):
+            raise ValueError(
+                f"{type(self).__name__} has a reset or a step of its own, which TensorFlow cannot "
+                "run. Give it a method as_native_env that returns a NativeEnv with the same."
+            )
+        return _InTensorFlow(self)
+
     def make_policy(self) -> Any:
         policy = policies.NormalPolicyLearnedStd(self.control.shape[1], 0.7)
         return with_weights(policy, np.zeros(self.control.shape), np.zeros(self.control.shape[1]))
@@ -102,7 +114,9 @@ class LinearQuadratic(Task):
         return total
 
     def _noise(self, std: float) -> np.ndarray:
-        return self.np_random.normal(0.0, std, len(self.dynamics))
+        # From uniform numbers, as a `NativeEnv` gets them, so that a seed means the same there.
+        uniform = self.np_random.random(len(self.dynamics)).astype(np.float32)
+        return std * special.ndtri(np.clip(uniform, 1 - EDGE, EDGE), dtype=np.float64)
 
     def _read_policy(self, policy: PolicyLike) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         """Returns the `[m, n]` gain, `[m, 1]` offset and `[m]` spread of a linear policy."""
@@ -124,6 +138,28 @@ class LinearQuadratic(Task):
                 "spread that does not depend on it. Drop the hidden layers, or use ClippedBandit."
             )
         return tf.transpose(slopes), means[0][:, None], stds[0]
+
+
+class _InTensorFlow(NativeEnv):
+    def __init__(self, task: LinearQuadratic) -> None:
+        self._task, self.max_episode_steps = task, task.horizon
+        self.observation_space, self.action_space = task.observation_space, task.action_space
+        self.noise_size = self.reset_noise_size = len(task.dynamics)
+
+    def reset_from_noise(self, noise: tf.Tensor) -> tf.Tensor:
+        return self._task.start_mean + self._task.start_std * _normal(noise)
+
+    def step(self, states: tf.Tensor, actions: tf.Tensor, noise: tf.Tensor) -> tuple[Any, ...]:
+        task = self._task
+        states = states @ task.dynamics.T + actions @ task.control.T
+        states += task.noise_std * _normal(noise)
+        costs = tf.reduce_sum(states @ task.state_cost * states, axis=1)
+        costs += tf.reduce_sum(actions @ task.action_cost * actions, axis=1)
+        return states, -costs, tf.zeros_like(costs, tf.bool)
+
+
+def _normal(uniform: tf.Tensor) -> tf.Tensor:
+    return tf.math.ndtri(tf.clip_by_value(uniform, 1 - EDGE, EDGE))
 
 
 def _expected_cost(cost: np.ndarray, mean: tf.Tensor, covariance: tf.Tensor) -> tf.Tensor:

@@ -1,12 +1,14 @@
 """The base of the tasks."""
 
 import copy
+import functools
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
+from rollgrad import batch_env
 from rollgrad._distributions import distributions
 from rollgrad._support import checks
 from rollgrad._tracing.view import PolicyView
@@ -35,8 +37,15 @@ class Task(gym.Env[Any, Any]):
         """Returns the expected discounted return as a scalar tensor, on any tape that is open."""
         raise NotImplementedError
 
-    def make_batch_env(self, n_envs: int) -> BatchEnv:
-        """Returns a batch of copies of this environment."""
+    def make_batch_env(self, n_envs: int, *, backend: str = "serial") -> BatchEnv:
+        """Returns a batch of copies of this environment.
+
+        `backend="tensorflow"` takes a task with the method `as_native_env`, as `LinearQuadratic`.
+        """
+        if backend != "serial":
+            return batch_env.make_batch_env(
+                functools.partial(copy.copy, self), n_envs, backend=backend
+            )
         copies = [copy.copy(self) for _ in range(checks.check_count("n_envs", n_envs))]
         return BatchEnv(copies)
 
