@@ -204,7 +204,10 @@ py_library(
 py_library(
     name = "evaluation",
     srcs = glob(["rollgrad/evaluation/**/*.py"]),
-    deps = [":trajectory_collector"],
+    deps = [
+        ":reports",
+        ":trajectory_collector",
+    ],
 )
 
 py_library(

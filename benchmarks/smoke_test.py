@@ -20,6 +20,7 @@ RUNS = {
     "growth": ("--tiny", r"one long episode, REINFORCE \| 250 \| \d+ MB"),
     "interval_coverage": ("--trials=1", r"on 5 tasks \| \d+%, \d+%"),
     "planted_mistakes": ("--n_seeds=1", r"the first N episodes to finish \| \d/1"),
+    "roles": ("--tiny", r"\| process \| 2 \| [\d.]+k \| [\d.]+ "),
     "sb3_learning_curve": ("--env=CartPole-v1 --steps=1 --out={folder}/run", r"\n1,2048,"),
     "soak": ("--tiny", r"\| ray \| \d+ to \d+"),
     "soak_training": ("--tiny", r"\| process \| none \| \d+ to \d+"),

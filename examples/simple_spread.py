@@ -12,11 +12,12 @@ from mpe2 import simple_spread_v4
 from rollgrad import batch_env, evaluation, policies, training
 
 
-def train(iterations, n_episodes=600, backend="process"):
+def train(iterations, n_episodes=600, backend="process", world_state=False, seed=0):
     """Returns the evaluations of a random policy and of the trained one."""
-    keras.utils.set_random_seed(0)
+    keras.utils.set_random_seed(seed)
     # 16 worlds of 3 agents make 48 slots.
-    with batch_env.make_batch_env(simple_spread_v4.parallel_env, 16, backend=backend) as env:
+    options = {"backend": backend, "world_state": world_state}
+    with batch_env.make_batch_env(simple_spread_v4.parallel_env, 16, **options) as env:
         policy = policies.make_policy(env, hidden_sizes=(64, 64))
         training.train(
             env,
@@ -25,7 +26,7 @@ def train(iterations, n_episodes=600, backend="process"):
             iterations=iterations,
             n_trajectories=96,
             discount=0.9,
-            seed=0,
+            seed=seed,
         )
         return [
             evaluation.evaluate_policy(each, env, n_episodes, deterministic=False, seed=1)
@@ -35,4 +36,11 @@ def train(iterations, n_episodes=600, backend="process"):
 
 if __name__ == "__main__":
     count = flags.DEFINE_integer("iterations", 100, "Collections of 32 worlds each.")
-    app.run(lambda _: print("random: {}\ntrained: {}".format(*train(count.value))))
+    central = flags.DEFINE_boolean("world_state", False, "Give the critic the world's state.")
+    seed = flags.DEFINE_integer("seed", 0, "Of the first weights and the episodes.")
+
+    def main(_):
+        found = train(count.value, world_state=central.value, seed=seed.value)
+        print("random: {}\ntrained: {}".format(*found))
+
+    app.run(main)

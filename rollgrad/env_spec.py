@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from gymnasium import spaces as gym_spaces
 from gymnasium import vector
 
 from rollgrad._batches import old_api
+from rollgrad._batches.batch import BatchEnv
 from rollgrad._spaces import conversions, spaces
 from rollgrad._support import checks, trees
 
@@ -46,9 +48,11 @@ class EnvSpec:
         total_sampled_act_dim: The number of outputs that a policy needs: one for each choice or
             continuous dimension.
         inputs: The keys of a Dict that the features are made of; `None` for the whole observation.
+        state_space: Of a world's `state()`, where critics get that; otherwise `None`.
     """
 
     inputs: tuple[Any, ...] | None = None
+    state_space: Any = None
     # For a policy that holds wrappers, a collector notes in its copy which of them the batch has.
     batch_parts: tuple[Any, ...] | None = None
 
@@ -58,6 +62,10 @@ class EnvSpec:
                 f"EnvSpec takes a BatchEnv or one environment, got {env!r}. Make a batch first, "
                 "with make_batch_env(id, n_envs) or BatchEnv.from_vector_env(vector_env)."
             )
+        layout = env.batch_layout if isinstance(env, BatchEnv) else None
+        if layout is not None and layout.agents is not None:
+            layout.agents.check_are_alike()
+        self.state_space = None if layout is None else layout.state_space
         self.observation_space = old_api.to_gymnasium_space(env.observation_space)
         self.action_space = old_api.to_gymnasium_space(env.action_space)
         spaces.check_supported(self.observation_space, "The observation space")
@@ -87,6 +95,20 @@ class EnvSpec:
         vars(spec).update(inputs=inputs, _featurizer=conversions.Featurizer(space))
         spec.total_obs_dim = spaces.flat_size(space)
         return spec
+
+    def for_critics(self) -> "EnvSpec":
+        """Returns that of all keys. With a world's state, it takes `(observation, state)`."""
+        if self.state_space is None:
+            return self.seeing(None)
+        if type(self.numpy_conversions().featurize) is not conversions.Featurizer:
+            raise ValueError(
+                f"A world's state cannot join the features of a {type(self).__name__}, which makes "
+                "its own. Use a plain EnvSpec, or leave world_state out."
+            )
+        both = gym_spaces.Tuple((self.observation_space, self.state_space))
+        return EnvSpec(
+            types.SimpleNamespace(observation_space=both, action_space=self.action_space)
+        )
 
     def convert_obs_gym_to_tf(self, observations: Any) -> tf.Tensor:
         """Returns float32 features: `[B, total_obs_dim]`, or `[B, *shape]` for images.
@@ -192,6 +214,10 @@ def fitting_spec(env: Any, spec: Any) -> EnvSpec:
                 f"env_spec has the {name} {ours}, but the batch has {theirs}. "
                 "Make the spec from this batch, with its wrappers: EnvSpec(env)."
             )
+    state_space = env.batch_layout.state_space if isinstance(env, BatchEnv) else spec.state_space
+    if (state_space is None) != (spec.state_space is None):
+        spec = copy.copy(spec)
+        spec.state_space = state_space
     return spec
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rollgrad._acting.samplers import HeadSampler, OpenEpisode, PolicySampler
 from rollgrad._records import records
-from rollgrad._records.visits import Visits
+from rollgrad._records.visits import Visited, Visits
 from rollgrad._spaces import conversions
 from rollgrad._support.errors import PolicyNotFiniteError
 from rollgrad._support.trees import Tree
@@ -85,9 +85,20 @@ class Actor:
     def carry_on(
         self, memory: Sequence[np.ndarray], noise: Any, episodes: Iterable[OpenEpisode]
     ) -> None:
-        """Takes over open episodes, with what `memory` and the sampler's `pause` gave."""
+        """Takes over open episodes, with what `memory` and `pause` gave."""
         self._states.restore(memory)
         self.sampler.carry_on(noise, episodes)
+
+    def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None:
+        self.sampler.start_episode(slot, generator, age)
+
+    def pause(self) -> Any:
+        """Returns the `noise` for `carry_on`."""
+        return self.sampler.pause()
+
+    def visited(self, share: float) -> Visited:
+        """Returns a sample of the engine's inputs, given its share of the collection."""
+        return self.visits.sample(share)
 
     def memory(self) -> list[np.ndarray]:
         return self._states.of_all()

@@ -19,7 +19,7 @@ class Redo(Exception):
 
 
 class Audit:
-    """Runs one collection, and runs it again for as long as a fast form turns out to be wrong.
+    """Watches one policy through the tries at a collection, which `until_sound` makes.
 
     Args:
         env: The batch.
@@ -52,25 +52,21 @@ class Audit:
             return 0
         return visits.FEW if self.is_scored else visits.MANY
 
-    def run(self, collect: Callable[[], Result]) -> Result:
-        """Returns what `collect` gives, which must call `check` before anything takes effect."""
+    def look_first(self) -> None:
+        """Where a second try is likely, or would lose episodes, it pays to look beforehand too."""
         view = self.policy.view
-        # Where a second try is likely, or would lose episodes, it pays to look beforehand too.
-        looks_first = view.kept.has_changed_unseen or not self._can_repeat
-        if looks_first and self._may_be_stale:
+        if (view.kept.has_changed_unseen or not self._can_repeat) and self._may_be_stale:
             view.hold_trace(self.policy.traced, None, gradient=self.is_scored)
             self.policy = self._snapshot()
-        while True:
-            self.check_engine = None
-            try:
-                with self._dynamics.traced() if self._dynamics else contextlib.nullcontext():
-                    return collect()
-            except Redo:
-                pass
-            except Exception:
-                if not self._mend_stale_traces():
-                    raise
-            self.policy = self._snapshot()
+
+    def trying(self) -> contextlib.AbstractContextManager[None]:
+        """Lasts for one try, which must call `check` before anything takes effect."""
+        self.check_engine = None
+        return self._dynamics.traced() if self._dynamics else contextlib.nullcontext()
+
+    def renew(self) -> None:
+        """Takes the policy as it is now, for another try."""
+        self.policy = self._snapshot()
 
     def check(self, samples: Sequence[Visited]) -> None:
         """Takes the rows that each actor kept. It leaves `collect` if a fast form was wrong."""
@@ -97,7 +93,7 @@ class Audit:
             view.kept.give_up(view, "it reads a Python value that changes while it acts")
         return False
 
-    def _mend_stale_traces(self) -> bool:
+    def mend_stale_traces(self) -> bool:
         """After an error, which a trace of older code may have caused. Says whether one was old."""
         if self._n_traces_replaced:
             return False
@@ -106,3 +102,22 @@ class Audit:
             is_stale |= self.policy.view.look_again(self.policy.traced)
         self._n_traces_replaced += is_stale
         return is_stale
+
+
+def until_sound(audits: Sequence[Audit], collect: Callable[[], Result]) -> Result:
+    """Runs a collection, and runs it again for as long as a fast form turns out to be wrong."""
+    for audit in audits:
+        audit.look_first()
+    while True:
+        try:
+            with contextlib.ExitStack() as stack:
+                for audit in audits:
+                    stack.enter_context(audit.trying())
+                return collect()
+        except Redo:
+            pass
+        except Exception:
+            if not sum(audit.mend_stale_traces() for audit in audits):
+                raise
+        for audit in audits:
+            audit.renew()

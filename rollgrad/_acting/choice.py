@@ -37,6 +37,8 @@ class Chosen(NamedTuple):
         make_executor: For `unroll`.
         stays_because: Why that cannot be sent to workers, if it cannot.
         taping: The actor, if it keeps its scores on the tape.
+        layers: Those of a Python executor.
+        in_python: Its actor.
     """
 
     actor: str
@@ -44,6 +46,8 @@ class Chosen(NamedTuple):
     make_executor: MakeExecutor
     stays_because: str | None
     taping: TapingActor | None = None
+    layers: Any = None
+    in_python: Any = None
 
 
 @dataclasses.dataclass
@@ -58,6 +62,7 @@ class Choice:
         use_action_masks: Obey the environments' masks.
         shared_generator: Returns the generator of noise that belongs to no episode.
         began_in_python: A segment's open episodes were started by the Python executor.
+        keeps_time: Every live slot acts at each tick.
     """
 
     env: BatchEnv
@@ -67,6 +72,7 @@ class Choice:
     use_action_masks: bool
     shared_generator: Callable[[], np.random.Generator]
     began_in_python: bool = False
+    keeps_time: bool = True
 
     def __post_init__(self) -> None:
         self._policy, self._able = self.audit.policy, self.audit.policy.view.capabilities
@@ -161,14 +167,15 @@ class Choice:
         if head is None:
             sampler: Any = PolicySampler(space, self.shared_generator(), self._able.has_dist)
         else:
-            sampler = HeadSampler(head, self.deterministic, gives_modes)
+            sampler = HeadSampler(head, self.deterministic, gives_modes, self.keeps_time)
             convert = convert if head.stays_in(space) else CheckedConverter(space, convert)
         parts = self.conversions.featurize, engine, sampler, convert
         taping = TapingActor(*parts) if name == "taped" else None
         actor = taping or Actor(*parts, self.audit.n_visits if name == "graph" else 0)
         layers = Layers.of(self.env, self.use_action_masks)
         make_executor = functools.partial(PythonExecutor, layers, actor)
-        return Chosen(name, engine_name, make_executor, self._stays_because(engine_name), taping)
+        stays_because = self._stays_because(engine_name)
+        return Chosen(name, engine_name, make_executor, stays_because, taping, layers, actor)
 
     def _traced(self, step: steps.Step) -> tuple[Any, str]:
         """Returns the engine for a traced step, and its name."""

@@ -1,5 +1,6 @@
 """Checks that a stored state of open episodes is whole, and fits a batch and a policy."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,23 +9,29 @@ import tensorflow as tf
 from rollgrad._acting import replay
 from rollgrad._acting.open_episodes import OpenEpisodes
 from rollgrad._spaces import spaces
+from rollgrad._spaces.spaces import Space
 from rollgrad._support import trees
 from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
 
 
-def check(opened: OpenEpisodes, env: BatchEnv, view: PolicyView) -> None:
-    """Raises a `KeyError` with the name of a missing array, or a `ValueError`."""
+def check(opened: OpenEpisodes, env: BatchEnv, views: Sequence[PolicyView], seen: Space) -> None:
+    """Raises a `KeyError` with the name of a missing array, or a `ValueError`.
+
+    `seen` is the space of the executor's observations.
+    """
     state = opened.get_state()
     if not opened.standing:
         return
     count, flag = np.zeros(1, np.int64), np.zeros(1, bool)
-    observations = spaces.zeros(env.observation_space, 1)
+    observations = spaces.zeros(seen, 1)
     # By name, rows like those of its first leaves. `...` stands for any.
     needed: dict[str, Any] = {
-        "memory": tuple(map(np.array, tf.nest.flatten(view.initial_state(1))))
+        "memory": tuple(map(np.array, tf.nest.flatten([each.initial_state(1) for each in views])))
     }
-    if opened.are_in_graph:
+    if env.batch_layout.agents is not None and env.batch_layout.agents.take_turns:
+        needed = {"counts": (count, count, flag)}
+    elif opened.are_in_graph:
         needed |= {"counts": (count, count), "lanes": (..., observations)}
         needed["paces"] = np.zeros(1) if "paces" in opened.standing else None
     else:

@@ -193,6 +193,9 @@ class GraphExecutor:
     def finish(self) -> tuple[np.ndarray, dict[str, list[Tree]]]:
         return np.concatenate(self._keys), self._log
 
+    def divided(self, batch: records.EpisodeBatch) -> Any:
+        return batch
+
     def memory(self) -> Sequence[np.ndarray]:
         return self._lanes.memory
 

@@ -27,15 +27,25 @@ class Grouping:
     options: Sequence[dict[str, Any] | None] | None = None
 
     @staticmethod
-    def checked(layout: Layout, n_episodes: int, group_size: Any, options: Any) -> "Grouping":
+    def checked(
+        layout: Layout,
+        n_episodes: int,
+        group_size: Any,
+        options: Any,
+        *,
+        counts_worlds: bool = False,
+    ) -> "Grouping":
         """Takes a collector's arguments, and raises unless they fit each other and the batch."""
         size = 1 if group_size is None else checks.check_count("group_size", group_size)
         grouping = Grouping(size, layout.world_size)
         if size > 1 and n_episodes % grouping.span:
             agents = f" times the {layout.world_size} agents of a world" * (layout.world_size > 1)
+            unit = layout.world_size if counts_worlds else 1
+            counted = f"{n_episodes // unit} worlds" if counts_worlds else f"{n_episodes} episodes"
+            enough = (n_episodes // grouping.span + 1) * grouping.span // unit
             raise ValueError(
-                f"{n_episodes} episodes are no multiple of group_size={size}{agents}. Ask for "
-                f"{(n_episodes // grouping.span + 1) * grouping.span}, or change group_size."
+                f"{counted} are no multiple of group_size={size}{agents * (not counts_worlds)}. "
+                f"Ask for {enough}, or change group_size."
             )
         if size > 1 and not (layout.takes_seeds and layout.seeds_each_slot):
             raise ValueError(
@@ -49,9 +59,9 @@ class Grouping:
         ):
             raise TypeError(f'options must be a list such as [{{"map": 3}}], got {options!r:.80}.')
         if len(options) != (n_starts := -(-n_episodes // grouping.span)):
-            unit = "group" if size > 1 else "world" if layout.world_size > 1 else "episode"
+            each = "group" if size > 1 else "world" if layout.world_size > 1 else "episode"
             raise ValueError(
-                f"options has {len(options)} entries, but needs {n_starts}: one for each {unit}."
+                f"options has {len(options)} entries, but needs {n_starts}: one for each {each}."
             )
         if layout.reset_size > layout.world_size:
             raise ValueError(
@@ -71,7 +81,7 @@ class Grouping:
 
     def warn_unless_shared(self, batch: EpisodeBatch) -> None:
         """Warns if the episodes of a group began differently, where the record shows that."""
-        if self.group_size == 1:
+        if self.group_size == 1 or batch.packed.ticks is not None:  # A first turn may come late.
             return
         # Fetching observations from the workers would cost more than the check is worth.
         for leaf in trees.leaves(vars(batch.packed).get("observations")):

@@ -37,12 +37,13 @@ class Share(NamedTuple):
     batch: EpisodeBatch | None
     ended: list[watching.EndedEpisode]
     reports: list[Any]
-    visited: Visited
+    visited: Any
     lost: dict[str, int]
     standing: Standing | None = None
 
     @staticmethod
     def of(executor: Executor, batch: EpisodeBatch | None, ended: list[Any]) -> "Share":
+        batch = None if batch is None else executor.divided(batch)
         return Share(batch, ended, executor.reports(), executor.visited(), executor.lost)
 
 
@@ -72,7 +73,9 @@ class Attempt:
     def episodes(self) -> EpisodeBatch:
         """Returns the plan's whole episodes, in order."""
         job = _WholeEpisodes(self.make_executor, self.plan)
-        batch = self.finish(self.run(job, lambda: job))
+        return self.in_order(self.finish(self.run(job, lambda: job)))
+
+    def in_order(self, batch: EpisodeBatch) -> EpisodeBatch:
         if len(batch) == self.plan.n_episodes and (np.diff(batch.worlds) >= 0).all():
             return batch
         return batch[batch.worlds.argsort(kind="stable")[: self.plan.n_episodes]]

@@ -74,3 +74,25 @@ class NoiseRing:
         self._position = (position + 1) % BLOCK
         row = ring[position]
         return row if len(slots) == len(row) else row.take(slots, 0)
+
+
+class NoiseByTurn:
+    """Has the numbers of a `NoiseRing`, for slots that do not all act at each tick."""
+
+    def __init__(self, head: heads.Head, n_slots: int) -> None:
+        self.head = head
+        self._blocks = np.zeros((n_slots, BLOCK, head.noise_size), np.float32)
+        self._positions = np.zeros(n_slots, np.intp)
+        self._generators: dict[int, np.random.Generator] = {}
+
+    def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None:
+        self._generators[slot], self._positions[slot] = generator, age % BLOCK
+        for _ in range(0, age, BLOCK):
+            self._blocks[slot] = self.head.draw_noise(generator, BLOCK)
+
+    def next_row(self, slots: np.ndarray) -> np.ndarray:
+        positions = self._positions[slots]
+        for slot in slots[positions == 0].tolist() if self._generators else ():
+            self._blocks[slot] = self.head.draw_noise(self._generators[slot], BLOCK)
+        self._positions[slots] = (positions + 1) % BLOCK
+        return self._blocks[slots, positions]

@@ -38,6 +38,7 @@ class Plan:
         grouping: Which episodes share a start.
         unnormalized_depth: The record also gets the observations after so many wrappers' stages.
         keep_env_inputs: Whether its `extras` get each step's state and noise, from a graph.
+        ends_episodes: After its ticks, a segment goes on until its open episodes have ended.
     """
 
     n_episodes: int
@@ -55,6 +56,7 @@ class Plan:
     grouping: Grouping = dataclasses.field(default_factory=Grouping)
     unnormalized_depth: int | None = None
     keep_env_inputs: bool = False
+    ends_episodes: bool = False
 
     @property
     def last_info_keys(self) -> tuple[str, ...]:

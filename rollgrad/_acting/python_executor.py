@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from rollgrad._acting import mask_sources
-from rollgrad._acting.actor import Actor
 from rollgrad._acting.plan import Plan, Start
 from rollgrad._acting.replay import Counts, Diary
 from rollgrad._acting.samplers import OpenEpisode
@@ -16,11 +15,13 @@ from rollgrad._acting.stages import Layers, Stages
 from rollgrad._acting.step_infos import StepInfoReader
 from rollgrad._acting.unroll import Earlier, Slots, Stretch
 from rollgrad._batches.backends import vector_infos
-from rollgrad._batches.backends.protocol import Infos, Stepper
+from rollgrad._batches.backends.protocol import WAITING, Infos, Stepper
+from rollgrad._records.records import EpisodeBatch
 from rollgrad._records.visits import Visited
 from rollgrad._spaces import action_masks, spaces
 from rollgrad._spaces.action_masks import KEY
 from rollgrad._support import trees
+from rollgrad._support.errors import AgentsWaitError
 from rollgrad._support.trees import Tree
 
 
@@ -29,18 +30,19 @@ class PythonExecutor:
 
     Args:
         layers: Makes the wrappers' stages.
-        actor: Chooses the actions.
+        actor: Chooses the actions: an `Actor`, or a team of them.
         shard: The environments.
         plan: What to run.
         earlier: What the last segment left, if this one goes on from it.
     """
 
     def __init__(
-        self, layers: Layers, actor: Actor, shard: Any, plan: Plan, earlier: Earlier | None = None
+        self, layers: Layers, actor: Any, shard: Any, plan: Plan, earlier: Earlier | None = None
     ) -> None:
         self._actor, self._plan = actor, plan
         diary, noise = earlier.alive if earlier and earlier.alive else (None, None)
-        if plan.n_ticks is None:
+        self._has_diary = plan.n_ticks is not None and not plan.ends_episodes
+        if not self._has_diary:
             self._stages = Stages(shard, layers, plan.unnormalized_depth)
             self._stepper: Stepper = self._stages.top
         else:
@@ -56,7 +58,7 @@ class PythonExecutor:
         self._log: dict[str, list[Tree]] = collections.defaultdict(list, observations=[])
         self._read_infos = StepInfoReader(plan.step_infos, layout.first_slot)
         actor.begin(layout.n_slots)
-        if earlier is None:
+        if earlier is None or not self._has_diary:
             return
         standing = earlier.standing
         self.observations = trees.with_leaves(
@@ -74,7 +76,7 @@ class PythonExecutor:
         actor.carry_on(standing.get("memory", ()), noise, self._open_episodes())
 
     def start(self, slots: np.ndarray, starts: Iterable[Start]) -> None:
-        seeds, start_episode = [], self._actor.sampler.start_episode
+        seeds, start_episode = [], self._actor.start_episode
         for slot, (seed, generator) in zip(slots.tolist(), starts, strict=True):
             start_episode(slot, generator)
             seeds.append(seed)
@@ -85,6 +87,8 @@ class PythonExecutor:
 
     def _reset(self, slots: np.ndarray, seeds: list[int], options: dict[str, Any] | None) -> None:
         observations, infos = self._stepper.reset(slots, seeds, options)
+        if self.layout.agents is not None and any(WAITING in info for info in infos):
+            raise AgentsWaitError
         if self._resets_give_masks is None:
             spaces.check_declared(self.layout.observation_space, observations)
             are_given = self._plan.use_action_masks and vector_infos.any_has(infos, KEY)
@@ -149,6 +153,9 @@ class PythonExecutor:
         of_actor = {name: [column] for name, column in self._actor.finish().items()}
         return np.concatenate(self._keys), self._log | of_actor
 
+    def divided(self, batch: EpisodeBatch) -> Any:
+        return batch
+
     def memory(self) -> Sequence[np.ndarray]:
         return self._actor.memory()
 
@@ -157,10 +164,15 @@ class PythonExecutor:
 
     def visited(self) -> Visited:
         share = len(self._plan.episodes_of(self.layout)) / self._plan.n_episodes
-        return self._actor.visits.sample(share)
+        return self._actor.visited(share)
 
     def pause(self) -> Earlier:
-        slots, diary = self.slots, self._diary
+        slots = self.slots
+        if not self._has_diary:
+            return Earlier(
+                {"counts": (slots.episodes, slots.ages, slots.busy), "returns": (slots.returns,)}
+            )
+        diary = self._diary
         gives_masks = np.full(len(slots.busy), bool(self._resets_give_masks))
         parts = {
             "counts": (slots.episodes, slots.ages, slots.busy, diary.elapsed, gives_masks),
@@ -171,7 +183,7 @@ class PythonExecutor:
             **diary.pause(),
         }
         standing = {name: tuple(trees.leaves(part)) for name, part in parts.items()}
-        return Earlier(standing, (diary, self._actor.sampler.pause()))
+        return Earlier(standing, (diary, self._actor.pause()))
 
     def _open_episodes(self) -> Iterator[OpenEpisode]:
         slots = self.slots.busy.nonzero()[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._acting.noise import NoiseRing
+from rollgrad._acting.noise import NoiseByTurn, NoiseRing
 from rollgrad._distributions import heads
 from rollgrad._spaces import action_masks, conversions, spaces
 from rollgrad._support import trees
@@ -24,14 +24,16 @@ class HeadSampler:
         head: The distribution's families.
         deterministic: Use no noise, which gives the mode of most families.
         gives_modes: The engine's outputs end with each part's most likely action, which is taken.
+        keeps_time: Every live slot acts at each call.
     """
 
     head: heads.Head
     deterministic: bool
     gives_modes: bool = False
+    keeps_time: bool = True
 
     def begin(self, n_slots: int) -> None:
-        self._noise = NoiseRing(self.head, n_slots)
+        self._noise: Any = (NoiseRing if self.keeps_time else NoiseByTurn)(self.head, n_slots)
         self._ticks: list[tuple[Any, ...]] = []
 
     def start_episode(self, slot: int, generator: np.random.Generator, age: int = 0) -> None:

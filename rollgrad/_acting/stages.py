@@ -86,7 +86,9 @@ class Stages:
                 inner = self.tap = LatestObservations(inner)
             stage = protocol.showing(make_stage(inner), space)
             self.stages.append(stage)
-            self._as_made.append(_digests(stage, inner) if last else {})
+            self._as_made.append(
+                _digests(stage, inner) if last and not hasattr(make_stage, "renew") else {}
+            )
             inner = stage
 
     @property
@@ -100,7 +102,11 @@ class Stages:
 
     def renew(self, layers: Layers) -> None:
         """Gives each stage the attributes that its factory now sets differently."""
-        for depth, (make_stage, _) in list(enumerate(layers.factories))[1:]:
+        for depth, (make_stage, _) in enumerate(layers.factories):
+            if hasattr(make_stage, "renew"):  # Its stage holds stages of its own.
+                make_stage.renew(self.stages[depth])
+            if hasattr(make_stage, "renew") or not depth:
+                continue
             inner = self.stages[depth - 1]
             fresh = make_stage(inner)
             before, self._as_made[depth] = self._as_made[depth], _digests(fresh, inner)
@@ -138,12 +144,17 @@ def hand_in(
     learn: bool,
 ) -> None:
     """Tells the wrappers what their stages reported in each shard, and which episodes ended."""
+    absorb(env, reports, learn=learn)
+    if learn:
+        watching.tell(env.batch_wrappers, ended)
+
+
+def absorb(env: BatchEnv, reports: Sequence[Sequence[Any]], *, learn: bool) -> None:
+    """Tells them only the former."""
     complaints, *by_wrapper = zip(*reports, strict=True)
     finite_check.warn_of(complaints)
     for wrapper, its_reports in zip(watching.with_stages(env), by_wrapper, strict=True):
         wrapper.absorb(its_reports, learn=learn)
-    if learn:
-        watching.tell(env.batch_wrappers, ended)
 
 
 def _digests(stage: Any, inner: Stepper) -> dict[str, bytes | None]:

@@ -111,6 +111,9 @@ class Executor(Protocol):
     def finish(self) -> tuple[np.ndarray, dict[str, list[Tree]]]:
         """Returns the logged steps' keys, and each column of `Steps` in pieces."""
 
+    def divided(self, batch: EpisodeBatch) -> Any:
+        """Returns the record as it leaves the shard: for a team, one for each side."""
+
     def memory(self) -> Sequence[np.ndarray]:
         """Returns the leaves of each slot's recurrent state."""
 
@@ -150,7 +153,7 @@ def unroll(
     slots, is_segment = executor.slots, plan.n_ticks is not None
     first_steps, first_memory = slots.ages.copy(), trees.copy(tuple(executor.memory()))
     ticks_left: Any = plan.n_ticks or NO_LIMIT
-    last_info_keys, ends = plan.last_info_keys, []
+    last_info_keys, ends, cuts = plan.last_info_keys, [], is_segment and not plan.ends_episodes
 
     def note_ends(stretch: Stretch) -> None:
         _, ended, terminated, truncated, infos, finals = stretch
@@ -164,13 +167,14 @@ def unroll(
         ends.append((ended, *counts, terminated, truncated, finals, entries, clocks))
 
     while True:
-        if not starts.are_used_up and len(free := _free(slots.busy, executor.layout.reset_size)):
+        may_start = not starts.are_used_up and not (plan.ends_episodes and ticks_left <= 0)
+        if may_start and len(free := _free(slots.busy, executor.layout.reset_size)):
             episodes, their_starts = starts.take(slots.episodes[free])
             free = free[: len(episodes)]
             slots.episodes[free], slots.busy[free] = episodes, True
             slots.ages[free] = first_steps[free] = 0
             executor.start(free, their_starts)
-        live = (slots.busy & (ticks_left > 0) if is_segment else slots.busy).nonzero()[0]
+        live = (slots.busy & (ticks_left > 0) if cuts else slots.busy).nonzero()[0]
         if not len(live):
             break
         keys = live if is_segment else slots.episodes[live]

@@ -328,6 +328,12 @@ def spec_for(policy: Any, env: BatchEnv, spec: EnvSpec) -> EnvSpec:
     return naming_parts(env, spec)
 
 
+def spec_seen_by(policy: Any, env: BatchEnv, spec: EnvSpec) -> EnvSpec:
+    """Returns that spec with the features that the policy takes through it."""
+    spec = spec_for(policy, env, spec)
+    return spec.seeing(protocols.inputs_of(protocols.for_spec(policy, spec)))
+
+
 def naming_parts(env: BatchEnv, spec: EnvSpec) -> EnvSpec:
     """Returns a copy of the spec that names the batch's parts."""
     spec, found = copy.copy(spec), reading.read(env, spec, probe=False)

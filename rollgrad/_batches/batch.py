@@ -32,7 +32,7 @@ class BatchEnv:
 
     Args:
         envs: Environments, or functions that make one. Old-style Gym environments work too.
-            A PettingZoo parallel environment gets a slot for each of its agents.
+            A PettingZoo environment gets a slot for each of its agents.
         seed: Makes the sequence of resets and collections that name no seed repeatable.
         on_nonfinite: `"raise"`, `"warn"` or `"ignore"` at a NaN or infinite reward or observation.
     """
@@ -92,6 +92,20 @@ class BatchEnv:
     def worlds(self) -> np.ndarray:
         """For each slot, the number of its world. Only agents of one world share a number."""
         return np.arange(len(self)) // self.batch_layout.world_size
+
+    @property
+    def roles(self) -> tuple[str, ...]:
+        """Those of a PettingZoo environment's agents; otherwise none."""
+        return tuple(self.batch_core.seats)
+
+    def of_role(self, role: str) -> "BatchEnv":
+        """Returns the batch as one role sees it, with its spaces and wrappers of its own.
+
+        It is for making, saving and exporting that role's policy, and cannot be stepped. Where
+        there is only one role, it is the batch itself.
+        """
+        core = self.batch_core.of_role(role)
+        return self if len(self.roles) == 1 else BatchEnv(core)
 
     @property
     def reset_infos(self) -> list[dict[str, Any]]:
@@ -294,6 +308,8 @@ def _joined(cores: Sequence[Core], seed: Seed | None) -> Core:
         lambda: concatenation.ConcatenatedBackend([each.make_backend() for each in parts]),
         can_repeat=all(each.can_repeat for each in parts),
         known_texts=texts,
+        roles=parts[0].roles,
+        world_state=parts[0].world_state,
     )
     backend = concatenation.ConcatenatedBackend([core.backend for core in cores])
     return Core(made, seed, cores[0].on_nonfinite, adopted=(backend, changes))

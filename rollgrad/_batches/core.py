@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollgrad._batches import action_spaces, as_made
+from rollgrad._batches import action_spaces, as_made, roles
 from rollgrad._batches.backends import attributes, member_state, routing, time_limits
 from rollgrad._batches.backends.protocol import Backend, Result
 from rollgrad._batches.changes import Changes, Setting
@@ -43,6 +43,9 @@ class Core:
         flag_names: The entries of last infos that have been seen to be true or false.
         lock: Held by whatever uses the environments, so that threads take turns.
         holder: Stands for the segments whose episodes are open, until anything else moves them.
+        seats: For each role, the places of its agents in a world.
+        whole: For the core of one role, that of all; otherwise `None`.
+        agents_wait: Whether the agents take turns, or one has been seen to join late.
     """
 
     def __init__(
@@ -73,6 +76,16 @@ class Core:
         self.holder: object = None
         self._is_closed = self._is_collecting = False
         self.layout = self._backend.layout
+        self._of_role: dict[str, Core] = {}
+        self.whole: Core | None = None
+        self.agents_wait = self.layout.agents is not None and self.layout.agents.take_turns
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self._backend.close)
+            self.seats = roles.seats_of(self.layout.agents, description.roles)
+            if description.world_state:
+                state_space = roles.state_space_of(self._backend)
+                self.layout = dataclasses.replace(self.layout, state_space=state_space)
+            on_error.pop_all()
         self._take_action_space(self.layout.action_space)
         self._seeded = np.zeros(self.layout.n_slots, bool)
         # The episodes in progress belong to the layer that reset them; no other may step them.
@@ -101,6 +114,21 @@ class Core:
     def is_idle(self) -> bool:
         """Whether a collection could begin without ending any episode in progress."""
         return not (self._is_closed or self._is_collecting or self.holder or self._by_hand)
+
+    def of_role(self, role: str) -> "Core":
+        """Returns the core of that role's slots, whose environments are this one's."""
+        if role not in self.seats:
+            raise ValueError(f"There is no role {role!r}; the roles are {list(self.seats)}.")
+        if role not in self._of_role:
+            backend: Any = roles.RoleBackend(self.layout, self._reach, role, self.seats[role])
+            made = Description(backend.reset, request=self.description.request)
+            core = Core(made, None, self.on_nonfinite, adopted=(backend, Changes()))
+            core.flag_names, core.whole, self._of_role[role] = self.flag_names, self, core
+        return self._of_role[role]
+
+    def _reach(self, slots: list[int], function: Callable[[Any], Result]) -> list[Result]:
+        """A policy is also saved after its batch has been closed."""
+        return (self._backend.apply if self._is_closed else self.apply)(slots, function)
 
     def give_up_segments(self) -> None:
         """Notes that nobody will go on with the open episodes."""
@@ -245,7 +273,8 @@ class Core:
     @functools.cached_property
     def has_mask_method(self) -> bool:
         check = functools.partial(attributes.has_method, name=action_masks.METHOD)
-        return self.layout.world_size == 1 and any(self.apply(None, check))
+        is_single = self.layout.agents is None and self.whole is None
+        return is_single and any(self.apply(None, check))
 
     def texts(self) -> list[Texts]:
         """Returns the description in the form that a resumed run is compared with."""

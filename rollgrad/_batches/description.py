@@ -66,12 +66,16 @@ class Description:
         can_repeat: Whether a second call would make other environments, and not take the same.
         request: What the environments were made from, if all have the same.
         known_texts: What `texts` gives, once that is known.
+        roles: For some agents, their role.
+        world_state: Whether critics get each world's `state()`.
     """
 
     make_backend: Callable[[], Backend]
     can_repeat: bool = False
     request: Request | None = None
     known_texts: list[Texts] | None = None
+    roles: Mapping[Any, str] | None = None
+    world_state: bool = False
 
     @property
     def says_all(self) -> bool:
@@ -196,6 +200,7 @@ def _of_id(env_id: str, arguments: Mapping[str, Any]) -> Texts:
         spec = env_sources.registered(name)
     except gym.error.Error:  # One of EnvPool's own, or one that a worker has only been sent.
         spec = registration.EnvSpec(name)
+        spec.id = env_id if name in env_sources.MAKERS_OF_WORLDS else spec.id
     given = {_LIMIT: spec.max_episode_steps, **spec.kwargs, **arguments}
     if given[_LIMIT] in (None, -1):
         del given[_LIMIT]

@@ -12,6 +12,8 @@ from gymnasium.envs import registration
 from rollgrad._batches.backends import attributes, serial
 
 Source = registration.EnvSpec | Callable[..., Any]
+# What PettingZoo's modules call their factories.
+MAKERS_OF_WORLDS = ("parallel_env", "env", "raw_env")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,13 +41,36 @@ class EnvFactory:
 def resolve(env: Any) -> Source:
     """Looks an id up in this process, so that workers need not have it registered."""
     if isinstance(env, str):
-        return find_spec(env)
+        return find_world(env) or find_spec(env)
     if isinstance(env, registration.EnvSpec) or serial.is_factory(env):
         return env
     raise TypeError(
         f"env must be an id, a class or a function that makes an environment, got {env!r}. "
         "For environments that already exist, call BatchEnv([env, ...])."
     )
+
+
+def find_world(name: str) -> Callable[..., Any] | None:
+    """Returns what makes the PettingZoo environment that `module:name` stands for, if any.
+
+    The name is one of `MAKERS_OF_WORLDS`, a module that has one, or the environment's class. It may
+    come from a run's file, so no other function is called.
+    """
+    module, _, last = name.rpartition(":")
+    if not module or not last.isidentifier() or last in gym.registry:
+        return None
+    try:
+        found = importlib.import_module(module)
+        if hasattr(found, "__path__") and importlib.util.find_spec(f"{module}.{last}"):
+            inner = vars(importlib.import_module(f"{module}.{last}"))
+            return next((inner[each] for each in MAKERS_OF_WORLDS if each in inner), None)
+    except ModuleNotFoundError as error:
+        raise ValueError(f"Unknown environment id {name!r}: {error}. Install that.") from None
+    maker = vars(found).get(last)
+    is_class = isinstance(maker, type) and any(
+        base.__module__.startswith("pettingzoo.") for base in maker.__mro__
+    )
+    return maker if is_class or (last in MAKERS_OF_WORLDS and callable(maker)) else None
 
 
 def find_spec(env_id: str) -> registration.EnvSpec:

@@ -27,6 +27,8 @@ def choose(settings: Settings) -> str:
     if min(n_workers, settings.n_envs) < 2 or settings.actor == "taped":
         return "serial"
     settings_module.split_wrappers(settings)  # It imports the modules that register ids.
+    if env_sources.find_world(str(settings.env)):  # The trial below is for single agents.
+        return "serial"
     entry_point = str(env_sources.find_spec(str(settings.env)).entry_point)
     return "serial" if entry_point.startswith(_LIGHT) or not _suits_workers(settings) else "process"
 

@@ -8,6 +8,7 @@ import json
 import math
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from absl import flags
 
@@ -33,7 +34,11 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
     if threshold is not None and math.isnan(threshold):
         raise ValueError("reward_threshold must be a number, got NaN.")
     with run_flags.load(
-        flag_values, arguments, backend=flag_values.backend, n_workers=flag_values.n_workers
+        flag_values,
+        arguments,
+        takes_roles=True,
+        backend=flag_values.backend,
+        n_workers=flag_values.n_workers,
     ) as saved:
         from rollgrad import evaluation
 
@@ -43,18 +48,25 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> int:
             info_keywords=flag_values.info_keywords or saved.settings.info_keywords,
             **run_flags.episode_options(flag_values, saved),
         )
+    results = run_flags.by_role(result)
     if flag_values.json:
-        interval = result.interval if math.isfinite(result.interval[0]) else None
-        summary = {"mean": result.mean, "stderr": result.stderr, "interval": interval}
-        episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
-        infos = {
-            name: [None if math.isnan(each) else each for each in values.tolist()]
-            for name, values in result.infos.items()
-        }
-        print(json.dumps(summary | episodes | ({"infos": infos} if infos else {})))
+        summaries = {role: _as_json(each) for role, each in results.items()}
+        print(json.dumps(summaries.get("", summaries)))
     else:
-        print(f"{saved.settings.env}: {result}")
-    if threshold is not None and result.mean < threshold:
+        for role, each in results.items():
+            print(f"{', '.join(filter(None, (saved.settings.env, role)))}: {each}")
+    if threshold is not None and any(each.mean < threshold for each in results.values()):
         print(f"rollgrad evaluate: the mean return is below {threshold:g}.", file=sys.stderr)
         return 1
     return 0
+
+
+def _as_json(result: Any) -> dict[str, Any]:
+    interval = result.interval if math.isfinite(result.interval[0]) else None
+    summary = {"mean": result.mean, "stderr": result.stderr, "interval": interval}
+    episodes = {"returns": result.returns.tolist(), "lengths": result.lengths.tolist()}
+    infos = {
+        name: [None if math.isnan(each) else each for each in values.tolist()]
+        for name, values in result.infos.items()
+    }
+    return summary | episodes | ({"infos": infos} if infos else {})

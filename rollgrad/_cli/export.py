@@ -23,6 +23,7 @@ def define_flags(flag_values: flags.FlagValues) -> None:
     flags.DEFINE_enum("format", None, formats, "By default that of --out, or onnx.", **own)
     where = "RUN/policy.onnx, RUN/saved_model or RUN/policy.tflite by default."
     flags.DEFINE_string("out", None, f"The file or the folder; {where}", flag_values)
+    flags.DEFINE_string("role", None, "In a run with roles, only this one's.", flag_values)
     flags.DEFINE_list("part_of_env", [], "Wrappers that the file's user will apply.", flag_values)
 
 
@@ -33,12 +34,23 @@ def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     if out and flag_values.format and ("" if out.is_dir() else out.suffix.lower()) != name.suffix:
         needed = f"end in {name.suffix}" if name.suffix else "be a folder without a suffix"
         raise ValueError(f"With --format={chosen}, --out must {needed}; got {out}.")
-    with run_flags.load(flag_values, arguments, n_envs=1) as saved:
+    with run_flags.load(flag_values, arguments, takes_roles=True, n_envs=1) as saved:
         from rollgrad._exports.export import export_policy
 
-        path = out or arguments[0] / name
+        team = run_flags.by_role(saved.policy)
+        if flag_values.role is not None:
+            if flag_values.role not in team:
+                raise ValueError(
+                    f"The run has no role {flag_values.role!r}, but {[*filter(None, team)]}."
+                )
+            team = {flag_values.role: team[flag_values.role]}
+        if out and len(team) > 1:
+            raise ValueError(f"--out takes one policy. Name one of {list(team)} with --role.")
         masks = None if run_flags.uses_masks(flag_values, saved) else False
-        inputs, outputs = export_policy(
-            saved.policy, path, saved.env, action_masks=masks, part_of_env=flag_values.part_of_env
-        )
-    print(f"{path}: from {', '.join(inputs)} to {', '.join(outputs)}")
+        for role, policy in team.items():
+            path = out or run_folder.of_role(arguments[0], role) / name
+            env = saved.env.of_role(role) if role else saved.env
+            inputs, outputs = export_policy(
+                policy, path, env, action_masks=masks, part_of_env=flag_values.part_of_env
+            )
+            print(f"{path}: from {', '.join(inputs)} to {', '.join(outputs)}")

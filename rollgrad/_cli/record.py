@@ -24,7 +24,9 @@ def define_flags(flag_values: flags.FlagValues) -> None:
 
 def run(flag_values: flags.FlagValues, arguments: Sequence[str]) -> None:
     env_kwargs = {"render_mode": "rgb_array"}
-    with run_flags.load(flag_values, arguments, n_envs=1, env_kwargs=env_kwargs) as saved:
+    with run_flags.load(
+        flag_values, arguments, takes_roles=True, n_envs=1, env_kwargs=env_kwargs
+    ) as saved:
         from rollgrad import video
 
         paths = video.record_episodes(

@@ -48,7 +48,11 @@ def import_modules(flag_values: flags.FlagValues) -> None:
 
 
 def load(
-    flag_values: flags.FlagValues, arguments: Sequence[str], **options: Any
+    flag_values: flags.FlagValues,
+    arguments: Sequence[str],
+    *,
+    takes_roles: bool = False,
+    **options: Any,
 ) -> saved_runs.SavedRun:
     if len(arguments) != 1:
         raise ValueError(f"Give the folder of one run, such as runs/cartpole; got {arguments}.")
@@ -66,10 +70,18 @@ def load(
     )
     with contextlib.ExitStack() as on_error:
         on_error.enter_context(saved)
+        if isinstance(saved.policy, dict) and not takes_roles:
+            raise ValueError(f"{arguments[0]} has a policy for each role, but this needs just one.")
         if recipe is not None:
-            own_policy.check_is(saved.policy, recipe)
+            for policy in by_role(saved.policy).values():
+                own_policy.check_is(policy, recipe)
         on_error.pop_all()
     return saved
+
+
+def by_role(value: Any) -> dict[str, Any]:
+    """Returns what a run has for each role; without roles, under the empty name."""
+    return value if isinstance(value, dict) else {"": value}
 
 
 def episode_options(flag_values: flags.FlagValues, saved: saved_runs.SavedRun) -> dict[str, Any]:

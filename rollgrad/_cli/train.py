@@ -23,6 +23,8 @@ from rollgrad._support import extras
 from rollgrad._support.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
 
+# Between the seeds of the roles' first weights, so that no two runs of a study share one.
+_APART = 1_000_003
 _INHERITED = (
     *("atari", "frame_stack", "normalize_observations", "normalize_pixels", "policy_inputs"),
     *settings_module.OF_BUILT_IN_POLICY,
@@ -107,7 +109,7 @@ def prepared(
         env = settings_module.add_normalizer(raw_env, settings)
         trainer = Trainer(
             env,
-            make_policy(env, settings, out if resume else None),
+            make_policies(env, settings, out if resume else None),
             settings_module.keywords(settings),
             learner=settings.learner,
             seed=settings.seed,
@@ -117,6 +119,20 @@ def prepared(
         chosen = {name: getattr(trainer.options, name) for name in (*SIZES, "group_size")}
         chosen["value_activation"] = trainer.value_activation
         yield dataclasses.replace(settings, **chosen), trainer
+
+
+def make_policies(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None) -> Any:
+    """Returns one policy; or, for an environment with several roles, a dict with one for each."""
+    if len(env.roles) < 2:
+        return make_policy(env, settings, resumed)
+    team = {}
+    for index, role in enumerate(env.roles):
+        source = settings.init_from and str(run_folder.source_of(settings.init_from, role))
+        own = dataclasses.replace(settings, seed=settings.seed + index * _APART, init_from=source)
+        team[role] = make_policy(
+            env.of_role(role), own, resumed and run_folder.of_role(resumed, role)
+        )
+    return team
 
 
 def make_policy(env: BatchEnv, settings: Settings, resumed: pathlib.Path | None = None) -> Any:

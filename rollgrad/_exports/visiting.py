@@ -18,6 +18,7 @@ from rollgrad._exports.step import Episode
 from rollgrad._support import global_random, trees
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
+from rollgrad.policies import RandomPolicy
 from rollgrad.trajectory_collector import Collector
 
 _MOST_EPISODES, _MOST_STEPS = 8, 200
@@ -31,8 +32,9 @@ def visit(
     depth = max((each.place + 1 for each in unheld if each.kind == parts.BATCH), default=0)
     episodes: list[Episode] = []
     with global_random.left_as_found(), contextlib.ExitStack() as stack:
-        core = env.batch_core if depth else stack.enter_context(_idle(env.batch_core))
-        if core.is_closed or core.holder:
+        core, role = env.batch_core.whole or env.batch_core, env.batch_layout.role
+        core = core if depth else stack.enter_context(_idle(core))
+        if core.is_closed or core.holder or (role and depth):
             warnings.warn(
                 "The batch is closed or in the middle of a segment, and cannot be made again. So "
                 "the export is checked only on made-up observations. Pass another batch as env.",
@@ -40,8 +42,12 @@ def visit(
             )
             return []
         batch = env.batch_wrappers[-depth] if depth else BatchEnv(core)
-        spec = agents.naming_parts(batch, EnvSpec(batch))
+        own = batch.of_role(role) if role else batch
+        spec = agents.naming_parts(own, EnvSpec(own))
         acting = Agent(policy, surroundings, is_whole=True).for_spec(spec)
+        if role:
+            others = {x: RandomPolicy(batch.of_role(x).action_space) for x in batch.roles}
+            acting = others | {role: acting}
         options: dict[str, Any] = {"deterministic": True, "learn": False, "actor": "taped"}
         collector = Collector(
             batch, acting, max_steps=_MOST_STEPS, use_action_masks=use_masks, **options
@@ -50,7 +56,7 @@ def visit(
         place = _place_of_first(surroundings.sides[0][levels[0] :], spec.batch_parts or ())
         n_steps = 0
         while len(episodes) < _MOST_EPISODES and n_steps < _MOST_STEPS:
-            episodes.append(_play(collector, len(episodes), place))
+            episodes.append(_play(collector, len(episodes), place, role))
             n_steps += len(trees.leaves(episodes[-1][0])[0])
     return episodes
 
@@ -63,10 +69,12 @@ def _place_of_first(
     return next((each.place for each in hiding if each.inner == held[0].inner), None)
 
 
-def _play(collector: Collector, seed: int, place: int | None) -> Episode:
+def _play(collector: Collector, seed: int, place: int | None, role: str | None) -> Episode:
     core = collector.env.batch_core
     if place is None:
-        steps = collector.act(1, seed=seed)[:1].packed
+        batch = collector.act(1 if role else core.layout.world_size, seed=seed)
+        batch = batch[role] if role else batch
+        steps = batch[int(batch.lengths.argmax())].packed
         return steps.observations, steps.action_masks
     core.apply(0, functools.partial(gym_parts.insert_tap, place))
     try:

@@ -67,6 +67,9 @@ class Steps(_Columns):
         step_infos: For each of the collector's `step_infos`, that entry of each step's `info`, as
             float32. A vector keeps its axes.
         unnormalized_observations: On request, those from before `Normalize`. Otherwise `None`.
+        ticks: The moves that the step's world had made before it; `None` if that is the step's
+            place in its episode.
+        world_states: With `world_state=True`, the world's `state()`. Otherwise `None`.
     """
 
     observations: Tree
@@ -80,6 +83,8 @@ class Steps(_Columns):
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
     step_infos: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
     unnormalized_observations: Tree = None
+    ticks: np.ndarray | None = None
+    world_states: np.ndarray | None = None
 
     def __getitem__(self, rows: Any) -> Self:
         """Selects rows by a slice, or by an array of indices."""
@@ -110,7 +115,8 @@ class EpisodeBatch(_Columns):
         first_steps: `[N]`, the episode's age at the column's first step.
         cut: `[N]`, whether the episode goes on in the next call. It is then neither terminated
             nor truncated, and its final observation is the next fragment's first.
-        earlier_returns: `[N]`, the raw rewards of the episode's earlier fragments, summed.
+        earlier_returns: `[N]`, the raw rewards of the episode's earlier fragments, summed; and any
+            that an agent got before its first turn.
         first_states: The leaves of a recurrent policy's state before each fragment, `[N, ...]`.
             Where `first_steps` is 0 they are zeros, and its `initial_state` counts.
         final_infos: For each of the `info_keywords`, `[N]` numbers from the episode's last `info`;
@@ -120,6 +126,9 @@ class EpisodeBatch(_Columns):
         groups: `[N]`, from a collection with a `group_size`; otherwise `None`. Episodes with the
             same number had the same reset seed and options, and are not independent.
         unnormalized_spec: That of the record which `unnormalized` gives, if it can give one.
+        agents: `[N]`, for a PettingZoo environment: the name of each column's agent. A column has
+            no steps if its agent never got a turn.
+        final_world_states: `[N, ...]`, the world's `state()` after the last step, if it is kept.
     """
 
     packed: Steps = dataclasses.field(metadata=_NO_COLUMN)
@@ -142,6 +151,8 @@ class EpisodeBatch(_Columns):
     extras: dict[str, Tree] = dataclasses.field(default_factory=dict)
     groups: np.ndarray | None = None
     unnormalized_spec: Any = dataclasses.field(default=None, metadata=_NO_COLUMN)
+    agents: np.ndarray | None = None
+    final_world_states: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         for name, dtype in _ZERO_FOR_WHOLE_EPISODES.items():
@@ -164,7 +175,9 @@ class EpisodeBatch(_Columns):
     @property
     def episode_returns(self) -> np.ndarray:
         """`[N]`, float64: the raw return of the episode so far, earlier fragments included."""
-        own = np.add.reduceat(self.packed.raw_rewards, self.first_rows, dtype=np.float64)
+        own, has_steps = np.zeros(len(self)), self.lengths > 0
+        firsts = self.first_rows[has_steps]
+        own[has_steps] = np.add.reduceat(self.packed.raw_rewards, firsts, dtype=np.float64)
         return self.earlier_returns + own
 
     @property
@@ -239,17 +252,29 @@ class EpisodeBatch(_Columns):
     def masks(self) -> Constant:
         """`[T, N]`, float32: 1 where the episode took the step. They carry worlds and groups."""
         live = read_only(self._live.T.astype(np.float32, order="C"))
-        return masks_with(live, self.worlds, self.groups)
+        return self._labelled(live)
+
+    def _labelled(self, masks: np.ndarray) -> Constant:
+        ticks = self.packed.ticks
+        are_uneven = ticks is not None and not np.array_equal(ticks, self.step_indices[0])
+        return masks_with(masks, self.worlds, self.groups, needs_ticks=are_uneven)
 
     def writable_rewards_and_masks(self) -> tuple[Constant, Constant]:
         """Returns those two anew, as arrays that belong to the caller. The record keeps no copy."""
-        masks = masks_with(self._live.T.astype(np.float32, order="C"), self.worlds, self.groups)
+        masks = self._labelled(self._live.T.astype(np.float32, order="C"))
         return self.pad(self.packed.rewards).view(Constant), masks
 
     @functools.cached_property
     def log_probs(self) -> Constant:
         """`[T, N]`, float32: the log-probabilities at the time of acting."""
         return read_only(self.pad(self.packed.log_probs)).view(Constant)
+
+    @functools.cached_property
+    def ticks(self) -> np.ndarray:
+        """`[T, N]`, the moves that each step's world had made before it."""
+        times, columns = self.step_indices
+        ticks = self.packed.ticks
+        return read_only(self.pad(self.first_steps[columns] + times if ticks is None else ticks))
 
     @functools.cached_property
     def action_masks(self) -> np.ndarray | None:
@@ -280,13 +305,28 @@ class EpisodeBatch(_Columns):
         return rows if packed else self.spec.to_tensor(self.pad(rows))
 
     def critic_features(self, *, packed: bool = False) -> Any:
-        """Returns the same with all keys of a Dict, also those outside the policy's `inputs`."""
-        whole = dataclasses.replace(self, spec=record_of(self).spec.seeing(None))
-        return whole.features(packed=packed)
+        """Returns the same with all keys, whatever the `inputs`; and any world's state."""
+        return record_of(self).for_critics().features(packed=packed)
 
     def final_critic_features(self) -> Any:
         """Returns those of the final observations, `[N, ...]`, for bootstrapping."""
-        return self.spec.seeing(None).convert_obs_gym_to_tf(self.final_observations)
+        return self.for_critics().final_features()
+
+    def for_critics(self) -> "EpisodeBatch":
+        """Returns the record whose `features` are this one's `critic_features`."""
+        return self._of_critics or self
+
+    @functools.cached_property
+    def _of_critics(self) -> "EpisodeBatch | None":
+        if (spec := self.spec.for_critics()) is self.spec:
+            return None
+        steps, finals = self.packed, self.final_observations
+        if self.spec.state_space is not None:
+            steps = dataclasses.replace(
+                steps, observations=(steps.observations, steps.world_states)
+            )
+            finals = finals, self.final_world_states
+        return dataclasses.replace(self, packed=steps, final_observations=finals, spec=spec)
 
     def final_features(self) -> Any:
         """Returns the features of the final observations, `[N, ...]`, for bootstrapping."""
@@ -295,7 +335,8 @@ class EpisodeBatch(_Columns):
     def next_features(self, *, packed: bool = False) -> Any:
         """Returns, as `features` does, the observation that followed each step."""
         rows = np.arange(1, self.n_steps + 1)
-        rows[np.cumsum(self.lengths) - 1] = self.n_steps + np.arange(len(self))
+        columns = np.flatnonzero(self.lengths)
+        rows[np.cumsum(self.lengths)[columns] - 1] = self.n_steps + columns
         seen = trees.concatenate([record_of(self).packed.observations, self.final_observations])
         features = self.spec.convert_obs_gym_to_tf(trees.take(seen, rows))
         return features if packed else self.spec.to_tensor(self.pad(features))

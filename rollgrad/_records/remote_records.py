@@ -9,7 +9,7 @@ from rollgrad._records.records import EpisodeBatch, Steps
 from rollgrad._support.trees import Tree
 
 # The parent needs these for a loss. Every other column of the steps stays where it was made.
-_STEPS_AT_HAND = ("rewards", "raw_rewards", "infos", "step_infos")
+_STEPS_AT_HAND = ("rewards", "raw_rewards", "infos", "step_infos", "ticks", "world_states")
 _EPISODES_AWAY = ("final_observations", "first_states")
 _STEPS_AWAY = tuple(name for name in Steps.column_names() if name not in _STEPS_AT_HAND)
 

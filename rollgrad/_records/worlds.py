@@ -40,6 +40,10 @@ class LabelledMasks(Constant):
     """
 
     labels = Labels()
+    needs_ticks = False  # Their rows are not the ticks of their worlds.
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.needs_ticks = getattr(source, "needs_ticks", False)
 
     @property
     def worlds(self) -> np.ndarray | None:
@@ -95,10 +99,20 @@ class LabelledMasks(Constant):
         return result
 
 
-def masks_with(masks: np.ndarray, worlds: np.ndarray, groups: np.ndarray | None = None) -> Constant:
+def masks_with(
+    masks: np.ndarray,
+    worlds: np.ndarray,
+    groups: np.ndarray | None = None,
+    *,
+    needs_ticks: bool = False,
+) -> Constant:
     """Returns the masks, which carry any groups, and the worlds if any two columns share one."""
     labels = Labels.of(worlds, groups)
-    return _carrying(masks, *labels) if labels else masks.view(Constant)
+    if not labels:
+        return masks.view(Constant)
+    carrying = _carrying(masks, *labels)
+    carrying.needs_ticks = needs_ticks and labels.worlds is not None
+    return carrying
 
 
 def _carrying(masks: np.ndarray, *labels: np.ndarray | None) -> LabelledMasks:

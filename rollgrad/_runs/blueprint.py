@@ -70,8 +70,9 @@ class Blueprint:
         """Returns the part that stays the same in training. `with_state_of` adds the rest."""
         origin, environments = None, {}
         with contextlib.suppress(*_UNREACHABLE):  # A closed batch, or one that hides its members.
-            origin = env.batch_core.origin()
-            if origin and (noted := env.batch_core.as_made()):
+            core = env.batch_core.whole or env.batch_core
+            origin = core.origin()
+            if origin and (noted := core.as_made()):
                 environments["as_made"] = state.as_leaf(noted)
         is_plain = spec is None or spec.numpy_conversions().follow_from_spaces
         return cls(origin, (), environments, max_steps, None if is_plain else type(spec).__name__)
@@ -88,9 +89,11 @@ class Blueprint:
             for each in reversed(env.batch_wrappers)
             if not _only_serves_training(each)
         )
-        core, environments = env.batch_core, dict(self.environments)
+        core, environments = env.batch_core.whole or env.batch_core, dict(self.environments)
         with contextlib.suppress(*_UNREACHABLE):  # A run is also saved after its workers are lost.
-            environments |= batch_state.settings_as_state(core.changes().settings, len(env))
+            environments |= batch_state.settings_as_state(
+                core.changes().settings, core.layout.n_slots
+            )
             environments["statistics"] = batch_state.read_statistics(core, 0)
         return dataclasses.replace(self, layers=layers, environments=environments)
 

@@ -79,7 +79,7 @@ def with_old_defaults(given: Mapping[str, Any], stored: Mapping[str, Any]) -> Ma
 
 
 def with_named_variables(
-    saved: "Checkpoint", live: run_state.LiveRun, rehearse: Callable[[], None]
+    saved: "Checkpoint", live: run_state.LivePart, rehearse: Callable[[], None]
 ) -> "Checkpoint":
     """Does the part of an upgrade that needs the learner: it gives its variables their paths."""
     if _BY_PLACE not in saved.state["learner"]:
@@ -162,7 +162,7 @@ def _left_to_policy_file(folder: pathlib.Path) -> tuple[dict[str, Any], Arrays]:
     return task, stored.environments.get("statistics", {})
 
 
-def _by_place(live: run_state.LiveRun) -> dict[str, Any]:
+def _by_place(live: run_state.LivePart) -> dict[str, Any]:
     """Returns the learner's variables under the names that they had before version 5."""
     learner = live.learner
     declared = list(getattr(learner, "variables", ()))

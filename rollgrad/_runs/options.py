@@ -74,6 +74,11 @@ class Options:
         "Run this many whole episodes from each start. With it, reinforce is RLOO; 8 for grpo.",
         at_least=1,
     )
+    self_play: bool = option(
+        False,
+        "In a multi-agent world, have each policy meet its present self and its snapshots, in "
+        "every seat. n_trajectories then counts worlds.",
+    )
     max_steps: int | None = option(
         None,
         "Where an episode is truncated; by default at 10,000 steps, unless the environment has a "
@@ -160,7 +165,12 @@ def resolve(given: Mapping[str, Any]) -> Options:
 
 
 def with_default_size(
-    own: Options, learner: Any, layout: Layout, can_cut: Callable[[], bool]
+    own: Options,
+    learner: Any,
+    layout: Layout,
+    can_cut: Callable[[], bool],
+    *,
+    counts_worlds: bool = False,
 ) -> Options:
     """Returns the options with the size of collection that the learner wants, if they have none.
 
@@ -169,6 +179,7 @@ def with_default_size(
         learner: A learner or its class.
         layout: Of the batch.
         can_cut: Says whether segments would be allowed. It is asked only if they are wanted.
+        counts_worlds: Whether `n_trajectories` does.
     """
     are_grouped = (own.group_size or 1) > 1
     if are_grouped and own.segment_steps:
@@ -178,12 +189,14 @@ def with_default_size(
     if not (steps := getattr(learner, "steps_per_iteration", None)):
         count = DEFAULT_EPISODES
         if are_grouped:
-            span = (own.group_size or 1) * layout.world_size
+            span = (own.group_size or 1) * (1 if counts_worlds else layout.world_size)
             count = max(math.ceil(count / span), FEWEST_STARTS) * span
         return dataclasses.replace(own, n_trajectories=count)
     steps = checks.check_count("steps_per_iteration", steps)
+    takes_turns = layout.agents is not None and layout.agents.take_turns
+    n_acting = layout.n_slots // layout.world_size if takes_turns else layout.n_slots
     if getattr(learner, "wants_segments", False) and not are_grouped and can_cut():
-        return dataclasses.replace(own, segment_steps=math.ceil(steps / layout.n_slots))
+        return dataclasses.replace(own, segment_steps=math.ceil(steps / n_acting))
     return dataclasses.replace(own, steps_per_iteration=steps)
 
 

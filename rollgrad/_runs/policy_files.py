@@ -72,6 +72,8 @@ def save_policy(
 
 def spec_of(policy: PolicyLike, env: BatchEnv, given: EnvSpec | None) -> EnvSpec:
     """Returns the given spec; or else any of the user's own that the policy has acted through."""
+    if isinstance(policy, dict):
+        raise TypeError("Each role has a file of its own: pass team[role] and env.of_role(role).")
     agent, own = agents.of(policy), kept_traces.of(policy).own_spec
     if given is None and own is not None and not (agent and agent.is_whole):
         fits = (own.observation_space, own.action_space) == (

@@ -53,7 +53,8 @@ def give_to(
             )
     texts, file = {}, None
     if isinstance(given, str | os.PathLike):
-        path, texts["reference"] = _file_of(given, resumed), os.fspath(given)
+        path = _file_of(run_folder.source_of(given, env.batch_layout.role or ""), resumed)
+        texts["reference"] = os.fspath(given)
         with global_random.left_as_found():
             learner.reference, file = policy_files.load_policy(path), path.read_bytes()
     # One that knows no wrappers takes the batch's as they are now, and keeps them so.

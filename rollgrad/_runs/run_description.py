@@ -28,12 +28,17 @@ class Networks:
         adapt_to_images: A CNN follows its space's scale and channels, and an image inside a Dict
             or Tuple gets one.
         critic_may_remember: The value network of a recurrent policy is recurrent too.
-        value_activation: Of the value network's last hidden layer.
+        value_activation: Of the value network's last hidden layer; with roles, a dict by role.
     """
 
     adapt_to_images: bool = True
     critic_may_remember: bool = True
-    value_activation: str = "tanh"
+    value_activation: Any = "tanh"
+
+    def of_role(self, role: str) -> "Networks":
+        by_role = self.value_activation
+        own = by_role.get(role, "tanh") if isinstance(by_role, dict) else by_role
+        return dataclasses.replace(self, value_activation=own)
 
     def give_to(self, learner: Any, spec: EnvSpec, seed: int) -> None:
         """Changes the networks of a learner that is yet to be built."""
@@ -82,6 +87,19 @@ class RunTask:
         around["policy_inputs"] = ", ".join(sorted(map(str, inputs_of(policy) or ()))) or "all"
         return cls(len(env), env.batch_core.texts(), {**around, **others})
 
+    @classmethod
+    def of_team(cls, env: BatchEnv, by_role: Mapping[str, Self]) -> Self:
+        """Joins those of the roles that are trained. The empty name stands for a single policy."""
+        around = {
+            f"{name} of {role}" if role else name: text
+            for role, each in by_role.items()
+            for name, text in each.around.items()
+        }
+        around["world_state"] = str(env.batch_layout.state_space is not None)
+        if "" not in by_role:
+            around["roles"] = value_texts.text_of(env.batch_core.seats)
+        return cls(len(env), env.batch_core.texts(), around)
+
     def differences(self, now: Self) -> Iterator[tuple[str, str, str]]:
         """Yields the name and the two values of each part that differs."""
         for old, new in zip(self.environments, now.environments, strict=False):
@@ -102,7 +120,7 @@ class RunDescription:
 
     Attributes:
         options: The trainer's, and the `seed`.
-        learner: The name of its class.
+        learner: The name of its class; with roles, each role with that.
         dials: Those of the `policy` and of the `learner`, whose settings are among them.
         task: The environments, the wrappers and the spec.
         networks: What the learner and the policy were given unasked.
@@ -116,20 +134,25 @@ class RunDescription:
 
     @classmethod
     def from_json(cls, stored: Any) -> Self:
-        dials = {owner: dict(stored["dials"][owner]) for owner in ("policy", "learner")}
+        dials = {owner: dict(stored["dials"][owner]) for owner in stored["dials"]}
         task, networks = stored["task"], Networks(**stored["networks"])
         task = RunTask(task["n_slots"], list(map(dict, task["environments"])), dict(task["around"]))
         given = dict(stored["options"], seed=seeding.as_tuple(stored["options"]["seed"]))
         return cls(given, str(stored["learner"]), dials, task, networks)
 
     def check_resumes_as(
-        self, now: Self, dials: Dials, as_saved: Values, folder: pathlib.Path, prefix: str
+        self,
+        now: Self,
+        dials: Mapping[str, Dials],
+        as_saved: Mapping[str, Values],
+        folder: pathlib.Path,
+        prefix: str,
     ) -> None:
         """Raises if this stored run would be resumed as something else.
 
         Args:
             now: The run that the caller asks for.
-            dials: Those of its learner.
+            dials: Those of its policies and learners.
             as_saved: Their values at the checkpoint.
             folder: Of the stored run.
             prefix: What errors put before the name of an option: `--` for a command.
@@ -143,7 +166,7 @@ class RunDescription:
             )
 
     def _changed_settings(
-        self, now: Self, dials: Dials, as_saved: Values
+        self, now: Self, dials: Mapping[str, Dials], as_saved: Mapping[str, Values]
     ) -> Iterator[tuple[str, Any, Any]]:
         """Yields the name and the two values of each setting that differs, and may not."""
         if self.learner != now.learner:
@@ -157,7 +180,8 @@ class RunDescription:
             if name not in free and json.dumps(before.get(name)) != json.dumps(value):
                 old, new = json.loads(json.dumps([before.get(name), value]))
                 yield name, old, new
-        at_start = self.dials["learner"]
-        turned = run_dials.turned(dials.read(), at_start, as_saved)
-        for name in dials.fixed_among(turned, at_start):
-            yield name, at_start[name], turned[name]
+        for owner in (each for each in dials if each.rpartition("/")[2] == "learner"):
+            at_start = self.dials[owner]
+            turned = run_dials.turned(dials[owner].read(), at_start, as_saved[owner])
+            for name in dials[owner].fixed_among(turned, at_start):
+                yield name, at_start[name], turned[name]

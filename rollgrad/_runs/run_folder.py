@@ -5,6 +5,7 @@ import os
 import pathlib
 import shutil
 import sys
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
@@ -28,9 +29,12 @@ TENSORBOARD = "tensorboard"
 EVENTS = f"{TENSORBOARD}/events.out.tfevents.*"
 _SNAPSHOT_FILES = f"{SNAPSHOTS}/iteration-*.keras"
 
+ROLES = "roles"
+_OF_POLICY = (POLICY, BEST_POLICY, REFERENCE, STATISTICS, _SNAPSHOT_FILES)
+
 _RESULTS = (
-    *(METRICS, HISTORY, POLICY, BEST_POLICY, REFERENCE, EVALUATIONS, STATISTICS, CURVE),
-    *(EVENTS, _SNAPSHOT_FILES),
+    *(METRICS, HISTORY, *_OF_POLICY, EVALUATIONS, CURVE, EVENTS),
+    *(f"{ROLES}/*/{name}" for name in _OF_POLICY),
 )
 MONITOR_FILES = f"{MONITOR}/*.monitor.csv"
 _ALL = (CHECKPOINT, SETTINGS, *_RESULTS, MONITOR_FILES, study_folder.STATUS)
@@ -38,7 +42,26 @@ VIDEOS = "videos"
 EXPORTS = {"onnx": "policy.onnx", "saved_model": "saved_model", "litert": "policy.tflite"}
 # What the commands make of a run's policy, and so goes with it.
 _DERIVED = (*EXPORTS.values(), f"{VIDEOS}/episode-*.mp4", f"{VIDEOS}/episode-*.gif")
+_DERIVED += tuple(f"{ROLES}/*/{name}" for name in EXPORTS.values())
 _WAITING = ".next-run"
+
+
+def of_role(folder: PathLike, role: str) -> pathlib.Path:
+    """Returns the folder of a role's policy files; for the empty name, the run's own."""
+    name = urllib.parse.quote(role, safe=" ").replace(".", "%2E")
+    return pathlib.Path(folder, ROLES, name) if role else pathlib.Path(folder)
+
+
+def find_roles(folder: PathLike) -> dict[str, pathlib.Path]:
+    """Returns the folders of the roles that have a saved policy; none for a run of one policy."""
+    found = sorted(pathlib.Path(folder).glob(f"{ROLES}/*/{POLICY}"))
+    return {urllib.parse.unquote(path.parent.name): path.parent for path in found}
+
+
+def source_of(source: PathLike, role: str) -> PathLike:
+    """Returns what a role takes of an `init_from`: its own folder, if that is a run with roles."""
+    expanded = pathlib.Path(source).expanduser()
+    return of_role(expanded, role) if role and find_roles(expanded) else source
 
 
 def snapshot_path(folder: PathLike, iteration: int) -> pathlib.Path:
@@ -70,6 +93,11 @@ def policy_path(folder: PathLike, *, best: bool, snapshot: int | None) -> pathli
     elif snapshot is not None:
         path, kept = snapshot_path(folder, snapshot), ", ".join(map(str, find_snapshots(folder)))
         cure = f"There are {kept}" if kept else "Train with --snapshot_every to keep some"
+    if roles := not path.is_file() and find_roles(folder):
+        raise ValueError(
+            f"{folder} has a policy for each of the roles {', '.join(roles)}. Name one of those in "
+            f"{pathlib.Path(folder, ROLES)}."
+        )
     if not path.is_file():
         raise FileNotFoundError(f"{path} does not exist. {cure}.")
     return path
@@ -134,7 +162,7 @@ class Claim:
             self._old_files.pop()
         for path in _find(self.folder, *_ALL):
             target = self.home / path.relative_to(self.folder)
-            target.parent.mkdir(exist_ok=True)
+            target.parent.mkdir(parents=True, exist_ok=True)
             shutil.move(path, target)
         self.folder = self.home
         shutil.rmtree(self.home / _WAITING, ignore_errors=True)

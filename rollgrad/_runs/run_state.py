@@ -7,6 +7,8 @@
 | `env` | what `batch_state.of` gives |
 | `open_episodes` | what `Collector.get_state` gives |
 | `random` | Python's and NumPy's global generators, which serve the user's code |
+| `opponents` | in self-play, the snapshots' weights |
+| `roles` | for each that is trained: its `policy`, `learner`, `opponents` and own `wrappers` |
 
 The trainer's own random streams need none: each is seeded by the iteration's number.
 """
@@ -28,6 +30,7 @@ from rollgrad.trajectory_collector import Collector
 
 # What JSON, and the code that takes its values, raise at those of the wrong kind.
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
+_ROLES = "roles"
 
 
 class LiveRun:
@@ -35,15 +38,93 @@ class LiveRun:
 
     Attributes:
         env: The batch.
+        parts: For each role that is trained; or for the one policy, under the empty name.
+        dials: Those of each part's policy and learner, as `dials_in` names them.
+    """
+
+    def __init__(self, collector: Collector, parts: Mapping[str, "LivePart"]) -> None:
+        self._collector, self.env, self.parts = collector, collector.env, parts
+        self.dials = {
+            name_of(role, owner): dials
+            for role, part in parts.items()
+            for owner, dials in part.dials.items()
+        }
+
+    def get_state(self) -> State:
+        parts = {role: part.get_state() for role, part in self.parts.items()}
+        return parts.get("", {_ROLES: parts}) | {
+            "env": batch_state.of(self.env),
+            "open_episodes": self._collector.get_state(),
+            "random": state.as_leaf(global_random.get_state()),
+        }
+
+    def go_back_to(self, tree: State) -> None:
+        """Puts back an earlier state of this run. Variables that were made since then stay."""
+        for role, own in parts_in(tree).items():
+            self.parts[role].go_back_to(own)
+        with contextlib.suppress(WorkerError):  # A run is also saved after its workers are lost.
+            self._set_episodes(tree)
+        global_random.set_state(state.from_leaf(tree["random"]))
+
+    def resume(self, tree: State, rehearse: Callable[[], None]) -> None:
+        """Puts in a stored state, or else says what is wrong with it and changes no weight.
+
+        Args:
+            tree: From a file, and so not to be trusted.
+            rehearse: Has the learners take an update, in which they may make variables.
+        """
+        present, stored = self.get_state(), parts_in(tree)
+        try:
+            _check_generators(tree["random"])
+            if sum(part.prepare_for(stored[role]) for role, part in self.parts.items()):
+                rehearse()
+            for role, part in self.parts.items():
+                part.set_learner(stored[role]["learner"].get("own", {}))
+            if name := self.spoilt_variable(tree, present):
+                raise ValueError(f"It holds a NaN or an infinity in {name}.")
+            self._set_episodes(tree)
+            for role, part in self.parts.items():
+                part.set_surroundings(stored[role])
+        except MALFORMED:
+            for role, own in parts_in(present).items():
+                self.parts[role].set_dials(own)
+                with contextlib.suppress(ValueError):  # A rehearsal may have made more variables.
+                    self.parts[role].set_learner(own["learner"]["own"])
+            raise
+        for role, part in self.parts.items():
+            part.set_weights(stored[role])
+        global_random.set_state(state.from_leaf(tree["random"]))
+
+    def spoilt_variable(self, tree: State, before: State) -> str | None:
+        """Names a variable that has a NaN or an infinity where it had none. Logits may be -inf."""
+        for role, part in self.parts.items():
+            if name := part.spoilt_variable(parts_in(tree)[role], parts_in(before)[role]):
+                return name_of(role, name)
+        return None
+
+    def _set_episodes(self, tree: State) -> None:
+        self._collector.set_state(tree["open_episodes"])
+        batch_state.restore(self.env, tree["env"])  # Last, since a monitor cuts its files.
+
+
+class LivePart:
+    """One policy and its learner. Each method takes their own part of the tree.
+
+    Args:
+        policy: The policy.
+        learner: The learner.
+        wrappers: A role's own.
+        opponents: In self-play, what keeps them.
+
+    Attributes:
         learner: The learner.
         policy_variables: All of the policy's, frozen ones too, by their place.
         dials: Those of the `policy` and of the `learner`.
     """
 
-    def __init__(self, collector: Collector, learner: Any) -> None:
-        self._collector, self.env, self.learner = collector, collector.env, learner
+    def __init__(self, policy: Any, learner: Any, wrappers: Sequence[Any], opponents: Any) -> None:
+        self.learner, self._wrappers, self._opponents = learner, wrappers, opponents
         _check_declared(getattr(learner, "variables", ()))
-        policy = collector.policy
         held = getattr(policy, "variables", variable_utils.trainable(policy))
         self.policy_variables = {str(place): each for place, each in enumerate(held)}
         self._reader = graphs.Reader()
@@ -65,56 +146,38 @@ class LiveRun:
         weights, variables = ({path: next(values) for path in group} for group in held.values())
         has_own = state.has_own(self.learner)
         own = state.of(self.learner) if has_own else state.default_of(self.learner, variables)
-        return {
+        tree: State = {
             "policy": weights | {"dials": dials["policy"]},
             "learner": {"own": own, "dials": dials["learner"]},
-            "env": batch_state.of(self.env),
-            "open_episodes": self._collector.get_state(),
-            "random": state.as_leaf(global_random.get_state()),
         }
+        if self._wrappers:
+            tree["wrappers"] = {str(depth): state.of(x) for depth, x in enumerate(self._wrappers)}
+        return tree | ({"opponents": state.of(self._opponents)} if self._opponents else {})
 
     def go_back_to(self, tree: State) -> None:
-        """Puts back an earlier state of this run. Variables that were made since then stay."""
-        self._set_dials(tree)
+        self.set_dials(tree)
         own = tree["learner"]["own"]
         if not state.has_own(self.learner):
             earlier, present = own.get("variables", {}), self.learner_variables()
             values = {x: earlier[x] if x in earlier else present[x].numpy() for x in present}
             own = own | {"variables": {path: np.asarray(each) for path, each in values.items()}}
-        self._set_learner(own)
-        self._set_weights(tree)
-        with contextlib.suppress(WorkerError):  # A run is also saved after its workers are lost.
-            self._set_episodes(tree)
-        global_random.set_state(state.from_leaf(tree["random"]))
+        self.set_learner(own)
+        self.set_weights(tree)
+        self.set_surroundings(tree)
 
-    def resume(self, tree: State, rehearse: Callable[[], None]) -> None:
-        """Puts in a stored state, or else says what is wrong with it and changes no weight.
+    def prepare_for(self, tree: State) -> bool:
+        """Checks its weights and takes its dials. Says whether the learner lacks variables."""
+        self._check_weights(tree["policy"])
+        self.set_dials(tree)  # First, since an optimiser's state follows what is trainable.
+        return bool(self._of_learner_in(tree).keys() - self.learner_variables().keys())
 
-        Args:
-            tree: From a file, and so not to be trusted.
-            rehearse: Has the learner take an update, in which it may make variables.
-        """
-        present = self.get_state()
-        try:
-            self._check_weights(tree["policy"])
-            _check_generators(tree["random"])
-            self._set_dials(tree)  # First, since an optimiser's state follows what is trainable.
-            if self._of_learner_in(tree).keys() - self.learner_variables().keys():
-                rehearse()
-            self._set_learner(tree["learner"].get("own", {}))
-            if name := self.spoilt_variable(tree, present):
-                raise ValueError(f"It holds a NaN or an infinity in {name}.")
-            self._set_episodes(tree)
-        except MALFORMED:
-            self._set_dials(present)
-            with contextlib.suppress(ValueError):  # A rehearsal may have made more variables.
-                self._set_learner(present["learner"]["own"])
-            raise
-        self._set_weights(tree)
-        global_random.set_state(state.from_leaf(tree["random"]))
+    def set_surroundings(self, tree: State) -> None:
+        for depth, wrapper in enumerate(self._wrappers):
+            state.restore(wrapper, tree.get("wrappers", {}).get(str(depth), {}))
+        if self._opponents:
+            state.restore(self._opponents, tree.get("opponents"))
 
     def spoilt_variable(self, tree: State, before: State) -> str | None:
-        """Names a variable that has a NaN or an infinity where it had none. Logits may be -inf."""
         earlier = self._variables_in(before)
         for name, values in self._variables_in(tree).items():
             if not checks.all_finite(values):
@@ -135,22 +198,18 @@ class LiveRun:
         own = {} if state.has_own(self.learner) else tree["learner"].get("own", {})
         return own.get("variables", {})
 
-    def _set_learner(self, own: State) -> None:
+    def set_learner(self, own: State) -> None:
         self.learner_variables()  # Looking at an optimiser may rebuild it.
         others = [*self.policy_variables.values(), *optimizers.retired()]
         state.restore(self.learner, own, without=others)
 
-    def _set_dials(self, tree: State) -> None:
+    def set_dials(self, tree: State) -> None:
         for owner, values in dials_in(tree).items():
             self.dials[owner].write(values)
 
-    def _set_weights(self, tree: State) -> None:
+    def set_weights(self, tree: State) -> None:
         for place, variable in self.policy_variables.items():
             variable.assign(tree["policy"][place])
-
-    def _set_episodes(self, tree: State) -> None:
-        self._collector.set_state(tree["open_episodes"])
-        batch_state.restore(self.env, tree["env"])  # Last, since a monitor cuts its files.
 
     def _check_weights(self, stored: Mapping[str, np.ndarray]) -> None:
         def outline(array: Any) -> str:
@@ -164,9 +223,23 @@ class LiveRun:
                 raise ValueError(f"Its policy/{place} is {found}, but this run's is {needed}.")
 
 
+def parts_in(tree: State) -> dict[str, State]:
+    """Returns the tree of each role; or that of the one policy, under the empty name."""
+    return tree.get(_ROLES, {"": tree})
+
+
+def name_of(role: str, name: str) -> str:
+    """Returns the name of a role's own dials, column or variable."""
+    return f"{role}/{name}" if role else name
+
+
 def dials_in(tree: State) -> dict[str, Values]:
-    """Returns those of the `policy` and of the `learner`."""
-    return {owner: dict(state.from_leaf(tree[owner]["dials"])) for owner in ("policy", "learner")}
+    """Returns those of each `policy` and each `learner`, by `name_of`."""
+    return {
+        name_of(role, owner): dict(state.from_leaf(own[owner]["dials"]))
+        for role, own in parts_in(tree).items()
+        for owner in ("policy", "learner")
+    }
 
 
 def _check_generators(leaf: np.ndarray) -> None:

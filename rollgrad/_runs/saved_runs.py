@@ -6,7 +6,7 @@ import functools
 import pathlib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from rollgrad._files import array_files
 from rollgrad._files.files import PathLike
@@ -19,9 +19,6 @@ from rollgrad._support.recipes import Recipe
 from rollgrad.batch_env import BatchEnv
 from rollgrad.wrappers import FrameStack, Normalize, ScaleReward, stored_statistics
 
-if TYPE_CHECKING:
-    from rollgrad.policies import PolicyLike
-
 
 @dataclasses.dataclass(frozen=True)
 class SavedRun:
@@ -31,12 +28,13 @@ class SavedRun:
         settings: The flags that it was trained with, and any changes.
         env: A new batch of its environment, with the run's wrappers, frozen. An outermost
             `Normalize` is left to the policy.
-        policy: The saved policy. By hand, it takes what `env` gives.
+        policy: The saved policy. By hand, it takes what `env` gives. For a run with roles it is a
+            dict, whose policies hold all their batch wrappers.
     """
 
     settings: Settings
     env: BatchEnv
-    policy: "PolicyLike"
+    policy: Any
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +75,11 @@ def load_run(
         custom_objects: As for `load_policy`.
     """
     folder = pathlib.Path(folder)
-    path = run_folder.policy_path(folder, best=best, snapshot=snapshot)
+    paths = {
+        role: run_folder.policy_path(own, best=best, snapshot=snapshot)
+        for role, own in (run_folder.find_roles(folder) or {"": folder}).items()
+    }
+    path = next(iter(paths.values()))
     stored, given = Blueprint.read(path), list(map(Recipe.parse, wrappers))
     saved, saved_kwargs = _saved_settings(folder, stored, env)
     named = run_code.modules_named(
@@ -122,6 +124,13 @@ def load_run(
                 but = [*(env_kwargs or ()), *(each.name for each in of_one)]
                 factory_settings.restore(stored, batch, copies, but)
             stored.set_attributes(batch, but=env_kwargs or ())
+        if "" not in paths:
+            if of_batch:
+                raise ValueError("The policies of a run with roles hold their own batch wrappers.")
+            others = list(paths.items())[1:]
+            team = {x: _read_policy(y, settings, stored, custom_objects) for x, y in others}
+            on_error.pop_all()
+            return SavedRun(settings, batch, {next(iter(paths)): policy} | team)
         from rollgrad._agents import whole
 
         batch = stored.wrap(batch, of_batch, whole.n_outer_normalizers(policy))

@@ -40,8 +40,18 @@ class Settings(trainer_options.Options):
         "module:Class of a learner of your own, in place of --algorithm. The fields of a dataclass "
         "are flags too, and --help then lists them.",
     )
-    env: str | None = option(None, "A Gymnasium id, such as CartPole-v1, or module:id.")
+    env: str | None = option(
+        None,
+        "A Gymnasium id, such as CartPole-v1, or module:id; or module:parallel_env or "
+        "module:env of PettingZoo, which gets a policy for each role.",
+    )
     env_kwargs: str = option("{}", "For the environment's constructor, as JSON.")
+    roles: str | None = option(
+        None,
+        "For agents of a PettingZoo environment, their roles, as JSON. By default that is an "
+        "agent's name without a final underscore and digits.",
+    )
+    world_state: bool = option(False, "Give value networks such a world's state() too.")
     imports: tuple[str, ...] = option((), IMPORT_HELP, may_change=True)
     wrapper: tuple[str, ...] = option(
         (),
@@ -128,6 +138,7 @@ def as_given(given: Mapping[str, Any]) -> Settings:
         settings,
         hidden_sizes=",".join(map(str, hidden_sizes(settings))),
         env_kwargs=json.dumps(_parse_env_kwargs(settings)),
+        roles=settings.roles and json.dumps(_parse_roles(settings)),
         imports=tuple(dict.fromkeys(settings.imports)),
         info_keywords=trainer_options.split_keywords(settings.info_keywords),
         policy_inputs=trainer_options.split_names(settings.policy_inputs),
@@ -239,6 +250,8 @@ def make_raw_env(
             monitor_dir=monitor_dir,
             initializer=initializer,
             reward_scale=settings.reward_scale,
+            roles=_parse_roles(settings),
+            world_state=settings.world_state,
         )
     except gym.error.DependencyNotInstalled as error:
         cure = ' In your clone of rollgrad, run: pip install ".[mujoco]"' * ("MuJoCo" in str(error))
@@ -297,13 +310,21 @@ def _as_function(recipe: Recipe) -> Callable[[Any], Any]:
 
 
 def _parse_env_kwargs(settings: Settings) -> dict[str, Any]:
+    return _parse_object("env_kwargs", settings.env_kwargs, '{"g": 9.8}')
+
+
+def _parse_roles(settings: Settings) -> dict[str, Any] | None:
+    example = '{"player_0": "dealer"}'
+    return None if settings.roles is None else _parse_object("roles", settings.roles, example)
+
+
+def _parse_object(name: str, text: str, example: str) -> dict[str, Any]:
     try:
-        parsed = json.loads(settings.env_kwargs)
+        parsed = json.loads(text)
     except (ValueError, RecursionError):
         parsed = None
     if not isinstance(parsed, dict):
         raise ValueError(
-            "env_kwargs must be a JSON object, as in --env_kwargs='{\"g\": 9.8}'; "
-            f"got {settings.env_kwargs[:100]!r}."
+            f"{name} must be a JSON object, as in --{name}='{example}'; got {text[:100]!r}."
         )
     return parsed

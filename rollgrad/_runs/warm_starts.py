@@ -20,7 +20,7 @@ from rollgrad._batches import batch_state
 from rollgrad._distributions import distributions
 from rollgrad._files import array_files
 from rollgrad._files.files import PathLike
-from rollgrad._runs import policy_files, run_folder
+from rollgrad._runs import policy_files, run_folder, run_state
 from rollgrad._runs.blueprint import Blueprint
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._spaces import spaces
@@ -68,11 +68,14 @@ class WarmStart:
         self._has_same_features = True
         if path.name != run_folder.POLICY:
             return
-        if (checkpoint := path.with_name(run_folder.CHECKPOINT)).exists():
+        run = path.parents[min(2, len(path.parents) - 1)]
+        role = next((x for x, y in run_folder.find_roles(run).items() if y == path.parent), "")
+        if (checkpoint := (run if role else path.parent) / run_folder.CHECKPOINT).exists():
             saved = Checkpoint.read(checkpoint)
-            self._of_learner = state.flatten(saved.state["learner"])
+            parts = run_state.parts_in(saved.state)
+            self._of_learner = state.flatten(parts[role]["learner"]) if role in parts else {}
             if any(map(_names_a_critic, _groups_in(self._of_learner))):
-                self.value_activation = saved.description.networks.value_activation
+                self.value_activation = saved.description.networks.of_role(role).value_activation
         if (stored := path.with_name(run_folder.STATISTICS)).exists():
             self._statistics = array_files.read(stored, "statistics", stored_statistics.VERSION)
 

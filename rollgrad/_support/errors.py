@@ -34,6 +34,10 @@ class WorkerTimeoutError(WorkerError, TimeoutError):
     """A worker did not answer within the batch's `timeout`."""
 
 
+class AgentsWaitError(Exception):
+    """An agent has yet to join its world, so the collection must be made as a team's is."""
+
+
 class NonFiniteError(ValueError):
     """An environment or a policy gave a NaN or an infinity."""
 

@@ -54,6 +54,13 @@ class AutoResetEnv:
     def __init__(self, env: BatchEnv, *, delay_reset: bool = False) -> None:
         if not isinstance(env, BatchEnv):
             raise TypeError(f"Expected a BatchEnv, got {env!r}. Pass BatchEnv([env]).")
+        if (agents := env.batch_layout.agents) is not None:
+            agents.check_are_alike()
+            if agents.take_turns:
+                raise ValueError(
+                    "The agents of this batch take turns, but other trainers step every slot at "
+                    "each call. Train it with rollgrad's own collector."
+                )
         self.env = env
         self._delay_reset = delay_reset
         self._returns = np.zeros(len(env))

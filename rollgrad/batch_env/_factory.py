@@ -35,12 +35,15 @@ def make_batch_env(
     max_restarts: int = 0,
     initializer: Callable[[], object] | None = None,
     address: str | None = None,
+    roles: Mapping[Any, str] | None = None,
+    world_state: bool = False,
 ) -> BatchEnv:
     """Makes a batch of `n_envs` copies of an environment.
 
     Args:
-        env: An id, a class or a function that makes one environment. A PettingZoo parallel
-            environment gets a slot for each agent of each copy.
+        env: An id, a class or a function that makes one environment. A PettingZoo environment,
+            also named as `"module:parallel_env"` or `"module:env"`, gets a slot for each agent of
+            each copy.
         n_envs: How many copies, at most a million.
         seed: Makes the sequence of resets and collections that name no seed repeatable.
         backend: `"serial"`, `"process"`, `"ray"`, `"envpool"` or `"tensorflow"`.
@@ -62,6 +65,9 @@ def make_batch_env(
         max_restarts: How many times in all a worker that died is replaced.
         initializer: Runs in each worker before its environments are made.
         address: The Ray cluster to join. Without it, a local Ray is started if none is running.
+        roles: For agents of a PettingZoo environment, their roles. By default that is an agent's
+            name without a final underscore and digits.
+        world_state: Give critics such a world's `state()` too.
     """
     # Here, because the wrappers build on this package.
     from rollgrad.wrappers import EpisodeMonitor, ScaleReward
@@ -85,7 +91,9 @@ def make_batch_env(
         address=address,
     )
     make_backend = functools.partial(_backend_choice.make_backend, request, hosting)
-    description = Description(make_backend, can_repeat=True, request=request)
+    description = Description(
+        make_backend, can_repeat=True, request=request, roles=roles, world_state=world_state
+    )
     batch = BatchEnv(Core(description, seed, on_nonfinite))
     with contextlib.ExitStack() as on_error:
         on_error.callback(batch.close)

@@ -113,6 +113,7 @@ def from_batch(batch: Any) -> Dataset:
             "A dataset holds whole episodes, but this record has fragments. Select the whole ones, "
             "batch[~batch.cut & (batch.first_steps == 0)], or call datasets.collect."
         )
+    batch = batch if batch.lengths.all() else batch[batch.lengths > 0]  # Agents without a turn.
     steps = batch.packed
     acting: dict[str, Any] = {"log_probs": steps.log_probs, "raw_actions": steps.actions}
     acting |= {"unsquashed_actions": steps.unsquashed_actions, "action_masks": steps.action_masks}

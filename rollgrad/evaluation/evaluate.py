@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,7 +69,7 @@ class BelowThresholdError(AssertionError):
 
 
 def evaluate_policy(
-    policy: PolicyLike,
+    policy: PolicyLike | Mapping[str, Any],
     env: Any,
     n_episodes: int = 10,
     *,
@@ -78,12 +78,12 @@ def evaluate_policy(
     callback: Callable[[EpisodeBatch], object] | None = None,
     seed: Seed | None = None,
     max_steps: int | None = None,
-    env_spec: EnvSpec | None = None,
+    env_spec: EnvSpec | Mapping[str, EnvSpec] | None = None,
     confidence: float = 0.95,
     info_keywords: Sequence[str] = (),
     use_action_masks: bool = True,
     actor: str = "auto",
-) -> Evaluation:
+) -> Any:
     """Runs the first `n_episodes` episodes started, and measures their raw returns.
 
     Rewards are taken from before any batch wrapper, and no wrapper's statistics change.
@@ -92,6 +92,7 @@ def evaluate_policy(
         policy: Anything that the collector takes.
         env: A batch, or one environment.
         n_episodes: Any number. It is rounded up to whole worlds of a multi-agent environment.
+            With a dict of policies, it counts worlds.
         deterministic: Take the most likely action in place of a sample.
         reward_threshold: The least mean return that does not raise.
         callback: Called with each episode's record, `infos` included, once all have ended.
@@ -104,8 +105,11 @@ def evaluate_policy(
         use_action_masks: As for the collector.
         actor: As for the collector.
 
+    Returns:
+        An `Evaluation`; for a dict of policies, a dict of them.
+
     Raises:
-        BelowThresholdError: If the mean return is below `reward_threshold`.
+        BelowThresholdError: If a mean return is below `reward_threshold`.
     """
     if isinstance(policy, BatchEnv) or isinstance(env, str):
         raise TypeError("Call evaluate_policy(policy, env), with env from make_batch_env(id).")
@@ -129,19 +133,23 @@ def evaluate_policy(
     )
     core = collector.env.batch_core
     core.check_has_raw_rewards()
-    n_episodes = worlds.whole(n_episodes, core.layout.world_size)
-    batch = collector.act(n_episodes, seed=seed, keep_observations=callback is not None)
-    if callback is not None:
-        for episode in range(len(batch)):
-            callback(batch[episode])
-    final_infos.note_flags(batch, core.flag_names)
-    infos = final_infos.with_flags_filled(batch, core.flag_names)
-    evaluation = _summarize(batch, infos, confidence)
-    if reward_threshold is not None and not evaluation.mean >= reward_threshold:
-        error = BelowThresholdError(f"The threshold is {reward_threshold}, but got {evaluation}.")
-        error.evaluation = evaluation
-        raise error
-    return evaluation
+    has_roles = isinstance(policy, Mapping)
+    n_episodes = n_episodes if has_roles else worlds.whole(n_episodes, core.layout.world_size)
+    found = collector.act(n_episodes, seed=seed, keep_observations=callback is not None)
+    evaluations = {}
+    for role, batch in found.items() if has_roles else [("", found)]:
+        if callback is not None:
+            for episode in range(len(batch)):
+                callback(batch[episode])
+        final_infos.note_flags(batch, core.flag_names)
+        infos = final_infos.with_flags_filled(batch, core.flag_names)
+        evaluations[role] = evaluation = _summarize(batch, infos, confidence)
+        if reward_threshold is not None and not evaluation.mean >= reward_threshold:
+            got = f"{role} got {evaluation}".strip()
+            error = BelowThresholdError(f"The threshold is {reward_threshold}, but {got}.")
+            error.evaluation = evaluation
+            raise error
+    return evaluations if has_roles else evaluations[""]
 
 
 def _summarize(batch: EpisodeBatch, infos: dict[str, np.ndarray], confidence: float) -> Evaluation:

@@ -21,8 +21,10 @@ from rollgrad.gradient_checks._gradients.fisher import fisher_vector_product, me
 from rollgrad.gradient_checks._gradients.flatten import flatten_gradients
 from rollgrad.gradient_checks._gradients.per_episode import per_episode_gradients
 from rollgrad.gradient_checks._tasks.clipped_bandit import ClippedBandit
+from rollgrad.gradient_checks._tasks.kuhn_poker import KuhnPoker
 from rollgrad.gradient_checks._tasks.linear_quadratic import LinearQuadratic
 from rollgrad.gradient_checks._tasks.tabular import TabularMDP, delayed_reward_mdp, random_mdp
+from rollgrad.gradient_checks._tasks.tabular_game import TabularGame
 from rollgrad.gradient_checks._tasks.task import Task
 from rollgrad.learners import reinforce_loss
 
@@ -32,8 +34,10 @@ __all__ = [
     "ComparisonReport",
     "EstimatorReport",
     "Finding",
+    "KuhnPoker",
     "LinearQuadratic",
     "SignalToNoiseReport",
+    "TabularGame",
     "TabularMDP",
     "Task",
     "check_estimator",

@@ -54,7 +54,7 @@ class Estimates(NamedTuple):
 
 
 class Critic:
-    """Estimates what follows each observation. It sees all keys, whatever the policy's `inputs`.
+    """Estimates what follows each observation. It takes a record's `critic_features`.
 
     Args:
         policy: Whose values they are.
@@ -78,7 +78,7 @@ class Critic:
         view = PolicyView(self._as_policy)
         _check_shape(
             view.step(
-                value_networks.example_features(spec.seeing(None)), None, view.initial_state(2)
+                value_networks.example_features(spec.for_critics()), None, view.initial_state(2)
             )[0]
         )
         self._memory = CriticMemory(tf.nest.flatten(view.initial_state(1)))
@@ -114,7 +114,7 @@ class Critic:
         ends = batch.terminated if bootstraps is None else np.logical_not(bootstraps)
         values, final_values = self.values_and_final_values(batch)
         goes_on, following = recurrence.within_episodes(batch.lengths), np.roll(values, -1)
-        following[~goes_on] = np.where(ends, 0, final_values)
+        following[~goes_on] = np.where(ends, 0, final_values)[batch.lengths > 0]
         rewards = np.asarray(batch.packed.rewards, np.float32)
         advantages = recurrence.advantages(
             rewards, values, following, discount, gae_lambda, goes_on
@@ -123,6 +123,7 @@ class Critic:
 
     def values_and_final_values(self, batch: EpisodeBatch) -> tuple[np.ndarray, np.ndarray]:
         """Returns constants: one for each packed step, and one for each final observation."""
+        batch = batch.for_critics()
         network, seen = (
             snapshot_of(self, batch),
             (batch.packed.observations, batch.final_observations),
@@ -140,14 +141,14 @@ class Critic:
 
     def values(self, minibatch: Minibatch) -> tf.Tensor:
         """Returns one for each row, under any tape that is open."""
-        batch = minibatch.batch
+        batch = minibatch.batch.for_critics()
         spans = minibatch.spans(self.spans_of(batch), self.capabilities.is_recurrent)
         observations = trees.take(batch.packed.observations, minibatch.rows)
         return VALUES.over(snapshot_of(self, batch), spans, observations)[0]
 
     def spans_of(self, batch: EpisodeBatch) -> Spans:
         """Returns how the record's rows belong together, with the network's state before each."""
-        return self._memory.spans_of(batch)
+        return self._memory.spans_of(batch.for_critics())
 
     def _states_with_finals(self, network: Snapshot, batch: EpisodeBatch) -> list[Tree]:
         """Returns the states before the steps, and those before the final observations."""
@@ -168,6 +169,7 @@ class Critic:
 def snapshot_of(critic: Critic, batch: EpisodeBatch) -> Snapshot:
     """Returns the critic's network as it is now, ready to be run on the record's rows."""
     view = PolicyView(critic._as_policy, "value network")  # noqa: SLF001
+    batch = batch.for_critics()
     return Snapshot(view, batch.spec, None, batch)
 
 

@@ -20,6 +20,7 @@ from rollgrad.learners import _critic, _passes, _update_graph, _weight_rules, ad
 from rollgrad.learners._minibatches import Minibatch, n_full_slots
 from rollgrad.learners._passes import Passes, PassInputs
 from rollgrad.learners._sample_loss import (
+    WORLD_STATES,
     Data,
     Sample,
     SampleLoss,
@@ -117,6 +118,8 @@ class MinibatchUpdate:
         self, batch: EpisodeBatch, given: Mapping[str, Any]
     ) -> tuple[UpdateSetup, Data, dict[str, Any]]:
         by_row, numbers, fixed = {"old_log_probs": batch.packed.log_probs}, {}, {}
+        if batch.spec.state_space is not None:
+            by_row[WORLD_STATES] = np.asarray(batch.packed.world_states)
         for name, value in given.items():
             if isinstance(value, bool | str | None):
                 fixed[name] = value
@@ -136,7 +139,7 @@ class MinibatchUpdate:
         features = policy.view.features_of(batch.spec) if policy else Features(batch.spec)
         data = Data(batch.packed.observations, columns_of(batch.packed), by_row)
         return (
-            UpdateSetup(policy, values, features, Features(batch.spec.seeing(None)), fixed),
+            UpdateSetup(policy, values, features, Features(batch.for_critics().spec), fixed),
             data,
             numbers,
         )
@@ -150,7 +153,11 @@ class MinibatchUpdate:
         traced: Sequence[graphs.Graph | None],
     ) -> Any:
         """Takes a step on each minibatch in a Python loop, which suits any policy and record."""
-        adding = [each for each in setup.networks if added_losses.are_added(each, data.inputs)]
+        adding = [
+            each
+            for each in setup.networks
+            if added_losses.are_added(each, setup.seen_by(each, data))
+        ]
         spans, totals, names = Spans.of(minibatches[0].batch), [], list[str]()
         pairs = zip(traced, self._losses, strict=True)
         losses = [graph or functools.partial(loss, setup) for graph, loss in pairs]
@@ -166,7 +173,7 @@ class MinibatchUpdate:
                 scores["values"] = trees.map_leaves(
                     lambda x: x.values(minibatch), self._descent.critic
                 )
-            added = [added_losses.mean_over(each, taken.inputs) for each in adding]
+            added = [added_losses.mean_over(each, setup.seen_by(each, taken)) for each in adding]
             needed = slice(None if needs_features else 1)
             taken = taken._replace(inputs=setup.features.inputs(trees.take(taken.inputs, needed)))
             rows, others = trees.map_leaves(tf.constant, (tuple(taken), numbers))
@@ -266,7 +273,10 @@ def _fit_one_graph(setup: UpdateSetup, first: Data, minibatches: Sequence[Miniba
     return (
         setup.policy is None
         or most <= scoring.SCORING.rows_that_fit(setup.policy, seen, first.columns)
-    ) and all(most <= _critic.VALUES.rows_that_fit(x, seen) for x in trees.leaves(setup.critic))
+    ) and all(
+        most <= _critic.VALUES.rows_that_fit(x, batch.for_critics().packed.observations)
+        for x in trees.leaves(setup.critic)
+    )
 
 
 def _suits_xla(setup: UpdateSetup, batch: EpisodeBatch, count: int, sizes: Sequence[int]) -> bool:

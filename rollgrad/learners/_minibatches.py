@@ -87,6 +87,7 @@ def minibatches(
     for _ in range(epochs):
         if by_column:
             order = generator.permutation(units[-1] + 1)
+            order = order[np.bincount(units, batch.lengths)[order] > 0]  # Some never get a turn.
             for chosen in np.array_split(order, min(count, len(order))):
                 columns = np.flatnonzero(np.isin(units, chosen))
                 found.append(Minibatch(batch, packing.select(batch.lengths, columns)[1], columns))

@@ -147,8 +147,10 @@ class Passes:
                 stack.enter_context(layer_norms.in_form(layer_norms.for_xla, network.view.policy))
             arguments = {}
             for name, network in networks.items():
-                of_network = setup.features if network is setup.policy else setup.critic_features
-                features, memory = of_network.in_graph(taken.inputs), inputs.memories.get(name)
+                is_policy, memory = network is setup.policy, inputs.memories.get(name)
+                features = (
+                    setup.features.in_graph(taken.inputs) if is_policy else setup.for_critics(taken)
+                )
                 state = () if memory is None else _states_before(network, memory, rows, features)
                 arguments[network] = features, state
             with added_losses.collecting(*(each.view.policy for each in setup.networks)) as added:

@@ -19,6 +19,7 @@ from rollgrad._tracing.view import Snapshot
 from rollgrad.learners import descent
 
 _MANY_TRACES = 4
+WORLD_STATES = "world_states"
 
 
 class Sample:
@@ -42,20 +43,22 @@ class Sample:
     old_log_probs: tf.Tensor
     actions: Any
 
-    def __init__(self, setup: "UpdateSetup", inputs: Any, read: set[str], /, **fields: Any) -> None:
-        self._setup, self._inputs, self._read, self._fields = setup, inputs, read, fields
+    def __init__(
+        self, setup: "UpdateSetup", data: "Data", read: set[str], /, **fields: Any
+    ) -> None:
+        self._setup, self._data, self._read, self._fields = setup, data, read, fields
 
     @functools.cached_property
     def features(self) -> tf.Tensor:
         """What `get_dist` takes."""
         self._read.add("features")
-        return self._setup.features.in_graph(self._inputs)
+        return self._setup.features.in_graph(self._data.inputs)
 
     @functools.cached_property
     def critic_features(self) -> tf.Tensor:
-        """The same with all the keys of a Dict, also those outside the policy's `inputs`."""
+        """The same with all keys of a Dict, whatever the `inputs`, and any world's state."""
         self._read.add("features")
-        return self._setup.critic_features.in_graph(self._inputs)
+        return self._setup.for_critics(self._data)
 
     def __getattr__(self, name: str) -> Any:
         fields = vars(self).get("_fields", {})
@@ -86,7 +89,7 @@ class UpdateSetup(NamedTuple):
         policy: As it is at the start, if the descent has one.
         critic: Likewise; or a dict of them.
         features: Turns observations into what the policy takes.
-        critic_features: Turns the same `inputs` into what a critic takes.
+        critic_features: Turns them and any world's state into what a critic takes.
         fixed: The sample's flags, texts and `None`s, which a graph holds as constants.
     """
 
@@ -104,6 +107,16 @@ class UpdateSetup(NamedTuple):
     @property
     def has_memory(self) -> bool:
         return any(each.view.capabilities.is_recurrent for each in self.networks)
+
+    def seen_by(self, network: Snapshot, data: Data) -> Any:
+        """Returns the observations among the data, for a critic with any world's state."""
+        has_state = network is not self.policy and WORLD_STATES in data.by_row
+        return (data.inputs, data.by_row[WORLD_STATES]) if has_state else data.inputs
+
+    def for_critics(self, data: Data) -> tf.Tensor:
+        """Returns a critic's features, for data inside a graph."""
+        states = [data.by_row[WORLD_STATES]] if WORLD_STATES in data.by_row else []
+        return self.critic_features.in_graph([*data.inputs, *states])
 
     def key(self, data: Data, numbers: Mapping[str, Any]) -> tuple[Any, ...]:
         """Returns what is equal for two calls whose samples have the same fields and constants."""
@@ -157,7 +170,7 @@ class SampleLoss:
         self, setup: UpdateSetup, scores: dict[str, Any], data: Data, numbers: Any
     ) -> LossValue:
         constants = {"actions": data.columns[0], **data.by_row, **numbers, **setup.fixed}
-        result = self._loss(Sample(setup, data.inputs, self.read, **scores, **constants))
+        result = self._loss(Sample(setup, data, self.read, **scores, **constants))
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise TypeError("The loss of a MinibatchUpdate must return (loss, dict of metrics).")
         loss, metrics = result[0], dict(result[1])

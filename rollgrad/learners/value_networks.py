@@ -30,7 +30,7 @@ def make(
     For a recurrent policy, a GRU comes before the output.
     """
     is_recurrent = protocols.capabilities_of(protocols.for_spec(policy, spec)).is_recurrent
-    spec = spec.seeing(None)
+    spec = spec.for_critics()
     width = max([_LEAST_WIDTH, *(e.units for e in getattr(policy, "hidden_layers", ()))])
     features = example_features(spec)
     with contextlib.nullcontext() if seed is None else _seeded_initializers(seed):

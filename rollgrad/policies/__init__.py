@@ -17,7 +17,8 @@ from rollgrad.policies._builtin import (
     NormalPolicyLearnedStd,
     SquashedNormalPolicy,
 )
-from rollgrad.policies._factory import make_policy
+from rollgrad.policies._factory import make_policies, make_policy
+from rollgrad.policies._frozen import FrozenPolicy
 from rollgrad.policies._reference import RandomPolicy, ZeroPolicy
 from rollgrad.policies.base import Policy
 from rollgrad.policies.image_network import JoinedCNN, SmallCNN
@@ -35,6 +36,7 @@ __all__ = [
     "CategoricalPolicy",
     "FactoredPolicy",
     "FeedForwardPolicy",
+    "FrozenPolicy",
     "JoinedCNN",
     "NormalPolicyFixedStd",
     "NormalPolicyLearnedStd",
@@ -46,5 +48,6 @@ __all__ = [
     "SmallCNN",
     "SquashedNormalPolicy",
     "ZeroPolicy",
+    "make_policies",
     "make_policy",
 ]

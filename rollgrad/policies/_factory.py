@@ -9,6 +9,7 @@ from gymnasium import spaces as gym_spaces
 from rollgrad._agents.by_hand import EnvInterface
 from rollgrad._spaces import spaces
 from rollgrad._support import checks, trees
+from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec, SpaceEnum
 from rollgrad.policies import _builtin, image_network
 from rollgrad.policies.network_policy import NetworkPolicy
@@ -82,6 +83,21 @@ def make_policy(
     if conversions.follow_from_spaces:
         policy.env_interface = EnvInterface(spec.observation_space, space)
     return policy
+
+
+def make_policies(env: Any, **options: Any) -> dict[str, NetworkPolicy]:
+    """Returns a policy for each role of a multi-agent batch. The options are `make_policy`'s."""
+    if not isinstance(env, BatchEnv) or not env.roles:
+        raise TypeError(
+            f"make_policies takes a batch of a PettingZoo environment, got {env!r}. For one "
+            "policy, call make_policy."
+        )
+    if len(env.roles) > 1 and options.get("network") is not None:
+        raise ValueError(
+            "All roles would share this network. Make each policy by itself, with "
+            "make_policy(env.of_role(role), network=...)."
+        )
+    return {role: make_policy(env.of_role(role), **options) for role in env.roles}
 
 
 def _first_outputs(leaf: Any, init_std: Any) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The values of a row of `metrics.csv`: of the episodes that ended, the learner and callbacks."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,36 @@ from rollgrad._runs import options
 from rollgrad._runs.run_history import Row
 from rollgrad._support.statistics import standard_error
 from rollgrad.evaluation import Evaluation, final_infos
+from rollgrad.trajectory_collector import PackedTrajectories
+
+STEPS_OF_WORLD = "steps_per_world"
 
 
-def of_episodes(batch: EpisodeBatch, evaluation: Evaluation | None) -> Row:
+def of_policy(
+    collected: PackedTrajectories, losses: Row, evaluation: Evaluation | None, flag_names: set[str]
+) -> Row:
+    """Returns all the columns of one policy."""
+    batch = collected.batch
+    return {
+        **of_episodes(batch, evaluation),
+        "entropy": float(np.sum(collected.entropies.numpy(), dtype=float)) / batch.n_steps,
+        **losses,
+        **of_infos(batch, evaluation, flag_names),
+    }
+
+
+def steps_of_world(collected: Iterable[PackedTrajectories]) -> float:
+    """Returns how many steps to learn from the collection has for each of its worlds."""
+    batches = [each.batch for each in collected]
+    worlds = {world for batch in batches for world in batch.worlds.tolist()}
+    return sum(batch.n_steps for batch in batches) / len(worlds) if worlds else 1.0
+
+
+def of_episodes(batch: EpisodeBatch | None, evaluation: Evaluation | None) -> Row:
     """Returns the columns on the episodes that ended. Without any, their means are empty."""
+    if batch is None:
+        empty: Row = dict.fromkeys(("mean_return", "stderr_return", "mean_length"))
+        return empty | {"eval_return": evaluation and evaluation.mean, "n_episodes": 0}
     ended = ~batch.cut
     returns, lengths = batch.episode_returns[ended], (batch.first_steps + batch.lengths)[ended]
     units = Labels(batch.worlds, batch.groups).units[ended]

@@ -22,6 +22,10 @@ class _Borrowed(BatchWrapper):
     def stage_factory(self) -> StageFactory:
         return self._original.stage_factory()
 
+    def of_role(self, role: str) -> BatchEnv:
+        original: Any = self._original.of_role(role)
+        return _Borrowed(self.env.of_role(role), original)
+
     def graph_stage(self) -> GraphStage | None:
         return self._original.graph_stage()
 
@@ -39,6 +43,8 @@ def check_fits(env: BatchEnv, given: Any) -> None:
                 f"eval_env's environments have the {name} {getattr(theirs, name)}, but env's have "
                 f"{getattr(ours, name)}. Make both in the same way."
             )
+    if given.batch_core.seats != env.batch_core.seats and len(env.roles) > 1:
+        raise ValueError(f"eval_env has the roles {given.roles}, but env has {env.roles}.")
     kinds = {type(wrapper) for wrapper in env.batch_wrappers}
     for wrapper in given.batch_wrappers:
         if type(wrapper) not in kinds:

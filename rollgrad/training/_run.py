@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 import tqdm
 
 from rollgrad._records import worlds
@@ -69,17 +68,17 @@ class Run:
             return
         saved = Checkpoint.read(path)
         as_saved = run_state.dials_in(saved.state)
-        saved.description.check_resumes_as(
-            self._description, live.dials["learner"], as_saved["learner"], folder, prefix
-        )
+        saved.description.check_resumes_as(self._description, live.dials, as_saved, folder, prefix)
         given = dict(self._description.dials)
 
         def rehearse_and_look() -> None:
             rehearse()
-            given["learner"] = live.dials["learner"].read() | given["learner"]
+            for owner in (run_state.name_of(role, "learner") for role in live.parts):
+                given[owner] = live.dials[owner].read() | given[owner]
 
         with _blaming(path):
-            saved = migrations.with_named_variables(saved, live, rehearse_and_look)
+            if "" in live.parts:
+                saved = migrations.with_named_variables(saved, live.parts[""], rehearse_and_look)
             live.resume(saved.state, rehearse_and_look)
         for owner, at_start in saved.description.dials.items():
             turned = run_dials.turned(given[owner], at_start, as_saved[owner])
@@ -142,13 +141,14 @@ class Run:
             steps / (self._options.total_steps or math.inf),
         )
 
-    def n_trajectories(self) -> int:
+    def n_trajectories(self, *, counts_worlds: bool) -> int:
         """Returns how many episodes to collect: whole groups, and worlds with all their agents."""
-        size = self._live.env.batch_layout.world_size
+        size = 1 if counts_worlds else self._live.env.batch_layout.world_size
         if self._options.n_trajectories:
             return worlds.whole(self._options.n_trajectories, size, fewest_worlds=FEWEST_STARTS)
         size *= self._options.group_size or 1
-        fitting = self._options.steps_per_iteration / self._last("mean_length", math.inf)
+        length = self._last(_columns.STEPS_OF_WORLD if counts_worlds else "mean_length", math.inf)
+        fitting = self._options.steps_per_iteration / length
         return max(FEWEST_STARTS, round(fitting / size)) * size
 
     def is_evaluation_due(self, n_steps: int) -> bool:
@@ -169,19 +169,29 @@ class Run:
         return can_go_back
 
     def record(
-        self, collected: PackedTrajectories, losses: dict[str, float], evaluation: Evaluation | None
+        self,
+        collected: Mapping[str, PackedTrajectories],
+        losses: Mapping[str, dict[str, float]],
+        evaluations: Mapping[str, Evaluation],
+        *,
+        counts_worlds: bool,
     ) -> Row:
-        """Logs an iteration, and returns a copy of its row of metrics."""
-        batch, history, mark = collected.batch, self._history, self._mark
+        """Logs an iteration, and returns a copy of its row of metrics. It takes dicts by role."""
+        history, mark, lead = self._history, self._mark, next(iter(self._live.parts))
+        n_steps = sum(each.batch.n_steps for each in collected.values())
         row: Row = {
             "iteration": self.iteration,
-            "env_steps": self._last("env_steps", 0) + batch.n_steps,
+            "env_steps": self._last("env_steps", 0) + n_steps,
             "wall_time": round(time.perf_counter() - self._start, 4),
-            **_columns.of_episodes(batch, evaluation),
-            "entropy": float(np.sum(collected.entropies.numpy(), dtype=float)) / batch.n_steps,
-            **losses,
-            **_columns.of_infos(batch, evaluation, self._live.env.batch_core.flag_names),
         }
+        flag_names, evaluation = self._live.env.batch_core.flag_names, evaluations.get(lead)
+        if lead:
+            row |= _columns.of_episodes(getattr(collected.get(lead), "batch", None), evaluation)
+        for role, each in collected.items():
+            own = _columns.of_policy(each, losses[role], evaluations.get(role), flag_names)
+            row |= {run_state.name_of(role, name): value for name, value in own.items()}
+        if counts_worlds:
+            row[_columns.STEPS_OF_WORLD] = _columns.steps_of_world(collected.values())
         history.metrics.append(row)
         best = mark.best_return, mark.best_policy
         if evaluation is not None:
@@ -196,12 +206,13 @@ class Run:
         if self._writer is not None:
             self._writer.log(history.metrics, history.evaluations)
         cohorts = mark.cohorts
-        if n_ticks := self._options.segment_steps:
+        if (n_ticks := self._options.segment_steps) and lead in collected:
+            batch = collected[lead].batch
             cohorts = cohorts.after(batch, self.iteration, n_ticks, len(self._live.env))
         self._pending_best, self._pending_cohorts = best, cohorts
         if row["n_episodes"]:
             self._bar.set_postfix_str(_latest_return([row]), refresh=False)
-        self._bar.update(1 if self._options.iterations else batch.n_steps)
+        self._bar.update(1 if self._options.iterations else n_steps)
         return dict(row)
 
     def commit(self, metrics: Mapping[Any, Any]) -> None:

@@ -1,25 +1,23 @@
 """Writes what a run has done into its folder."""
 
+import io
 import os
 import pathlib
+import zipfile
 from collections.abc import Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._agents import agent as agents
-from rollgrad._files import array_files, files
-from rollgrad._runs import metrics_file, policy_files, run_folder, study_folder
-from rollgrad._runs.blueprint import Blueprint
+from rollgrad._files import array_files
+from rollgrad._runs import metrics_file, run_folder, study_folder
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_history import Row
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec
-from rollgrad.policies import PolicyLike
 from rollgrad.studies import curves, run_logs
-from rollgrad.wrappers import EpisodeMonitor, Normalize
+from rollgrad.training._policy_writer import PolicyWriter, write_bytes
+from rollgrad.wrappers import EpisodeMonitor
 
 # evaluations.npz cannot be added to. Waiting until it lags by this share keeps its cost flat.
 _LAG_OF_EVALUATIONS = 1 / 256
@@ -31,15 +29,10 @@ class RunWriter:
     def __init__(
         self,
         claim: run_folder.Claim,
-        policy: PolicyLike,
         env: BatchEnv,
-        spec: EnvSpec,
-        max_steps: int | None,
-        reference: bytes | None,
+        policies: Sequence[PolicyWriter],
     ) -> None:
-        self._reference = reference
-        self._claim, self._policy, self._env, self._spec = claim, policy, env, spec
-        self._blueprint = Blueprint.of(env, spec, max_steps)
+        self._claim, self._env, self._policies = claim, env, policies
         # While it is open, no other folder can get its number, not even if it is deleted.
         self._handle = os.open(claim.home, os.O_RDONLY) if os.name == "posix" else None
         settings = claim.folder / run_folder.SETTINGS
@@ -101,18 +94,15 @@ class RunWriter:
         metrics_file.write(self._folder / run_folder.METRICS, metrics)
         self._columns = metrics_file.columns_of(metrics)
         self._write_evaluations(checkpoint.evaluations)
-        self._write_bytes(run_folder.BEST_POLICY, checkpoint.best_policy)
-        for iteration, path in run_folder.find_snapshots(self._folder).items():
-            if iteration > len(metrics):
-                path.unlink()
+        bests = self._unpacked(checkpoint.best_policy)
+        for each in self._policies:
+            each.agree(self._folder, bests.get(each.role), len(metrics))
         if self._settings is not None:
-            self._write_bytes(run_folder.SETTINGS, self._settings)
-        if self._reference is not None:
-            self._write_bytes(run_folder.REFERENCE, self._reference)
+            write_bytes(self._folder / run_folder.SETTINGS, self._settings)
         if description.options["tensorboard"] and self._n_summarized != len(metrics):
             self._restart_summaries(metrics)
         if draw and any(row["mean_return"] is not None for row in metrics):
-            has_own_loss = description.dials["learner"].get("loss_fn")
+            has_own_loss = description.dials.get("learner", {}).get("loss_fn")
             label = "own loss" if has_own_loss else description.learner
             runs = {label: self._folder / run_folder.METRICS}
             curves.plot_runs(runs, self._folder / run_folder.CURVE)
@@ -125,14 +115,27 @@ class RunWriter:
         self._save(checkpoint)
 
     def save_best(self) -> bytes | None:
-        """Writes the live policy as the best, and returns the file's bytes."""
+        """Writes the live policies as the best. Returns the file's bytes, or a zip of them."""
         self.check_in_place()
-        path = self._folder / run_folder.BEST_POLICY
-        return path.read_bytes() if self._save_policy(path) else None
+        found = {each.role: each.save_best(self._folder) for each in self._policies}
+        if "" in found:
+            return found[""]
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            for role, content in found.items():
+                archive.writestr(zipfile.ZipInfo(role), content or b"")
+        return packed.getvalue()
+
+    def _unpacked(self, best: bytes | None) -> dict[str, bytes | None]:
+        if best is None or not self._policies[0].role:
+            return {"": best}
+        with zipfile.ZipFile(io.BytesIO(best)) as archive:
+            array_files.check_size(archive)
+            return {role: archive.read(role) or None for role in archive.namelist()}
 
     def save_snapshot(self, iteration: int) -> None:
         self.check_in_place()
-        self._save_policy(run_folder.snapshot_path(self._folder, iteration))
+        for each in self._policies:
+            each.save_snapshot(self._folder, iteration)
 
     def log(self, metrics: Sequence[Row], evaluations: Sequence[Row]) -> None:
         """Adds the latest iteration."""
@@ -169,27 +172,8 @@ class RunWriter:
 
     def _save(self, checkpoint: Checkpoint) -> None:
         checkpoint.write(self._folder / run_folder.CHECKPOINT)
-        self._save_policy(self._folder / run_folder.POLICY)
-        normalizers = [each for each in self._env.batch_wrappers if isinstance(each, Normalize)]
-        if normalizers:
-            outermost = (policy_files.observation_normalizers(self._env) or normalizers)[0]
-            outermost.save_statistics(self._folder / run_folder.STATISTICS)
-
-    def _save_policy(self, path: pathlib.Path) -> bool:
-        if is_keras := isinstance(self._policy, keras.Model):
-            surroundings = agents.surroundings_on(self._policy, self._env, self._spec)
-            self._blueprint = policy_files.write(
-                self._policy, path, self._env, surroundings, self._blueprint
-            )
-        return is_keras
-
-    def _write_bytes(self, name: str, content: bytes | None) -> None:
-        path = self._folder / name
-        if content is None:
-            path.unlink(missing_ok=True)
-        elif not path.exists() or path.read_bytes() != content:
-            with files.atomic_path(path) as partial:
-                partial.write_bytes(content)
+        for each in self._policies:
+            each.save(self._folder)
 
     def _append_row(self, metrics: Sequence[Row]) -> None:
         path, row = self._folder / run_folder.METRICS, metrics[-1]

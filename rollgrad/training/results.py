@@ -4,21 +4,26 @@ import dataclasses
 from typing import Any
 
 from rollgrad.policies import PolicyLike
-from rollgrad.trajectory_collector import PackedTrajectories, Trajectories
+from rollgrad.trajectory_collector import PackedTrajectories
 
 
 class _PaddedWhenRead:
     """A field for a collection, whose padding can take far more memory than its steps."""
 
-    def __get__(self, owner: Any, kind: Any = None) -> Trajectories:
+    def __get__(self, owner: Any, kind: Any = None) -> Any:
         if owner is None:
             raise AttributeError  # To a dataclass, this says that the field has no default.
-        if isinstance(stored := vars(owner)["trajectories"], PackedTrajectories):
-            vars(owner)["trajectories"] = stored = stored.padded()
-        return stored
+        vars(owner)["trajectories"] = padded = _padded(vars(owner)["trajectories"])
+        return padded
 
-    def __set__(self, owner: Any, value: Trajectories | PackedTrajectories) -> None:
+    def __set__(self, owner: Any, value: Any) -> None:
         vars(owner)["trajectories"] = value
+
+
+def _padded(collected: Any) -> Any:
+    if isinstance(collected, dict):
+        return {role: _padded(each) for role, each in collected.items()}
+    return collected.padded() if isinstance(collected, PackedTrajectories) else collected
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +33,7 @@ class Progress:
     Attributes:
         iteration: Its number, from 1.
         metrics: Its row of `metrics.csv`. A key that a callback adds becomes a column.
-        trajectories: Its collection.
+        trajectories: Its collection; with roles, a dict for those that are trained.
         policy: With the new weights.
     """
 
@@ -44,7 +49,7 @@ class TrainingResult:
 
     Attributes:
         policy: The policy that was passed in, now trained.
-        value_network: The learner's, if it has one; otherwise `None`.
+        value_network: The learner's, if it has one; otherwise `None`. With roles, a dict.
         metrics: A row for each iteration, those before a resumption included.
     """
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import numbers
 import os
 import pathlib
 import re
@@ -15,45 +14,38 @@ import keras
 import tensorflow as tf
 
 from rollgrad._acting.grouping import Grouping
-from rollgrad._agents import agent as agents
-from rollgrad._agents import statistics, whole
 from rollgrad._batches.backends import time_limits
 from rollgrad._files.files import PathLike
-from rollgrad._records import remote_records
-from rollgrad._runs import learner_choice, migrations, policy_files, references, run_folder
+from rollgrad._runs import learner_choice, migrations, policy_files, run_folder
 from rollgrad._runs import options as options_module
 from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_description import Networks, RunDescription, RunTask
 from rollgrad._runs.run_state import LiveRun
-from rollgrad._runs.warm_starts import WarmStart
-from rollgrad._spaces import spaces
 from rollgrad._support import checks, extras, global_random, seeding
 from rollgrad._support.errors import WeightsError
 from rollgrad._support.seeding import Seed
-from rollgrad._tracing import protocols
 from rollgrad._tracing import variables as variable_utils
-from rollgrad._tracing.view import PolicyView
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec, fitting_spec
-from rollgrad.evaluation import Evaluation, evaluate_policy, final_infos
-from rollgrad.learners import Context, Learner, Sample, added_losses, descent, value_networks
+from rollgrad.env_spec import EnvSpec
+from rollgrad.evaluation import evaluate_policy, final_infos
+from rollgrad.learners import Context, Learner, Sample
 from rollgrad.policies import PolicyLike
-from rollgrad.training import _columns, _evaluation_env, _watchdog
+from rollgrad.training import _evaluation_env
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
+from rollgrad.training._team import SINGLE, LearnerPlan, RunTeam, firsts_of, naming
 from rollgrad.training.results import Progress, TrainingResult
-from rollgrad.trajectory_collector import Collector, EpisodeBatch, PackedTrajectories, Trajectories
-from rollgrad.wrappers import Normalize
+from rollgrad.trajectory_collector import Collector, PackedTrajectories, Trajectories
 
 # Added to (seed, iteration), which seeds the collection, for an iteration's other streams.
-_MINIBATCHES, _EVALUATION, _VALUE_NETWORK, _SEGMENTS = range(4)
+_MINIBATCHES, _EVALUATION, _VALUE_NETWORK, _SEGMENTS, _OPPONENTS = range(5)
 
 
 def train(
     env: BatchEnv,
-    policy: PolicyLike,
+    policy: PolicyLike | Mapping[str, Any],
     *,
-    learner: Learner | type | str | None = None,
+    learner: Learner | type | str | Mapping[str, Any] | None = None,
     loss_fn: Callable[[Trajectories], Any] | None = None,
     extra_loss: Callable[[Sample], Any] | None = None,
     seed: Seed | None = None,
@@ -75,9 +67,11 @@ def train(
 
     Args:
         env: The batch.
-        policy: Anything with `get_dist` and `trainable_variables`.
+        policy: Anything with `get_dist` and `trainable_variables`. For a multi-agent batch, it may
+            be a dict with one, or with a pool, for each role. `n_trajectories` then counts worlds.
         learner: In place of an `algorithm`: one of `learners`, or your own. Or its class, or
-            `"module:Class"`, whose dataclass fields are then options.
+            `"module:Class"`, whose dataclass fields are then options. Or a dict of those by role;
+            a role that is left out stays fixed.
         loss_fn: Your own loss, in place of an `algorithm`: a function from what the collector
             returns to a scalar. It runs eagerly, under the collection's tape.
         extra_loss: For PPO: see `learners.PPO`.
@@ -140,13 +134,12 @@ class Trainer:
 
     Attributes:
         options: The trainer's own, with every default filled in.
-        value_activation: As that option was settled; `None` without a default value network.
     """
 
     def __init__(
         self,
         env: BatchEnv,
-        policy: PolicyLike,
+        policy: Any,
         given: Mapping[str, Any],
         *,
         learner: Any = None,
@@ -156,13 +149,7 @@ class Trainer:
         resumes: PathLike | None = None,
     ) -> None:
         """`given` has the options of the trainer and of its learner. `None` is the default."""
-        chosen = None
-        if isinstance(learner, type | str | None):
-            chosen = learner_choice.find(given.get("algorithm"), learner)
-            chosen.check_names(_OWN_NAMES)
-            chosen.check(given)
-        else:
-            learner_choice.check_ready_made(learner, policy, given)
+        plan = LearnerPlan(policy, learner, given, _OWN_NAMES)
         stored = _stored_description(resumes)
         given = migrations.with_old_defaults(given, stored.options if stored else {})
         if given.get("init_from") is None and stored:
@@ -182,74 +169,66 @@ class Trainer:
             _evaluation_env.check_fits(env, eval_env)
         elif options.eval_every:
             _evaluation_env.check_writes_no_file(env.batch_core)
-        resumed = resumes if stored else None
-        self._warm_start = _prepare_policy(policy, env, spec, options, resumed)
-        # This builds the policy for the learner, which then says what the collections need.
-        self._spec = Collector(env, policy, spec).spec
-        _check_trainable(policy)
-        env.batch_core.check_has_raw_rewards()
-        (network_seed,) = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), [0])
-        self._learner = learner if chosen is None else chosen.make(policy, given)
-        self.options = options = self._with_size(_with_groups(options, self._learner))
+        resumed = pathlib.Path(resumes) if stored and resumes is not None else None
+        self._team = RunTeam(env, policy, spec, plan, options, resumed)
+        self._trainees = self._team.trainees
+        self.options = options = self._with_size(options)
         if options.eval_every and options.segment_steps:
             _evaluation_env.check_is_apart(env, eval_env)
-        self._reference = references.give_to(
-            self._learner, env, self._spec, options.init_from, resumed
+        self._collector = self._make_collector()
+        networks = self._build(stored, names_discount=given.get("discount") is not None)
+        live = LiveRun(self._collector, {name: x.live for name, x in self._trainees.items()})
+        tasks = {
+            name: RunTask.of(each.env, each.policy, each.spec, each.reference.texts)
+            for name, each in self._trainees.items()
+        }
+        kinds = (
+            f"{name}: " * bool(name) + type(x.learner).__name__
+            for name, x in self._trainees.items()
         )
-        self._collector = self._make_collector(learn=True)
-        _check_can_learn_from(self._learner, options, policy, self._spec)
-        networks = self._build_learner(stored.networks if stored else None, network_seed)
-        live = LiveRun(self._collector, self._learner)
-        self._of_policy = list(live.policy_variables.values())
-        _watchdog.warn_of_idle_layers((policy, self._value_network))
-        self._watchdog = _watchdog.Watchdog(env, policy, self._spec, options)
-        is_named = given.get("discount") is not None
-        _hand_on_discount(self._learner, env, is_named=is_named, is_new=stored is None)
         description = RunDescription(
             options=vars(options) | {"seed": self._seed},
-            learner=type(self._learner).__name__,
+            learner=", ".join(kinds),
             dials={owner: each.read() for owner, each in live.dials.items()},
-            task=RunTask.of(env, policy, self._spec, self._reference.texts),
+            task=RunTask.of_team(env, tasks),
             networks=networks,
         )
         self._run = Run(live, options, description)
 
-    def _build_learner(self, stored: Networks | None, seed: int) -> Networks:
-        """Returns how the default networks were built, which for a stored run is as they began."""
-        learner, networks = self._learner, stored or Networks()
-        is_left_open = self._value_network is None
-        if hasattr(learner, "value_network"):
-            networks.give_to(learner, self._spec, seed)
-        if hasattr(learner, "build"):
-            learner.build(self._spec, seed)
-        network, named = self._value_network, self.options.value_activation
-        is_default = is_left_open and network is not None
-        if is_default:
-            earlier = stored or self._warm_start
-            kept = earlier.value_activation if earlier else None
-            wanted = getattr(learner, "wants_value_activation", "tanh")
-            value_networks.set_activation(network, named or kept or wanted)
-        # A lone CNN has no such layer, and counts as unchanged.
-        activation = value_networks.activation_of(network) or "tanh"
-        self.value_activation = activation if is_default else None
-        if named not in (None, self.value_activation):
-            raise ValueError(
-                "value_activation is for the dense layers of a default value network that is yet "
-                "to be made, and this run has none. Leave it out."
-            )
-        return dataclasses.replace(networks, value_activation=activation)
+    @property
+    def value_activation(self) -> str | None:
+        """As that option was settled; `None` without a default value network."""
+        return next(iter(self._trainees.values())).value_activation
+
+    def _build(self, stored: RunDescription | None, *, names_discount: bool) -> Networks:
+        seeds = seeding.reset_seeds((*self._seed, 0, _VALUE_NETWORK), range(len(self._trainees)))
+        built = {}
+        for (name, each), seed in zip(self._trainees.items(), seeds, strict=True):
+            earlier = stored.networks.of_role(name) if stored else None
+            with naming(name):
+                built[name] = each.build(self.options, earlier, seed, names_discount=names_discount)
+        by_role = {name: each.value_activation for name, each in built.items()}
+        return built.get(SINGLE) or Networks(value_activation=by_role)
 
     def _with_size(self, options: options_module.Options) -> options_module.Options:
-        env, learner = self._env, self._learner
+        """The learners must agree on the groups. The first has its say on the rest."""
+        learners, counts_worlds = (
+            [x.learner for x in self._trainees.values()],
+            self._team.counts_worlds,
+        )
+        options = functools.reduce(_with_groups, learners, options)
 
         def can_cut() -> bool:
-            if getattr(learner, "needs_whole_episodes", False):
+            if any(getattr(each, "needs_whole_episodes", False) for each in learners):
                 return False
             return not options.eval_every or self._eval_env.is_apart
 
-        layout = env.batch_layout
-        options = options_module.with_default_size(options, learner, layout, can_cut)
-        Grouping.checked(layout, options.n_trajectories or 0, options.group_size, None)
+        layout = self._env.batch_layout
+        options = options_module.with_default_size(
+            options, learners[0], layout, can_cut, counts_worlds=counts_worlds
+        )
+        count = (options.n_trajectories or 0) * (layout.world_size if counts_worlds else 1)
+        Grouping.checked(layout, count, options.group_size, None, counts_worlds=counts_worlds)
         return options
 
     @functools.cached_property
@@ -257,9 +236,11 @@ class Trainer:
         return _evaluation_env.EvaluationEnv(self._env, self._given_eval_env)
 
     def check_can_be_saved(self) -> None:
-        if isinstance(self._policy, keras.Model):
-            policy_files.check_can_be_read_back(self._policy)
-        elif self.options.snapshot_every:
+        trained = [each.policy for each in self._trainees.values()]
+        for policy in firsts_of(self._policy).values():
+            if isinstance(policy, keras.Model):
+                policy_files.check_can_be_read_back(policy)
+        if self.options.snapshot_every and not all(isinstance(x, keras.Model) for x in trained):
             raise ValueError(
                 "snapshot_every writes .keras files, so it needs a Keras policy. Subclass "
                 "policies.Policy, or keep param_utils.get_flat_params(policy) in a callback."
@@ -275,36 +256,29 @@ class Trainer:
         callbacks: Sequence[Callable[[Progress], object]],
         show_progress: bool,
     ) -> TrainingResult:
-        run, finish = self._run, getattr(self._learner, "finish", lambda: None)
+        run = self._run
         with contextlib.ExitStack() as stack:
             writer = eval_env = None
             stack.callback(self._env.batch_core.give_up_segments)
-            if self._warm_start is not None:
-                self._warm_start.give_weights(self._policy, self._value_network, self._env)
-            self._agent = whole.for_training(self._policy, self._env, self._spec)
-            stack.enter_context(self._agent.training(self._env, self._spec))
-            self._has_noted_masks = not self.options.use_action_masks
-            if self._has_noted_masks:
-                self._agent.note_masks(agents.IGNORED)
+            for trainee in self._trainees.values():
+                stack.enter_context(trainee.training())
             if claim is not None:
-                writer = RunWriter(
-                    claim,
-                    self._policy,
-                    self._env,
-                    self._spec,
-                    self.options.max_steps,
-                    self._reference.file,
-                )
+                writer = RunWriter(claim, self._env, self._team.writers(self.options.max_steps))
                 stack.callback(writer.close)
             if self.options.eval_every:
                 eval_env = self._eval_env
                 stack.callback(eval_env.close)
                 if self.options.segment_steps:
                     _evaluation_env.check_is_apart(self._env, eval_env.up_to_date())
-            with run.running(writer, show_progress, finish):
+            with run.running(writer, show_progress, self._finish):
                 while not run.is_finished and not self._iterate(eval_env, callbacks):
                     pass
-        return TrainingResult(self._policy, self._value_network, run.metrics)
+        networks = {name: each.value_network for name, each in self._trainees.items()}
+        return TrainingResult(self._policy, self._team.as_given(networks), run.metrics)
+
+    def _finish(self) -> None:
+        for each in self._trainees.values():
+            getattr(each.learner, "finish", lambda: None)()
 
     def _iterate(
         self,
@@ -312,124 +286,103 @@ class Trainer:
         callbacks: Sequence[Callable[[Progress], object]],
     ) -> bool:
         """Returns whether a callback asks to stop. The record is freed before the next is made."""
-        run, evaluation = self._run, None
+        run, team = self._run, self._team
         collected, losses = self._collect_and_learn()
-        if not self._has_noted_masks:
-            self._note_masks(collected.batch)
-        final_infos.note_flags(collected.batch, self._env.batch_core.flag_names)
-        if eval_env and run.is_evaluation_due(collected.batch.n_steps):
-            evaluation = self._evaluate(eval_env)
-        metrics = run.record(collected, losses, evaluation)
-        progress = Progress(run.iteration, metrics, collected, self._policy)
+        for each in collected.values():
+            final_infos.note_flags(each.batch, self._env.batch_core.flag_names)
+        n_steps, evaluations = sum(each.batch.n_steps for each in collected.values()), {}
+        if eval_env and run.is_evaluation_due(n_steps):
+            evaluations = team.of_evaluation(self._evaluate(eval_env))
+        metrics = run.record(collected, losses, evaluations, counts_worlds=team.counts_worlds)
+        progress = Progress(run.iteration, metrics, team.as_given(collected), self._policy)
         votes_to_stop = [callback(progress) for callback in callbacks]
         run.commit(metrics)
         return any(votes_to_stop)
 
-    def _note_masks(self, batch: EpisodeBatch) -> None:
-        self._has_noted_masks = True
-        are_given = remote_records.at_hand(batch.packed, "action_masks", 1) is not None
-        if are_given and self._agent.masks != agents.IN_OBSERVATIONS:
-            self._agent.note_masks(agents.GIVEN)
-
-    def _collect_and_learn(self) -> tuple[PackedTrajectories, dict[str, float]]:
-        run = self._run
-        _check_none_added(self._policy, self._of_policy)
+    def _collect_and_learn(self) -> tuple[dict[str, PackedTrajectories], dict[str, Any]]:
+        run, trainees = self._run, self._trainees
+        generator = seeding.collection_generator((*self._seed, run.iteration, _OPPONENTS))
+        for each in trainees.values():
+            each.check_none_added()
+            if each.self_play is not None:
+                each.self_play.begin(run.iteration, generator)
         try:
-            context = self._collect(self._collector)
-            collected: Any = context.collected
-            self._watchdog.look_at(collected.batch)
-            metrics = self._learner.update(collected.batch, context)
+            contexts = self._collect(self._collector)
+            collected: dict[str, Any] = {name: x.collected for name, x in contexts.items()}
+            metrics = {x: trainees[x].learn(collected[x].batch, contexts[x]) for x in contexts}
         except WeightsError as error:
             # The weights passed their check after the update, but fail in these episodes.
             if run.go_back():
                 run.diverged(_first_sentence(error))
             raise
-        losses = _columns.of_learner(metrics, collected.batch)
-        judged = dict(losses)
-        if descent.skips_overflows(getattr(self._learner, "optimizer", None)):
-            judged.pop("gradient_norm", None)
-        if fault := self._watchdog.fault_of_update(collected.batch, judged):
-            run.diverged(fault)
+        losses = {}
+        for name in contexts:
+            losses[name], fault = trainees[name].judge(collected[name].batch, metrics[name])
+            if fault:
+                run.diverged(f"for the role {name!r}, {fault}" if name else fault)
         return collected, losses
 
-    def _make_collector(self, *, learn: bool) -> Collector:
+    def _make_collector(self, **changes: Any) -> Collector:
         options = self.options
         return Collector(
             self._env,
-            self._policy,
-            self._spec,
             seed=(*self._seed, 0, _SEGMENTS),
             max_steps=options.max_steps or time_limits.FOR_RUNS,
             info_keywords=options.info_keywords,
-            step_infos=getattr(self._learner, "step_infos", ()),
-            keep_unnormalized=self._reference.is_used,
+            keep_unnormalized=any(each.reference.is_used for each in self._trainees.values()),
             actor=options.actor,
             use_action_masks=options.use_action_masks,
             drift_tolerance=options.drift_tolerance,
-            learn=learn,
             scoring=options.scoring or "parent",
+            **self._team.for_collector() | changes,
         )
 
-    def _collect(self, collector: Collector) -> Context:
+    def _collect(self, collector: Collector) -> dict[str, Context]:
+        """Returns the context of each trainee that has had a turn."""
         run, n_steps = self._run, self.options.segment_steps
         seed = (*self._seed, run.iteration)
-        tape = tf.GradientTape() if getattr(self._learner, "needs_tape", False) else None
+        n_tapes = sum(getattr(x.learner, "needs_tape", False) for x in self._trainees.values())
+        tape = tf.GradientTape(persistent=n_tapes > 1) if n_tapes else None
         with tape or contextlib.nullcontext():
-            collected = (
-                collector.packed_segments(n_steps)
-                if n_steps
-                else collector.packed_episodes(
-                    run.n_trajectories(), seed=seed, group_size=self.options.group_size
+            if n_steps:
+                results = collector.packed_segments(n_steps)
+            else:
+                count = run.n_trajectories(counts_worlds=self._team.counts_worlds)
+                results = collector.packed_episodes(
+                    count, seed=seed, group_size=self.options.group_size
                 )
-            )
         generator = seeding.collection_generator((*seed, _MINIBATCHES))
-        return Context(run.iteration, run.share_done(), generator, collected, tape)
+        return {
+            name: Context(run.iteration, run.share_done(), generator, collected, tape)
+            for name, collected in self._team.of_collection(results).items()
+        }
 
     def _rehearse(self) -> None:
-        with variable_utils.restoring(self._of_policy):
-            context: Any = self._collect(self._make_collector(learn=False))
-            self._learner.update(context.collected.batch, context)
+        with variable_utils.restoring(
+            [x for each in self._trainees.values() for x in each.variables]
+        ):
+            contexts: Any = self._collect(self._make_collector(learn=False))
+            for name, context in contexts.items():
+                self._trainees[name].learner.update(context.collected.batch, context)
 
-    @property
-    def _value_network(self) -> Any:
-        return getattr(self._learner, "value_network", None)
-
-    def _evaluate(self, eval_env: _evaluation_env.EvaluationEnv) -> Evaluation:
+    def _evaluate(self, eval_env: _evaluation_env.EvaluationEnv) -> Any:
         eval_env.check_before_use()
         # Training goes on as it would have without, even in environments that share a generator.
         with global_random.left_as_found():
             try:
                 return evaluate_policy(
-                    self._policy,
-                    eval_env.up_to_date(),
-                    self.options.eval_episodes,
+                    env=eval_env.up_to_date(),
+                    n_episodes=self.options.eval_episodes,
                     deterministic=self.options.eval_deterministic,
                     seed=(*self._seed, self._run.iteration, _EVALUATION),
                     max_steps=self.options.max_steps,
-                    env_spec=self._spec,
                     actor=self.options.actor,
                     use_action_masks=self.options.use_action_masks,
                     info_keywords=self.options.info_keywords,
+                    **self._team.for_evaluation(),
                 )
             except WeightsError as error:
                 self._run.diverged(_first_sentence(error))
-
-
-def _prepare_policy(
-    policy: PolicyLike,
-    env: BatchEnv,
-    spec: EnvSpec | None,
-    options: options_module.Options,
-    resumed: PathLike | None,
-) -> WarmStart | None:
-    """Gives the batch the statistics that the policy needs. Returns what is to give it weights."""
-    spec = fitting_spec(env, spec)
-    if options.init_from is None:
-        statistics.give_for_training(agents.of(policy), env, spec)
-        return None
-    source = WarmStart(options.init_from, resumed)
-    source.give_surroundings(policy, env, spec)
-    return None if resumed else source
 
 
 def _with_groups(options: options_module.Options, learner: Any) -> options_module.Options:
@@ -444,74 +397,9 @@ def _with_groups(options: options_module.Options, learner: Any) -> options_modul
     return dataclasses.replace(options, group_size=checks.check_count("group_size", declared))
 
 
-def _check_trainable(policy: PolicyLike) -> None:
-    if not protocols.capabilities_of(policy).has_dist:
-        raise TypeError("train needs a policy with get_dist(features); see policies.Policy.")
-    if not getattr(policy, "trainable_variables", None):
-        raise ValueError(f"{type(policy).__name__} has no trainable_variables to train.")
-    if protocols.is_deterministic(policy):
-        raise ValueError(
-            "A deterministic policy has no policy gradient. Call policy.set_deterministic(False)."
-        )
-
-
-def _check_can_learn_from(
-    learner: Any, options: options_module.Options, policy: PolicyLike, spec: EnvSpec
-) -> None:
-    """Raises if the learner needs what the collections would lack."""
-    if options.segment_steps and getattr(learner, "needs_whole_episodes", False):
-        raise ValueError(
-            "segment_steps cuts episodes, whose returns then need a value network. Use "
-            'algorithm="a2c", "ppo" or "trpo", or baseline="value".'
-        )
-    if options.scoring != "workers":
-        return
-    # Fetching the observations in each iteration would be slower than scoring in the parent.
-    example = spaces.example(spec.observation_space, 1)
-    if getattr(learner, "needs_observations", not getattr(learner, "needs_tape", False)):
-        cause = f"{type(learner).__name__} needs them in the parent, to score them or for values"
-    elif added_losses.are_added(PolicyView.through(policy, spec).at(spec), example):
-        cause = "the policy's layers add losses, which need them in the parent"
-    else:
-        return
-    raise ValueError(
-        f'scoring="workers" keeps the observations in the workers, but {cause}. Use '
-        'scoring="parent"; or REINFORCE without a value network, a loss_fn, or a learner with '
-        "needs_tape."
-    )
-
-
-def _hand_on_discount(learner: Any, env: BatchEnv, *, is_named: bool, is_new: bool) -> None:
-    """Has each `Normalize` scale rewards for the returns that the learner learns from.
-
-    Args:
-        learner: Its attribute `discount` counts, if it has one.
-        env: The batch.
-        is_named: Whether the caller of `train` gave a discount.
-        is_new: Whether the run is about to begin. A stored one goes on with any two discounts.
-    """
-    discount = getattr(learner, "discount", None)
-    if not isinstance(discount, numbers.Real) or getattr(learner, "loss_fn", None) is not None:
-        return
-    is_chosen = is_named or discount != getattr(type(learner), "discount", None)
-    for wrapper in env.batch_wrappers:
-        if isinstance(wrapper, Normalize):
-            wrapper.follow_discount(float(discount), must_agree=is_chosen and is_new)
-
-
 def _stored_description(folder: PathLike | None) -> RunDescription | None:
     path = None if folder is None else pathlib.Path(folder, run_folder.CHECKPOINT)
     return Checkpoint.read(path).description if path and path.exists() else None
-
-
-def _check_none_added(policy: PolicyLike, trained: Sequence[Any]) -> None:
-    known = set(map(id, trained))
-    if added := [v for v in getattr(policy, "trainable_variables", ()) if id(v) not in known]:
-        names = ", ".join(variable_utils.names(added, policy))
-        raise ValueError(
-            f"The policy gained {names} during the run, which the optimiser and the checkpoint "
-            "do not know. Change the policy between calls of train."
-        )
 
 
 def _first_sentence(error: Exception) -> str:

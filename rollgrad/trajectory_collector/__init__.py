@@ -3,7 +3,7 @@
 A collection first acts, unseen by the tape, and then scores all its steps in one pass.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import tensorflow as tf
@@ -23,6 +23,7 @@ from rollgrad.env_spec import EnvSpec, fitting_spec
 from rollgrad.policies import PolicyLike
 from rollgrad.trajectory_collector import _in_function, trajectories
 from rollgrad.trajectory_collector._collector import Collector, ResetOptions
+from rollgrad.trajectory_collector._lineup import roles_in as roles_in
 from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
 
 __all__ = [
@@ -42,7 +43,7 @@ __all__ = [
 @graphs.unconverted
 def collect_trajectories(
     env: BatchEnv,
-    policy: PolicyLike,
+    policy: PolicyLike | Mapping[str, Any],
     max_steps: int | None = None,
     env_spec: EnvSpec | None = None,
     *,
@@ -52,6 +53,8 @@ def collect_trajectories(
 ) -> Trajectories:
     """Collects one episode for each environment. See `repeat_collect_trajectories`."""
     n_trajectories = len(env) if isinstance(env, BatchEnv) else 1
+    if isinstance(env, BatchEnv) and isinstance(policy, Mapping):
+        n_trajectories //= env.batch_layout.world_size
     return repeat_collect_trajectories(
         env, policy, n_trajectories, env_spec, max_steps, seed=seed, actor=actor, **options
     )
@@ -60,7 +63,7 @@ def collect_trajectories(
 @graphs.unconverted
 def repeat_collect_trajectories(
     env: BatchEnv,
-    policy: PolicyLike,
+    policy: PolicyLike | Mapping[str, Any],
     n_trajectories: int,
     env_spec: EnvSpec | None = None,
     max_steps: int | None = None,

@@ -3,52 +3,40 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from rollgrad._acting import choice, fitting_state, jobs, open_episodes, replay, unnormalized
-from rollgrad._acting.audit import Audit
+from rollgrad._acting import choice, fitting_state, jobs, open_episodes, replay
+from rollgrad._acting.audit import Audit, until_sound
 from rollgrad._acting.grouping import Grouping
 from rollgrad._acting.open_episodes import OpenEpisodes
 from rollgrad._acting.plan import Plan
 from rollgrad._acting.unroll import NO_LIMIT
 from rollgrad._acting.world import World
-from rollgrad._agents import agent as agents
 from rollgrad._agents import statistics
-from rollgrad._batches import action_spaces, watching
+from rollgrad._batches import action_spaces, roles, watching
 from rollgrad._batches.backends import time_limits
-from rollgrad._records.records import EpisodeBatch
-from rollgrad._scoring import drift, scoring
 from rollgrad._scoring.pathwise import Pathwise, check_pathwise
-from rollgrad._scoring.rows import Spans
 from rollgrad._scoring.spread import Spread, check_backend
-from rollgrad._spaces import action_masks
 from rollgrad._support import checks, forks, global_random, seeding
+from rollgrad._support.errors import AgentsWaitError
 from rollgrad._support.seeding import Seed
 from rollgrad._tensorflow import graphs
-from rollgrad._tracing import protocols
-from rollgrad._tracing.view import PolicyView, Snapshot
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec, fitting_spec
+from rollgrad.env_spec import EnvSpec
 from rollgrad.native_envs.group import NativeGroup
 from rollgrad.policies import PolicyLike
-from rollgrad.trajectory_collector import _in_function, _tensor_seeds, trajectories
-from rollgrad.trajectory_collector.trajectories import PackedTrajectories, Trajectories
+from rollgrad.trajectory_collector import _in_function, _tensor_seeds
+from rollgrad.trajectory_collector._lineup import Lineup, with_agents
+from rollgrad.trajectory_collector._player import Acted, Manner
+from rollgrad.trajectory_collector.trajectories import Trajectories
 
+Weights = Sequence[Any] | Mapping[str, Sequence[Any]] | None
 ResetOptions = Sequence[Mapping[str, Any] | None]
-
-
-class _Acted(NamedTuple):
-    """A record, with the policy and the actor that made it, and the workers that keep it."""
-
-    batch: EpisodeBatch
-    policy: Snapshot
-    chosen: choice.Chosen
-    spread: Spread | None
-    pathwise_rewards: Callable[[], tf.Tensor] | None
 
 
 class Collector:
@@ -58,7 +46,10 @@ class Collector:
         env: The batch. To step it by hand after a collection, reset it first.
         policy: A `Policy`; any object with `get_dist(features)`; or a callable from features to
             `(action, log_prob, entropy)`, which is taped step by step. It sees no action masks,
-            and a choice that one forbids is an error.
+            and a choice that one forbids is an error. For a multi-agent batch it may also be a dict
+            with a policy, or a list as a pool, for each role or agent. Numbers of episodes then
+            count worlds, and results are dicts; so are `weights`, and may be `env_spec` and
+            `step_infos`.
         env_spec: Converts observations, actions and rewards; `EnvSpec(env)` by default.
         seed: An integer or a tuple of them. Episode `k` takes its reset seed and its action noise
             from `(seed, k)`, and `k` counts on from call to call. Without it, the batch's own
@@ -79,6 +70,7 @@ class Collector:
         deterministic: Take the most likely action; by default as the policy is set. A callable
             has no such switch.
         learn: Whether the batch's wrappers take in the episodes: update their statistics, and log.
+            It may also list the roles whose own wrappers do.
         scoring: `"parent"`; or `"workers"`, on the process and Ray backends. The observations
             then stay in the workers, which score them and work out their shares of a gradient.
             The record fetches what is read of it. There is no second derivative.
@@ -86,27 +78,28 @@ class Collector:
     Attributes:
         env: The batch.
         policy: The policy.
-        spec: The `EnvSpec` in use. Its features are those of the policy's `inputs`.
+        spec: The `EnvSpec` in use. Its features are those of the policy's `inputs`. For a dict of
+            policies, a dict.
     """
 
     @graphs.unconverted
     def __init__(
         self,
         env: BatchEnv,
-        policy: PolicyLike,
-        env_spec: EnvSpec | None = None,
+        policy: PolicyLike | Mapping[str, Any],
+        env_spec: EnvSpec | Mapping[str, EnvSpec] | None = None,
         *,
         seed: Seed | None = None,
         max_steps: int | None = None,
         actor: str = "auto",
         keep_infos: bool = False,
         info_keywords: Sequence[str] = (),
-        step_infos: Sequence[str] = (),
+        step_infos: Sequence[str] | Mapping[str, Sequence[str]] = (),
         keep_unnormalized: bool = False,
         use_action_masks: bool = True,
         drift_tolerance: float | None = None,
         deterministic: bool | None = None,
-        learn: bool = True,
+        learn: bool | Collection[str] = True,
         scoring: str = "parent",
     ) -> None:
         if not isinstance(env, BatchEnv):
@@ -119,27 +112,25 @@ class Collector:
         if drift_tolerance is not None:
             checks.check_positive("drift_tolerance", drift_tolerance)
         self.env, self.policy = env, policy
-        spec = agents.spec_for(policy, env, fitting_spec(env, env_spec))
-        self.spec = spec.seeing(PolicyView.through(policy, spec).inputs)
+        if env.batch_layout.role is not None:
+            raise roles.cannot_move(env.batch_layout.role)
         if not isinstance(max_steps, time_limits.Default | None):
             max_steps = checks.check_count("max_steps", max_steps)
         self._max_steps = max_steps
         self._info_keywords = checks.check_names("info_keywords", info_keywords)
-        self._step_infos = checks.check_names("step_infos", step_infos)
-        depth = unnormalized.depth_in(env)
-        self._unnormalized_depth = depth if keep_unnormalized else None
-        self._unnormalized_spec = self.spec if depth is None else None
-        if keep_unnormalized:
-            self._unnormalized_spec = unnormalized.spec_at(depth, env, self.spec)
+        self._manner = Manner(
+            actor, deterministic, drift_tolerance, keep_unnormalized, bool(learn), use_action_masks
+        )
+        self._lineup = lineup = Lineup(env, policy, env_spec, step_infos, self._manner, learn)
+        specs = {name: each.spec for name, each in zip(lineup.names, lineup.firsts, strict=True)}
+        self.spec: Any = specs if lineup.has_roles else lineup.single.spec
+        self._keep_infos = keep_infos
+        self._check_can_spread()
         self._action_space = env.action_space
         self._open: OpenEpisodes | None = None
         is_symbolic = _tensor_seeds.is_tensor(seed) and not tf.executing_eagerly()
         self._seed: Any = seed if seed is None or is_symbolic else _tensor_seeds.for_python(seed)
         self._n_seeded = 0
-        self._actor, self._drift_tolerance = actor, drift_tolerance
-        self._keep_infos, self._use_action_masks = keep_infos, use_action_masks
-        self._deterministic, self._learn = deterministic, learn
-        self._view().prepare(self.spec)
 
     @graphs.unconverted
     def episodes(
@@ -147,11 +138,11 @@ class Collector:
         n_episodes: int | None = None,
         *,
         seed: Seed | None = None,
-        weights: Sequence[Any] | None = None,
+        weights: Weights = None,
         group_size: int | None = None,
         options: ResetOptions | None = None,
         pathwise: bool = False,
-    ) -> Trajectories:
+    ) -> Any:
         """Collects the first `n_episodes` episodes started, and scores them under any open tape.
 
         On `backend="tensorflow"` it also works inside `tf.function`. The arrays are then
@@ -170,6 +161,10 @@ class Collector:
                 that is differentiable through the samples and the dynamics. That gradient is
                 blind to any jump, such as an episode's termination.
 
+        Returns:
+            `Trajectories`. For a dict of policies, a dict of them: each has the columns of its
+            role's first policy, and is absent if a pool gave that no seat.
+
         Raises:
             DriftError: If the policy is random or stateful in a way that would bias the gradient.
         """
@@ -177,35 +172,32 @@ class Collector:
         if not tf.executing_eagerly():
             return self._in_graph(*starts, seed, weights, pathwise)
         forks.TENSORFLOW.check()
-        audit = self._audit(weights, is_scored=True)
-        if pathwise:
-            check_pathwise(self.env, audit.policy, self._actor)
-        acted = self._act(audit, *starts, seed, keep_env_inputs=pathwise)
-        result = self._scored(acted).padded()
-        return (
-            result._replace(rewards=acted.pathwise_rewards()) if acted.pathwise_rewards else result
-        )
+        acted = self._act(weights, *starts, seed, is_scored=True, keep_env_inputs=pathwise)
+        return self._handed_out(acted, _padded)
 
     def packed_episodes(
         self,
         n_episodes: int | None = None,
         *,
         seed: Seed | None = None,
-        weights: Sequence[Any] | None = None,
+        weights: Weights = None,
         group_size: int | None = None,
         options: ResetOptions | None = None,
-    ) -> PackedTrajectories:
+    ) -> Any:
         """Collects as `episodes` does, without the padding that one long episode makes costly."""
         forks.TENSORFLOW.check()
         starts = self._starts(n_episodes, group_size, options)
-        return self._scored(self._act(self._audit(weights, is_scored=True), *starts, seed))
+        return self._handed_out(self._act(weights, *starts, seed, is_scored=True), Acted.scored)
 
-    def segments(self, n_steps: int, *, weights: Sequence[Any] | None = None) -> Trajectories:
+    def segments(self, n_steps: int, *, weights: Weights = None) -> Any:
         """Takes `n_steps` steps in every slot, and scores them. The next call carries on.
 
         Each column is a fragment, a stretch of one episode; they are ordered by slot, and then by
         time. Bootstrap those that have not terminated from `batch.final_features()`. Slots that
         can only be reset together, such as the agents of one world, wait for each other.
+
+        In a world that takes turns, a step is one move, and the games in progress are then played
+        to their ends: a turn's reward is known only at the agent's next one.
 
         If anything else has reset the batch since the last call, it warns and starts new episodes.
 
@@ -213,28 +205,11 @@ class Collector:
             n_steps: For each slot.
             weights: As for `episodes`.
         """
-        return self.packed_segments(n_steps, weights=weights).padded()
+        return self._handed_out(self._segment(n_steps, weights), _padded)
 
-    def packed_segments(
-        self, n_steps: int, *, weights: Sequence[Any] | None = None
-    ) -> PackedTrajectories:
+    def packed_segments(self, n_steps: int, *, weights: Weights = None) -> Any:
         """Collects as `segments` does, without the padding."""
-        n_steps = checks.check_count("n_steps", n_steps)
-        checks.check_count("steps_per_iteration", n_steps * len(self.env))
-        forks.TENSORFLOW.check()
-        audit, core = self._audit(weights, is_scored=True), self.env.batch_core
-        with core.lock:
-            opened = self._open_episodes()
-            with (
-                core.collecting(opened),
-                self._with_own_statistics(),
-                global_random.lent_to_environments(),
-            ):
-                plan = self._plan(audit, opened.n_slots, opened.seed, opened.first_episode, n_steps)
-                acted = audit.run(lambda: self._try(audit, plan, opened))
-            if self._seed is not None:
-                self._n_seeded = opened.n_used
-        return self._scored(acted)
+        return self._handed_out(self._segment(n_steps, weights), Acted.scored)
 
     def get_state(self) -> dict[str, np.ndarray]:
         """Returns what `set_state` needs to go on with the open episodes of the segments."""
@@ -248,7 +223,7 @@ class Collector:
         try:
             opened = OpenEpisodes.from_state(state) if state else None
             if opened is not None:
-                fitting_state.check(opened, self.env, self._view())
+                self._check_fits(opened)
         except (LookupError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"The state of the open episodes is damaged: {cause}.") from None
@@ -260,11 +235,11 @@ class Collector:
         *,
         seed: Seed | None = None,
         keep_observations: bool = True,
-        weights: Sequence[Any] | None = None,
+        weights: Weights = None,
         group_size: int | None = None,
         options: ResetOptions | None = None,
-    ) -> EpisodeBatch:
-        """Runs what `episodes` would, and returns the record without scoring it.
+    ) -> Any:
+        """Runs what `episodes` would, and returns the `EpisodeBatch`, or a dict of them, unscored.
 
         Args:
             n_episodes: Any number; one for each slot by default.
@@ -275,23 +250,36 @@ class Collector:
             options: Likewise.
         """
         starts = self._starts(n_episodes, group_size, options)
-        audit = self._audit(weights, is_scored=False)
-        return self._act(audit, *starts, seed, keep_observations=keep_observations).batch
+        acted = self._act(
+            weights, *starts, seed, is_scored=False, keep_observations=keep_observations
+        )
+        return self._handed_out(acted, operator.attrgetter("batch"))
 
-    def _audit(self, weights: Sequence[Any] | None, *, is_scored: bool) -> Audit:
+    def _handed_out(self, acted: dict[str, Acted], result_of: Callable[[Acted], Any]) -> Any:
+        results = {name: result_of(each) for name, each in acted.items()}
+        return results if self._lineup.has_roles else results[""]
+
+    def _audits(self, weights: Weights, *, is_scored: bool) -> list[Audit]:
         _check_eager()
         self._check_action_space()
-        view = self._view()
-        return Audit(
-            self.env, lambda: view.at(self.spec, weights, compare=False), is_scored=is_scored
-        )
+        self._check_can_spread()
+        return self._lineup.audits(weights, is_scored=is_scored)
 
-    def _view(self) -> PolicyView:
-        """Returns a new one, since the policy's capabilities may have changed."""
-        return PolicyView.through(self.policy, self.spec)
+    def _check_can_spread(self) -> None:
+        if self._is_spread and not self._lineup.is_plain:
+            raise ValueError(
+                'scoring="workers" takes one policy, whose agents all act at each step, and no '
+                'world_state. Use scoring="parent".'
+            )
 
-    def _with_own_statistics(self) -> contextlib.AbstractContextManager[None]:
-        return statistics.lent(self.policy, self.env, self.spec, learn=self._learn)
+    def _check_fits(self, opened: OpenEpisodes) -> None:
+        lineup, is_of_team = self._lineup, "team" in opened.standing
+        if is_of_team and lineup.is_plain and self.env.batch_layout.agents is not None:
+            self.env.batch_core.agents_wait = True
+        if opened.standing and is_of_team == lineup.is_plain:
+            raise ValueError("it is of a collection with other roles")
+        seen = self.env.observation_space if lineup.is_plain else lineup.view_space
+        fitting_state.check(opened, self.env, [each.view() for each in lineup.players], seen)
 
     def _check_action_space(self) -> None:
         if (now := self.env.action_space) is not self._action_space:
@@ -301,28 +289,30 @@ class Collector:
 
     def _starts(self, given: int | None, group_size: Any, options: Any) -> tuple[int, Grouping]:
         """Returns the number of episodes, and how they share their starts."""
-        count = len(self.env) if given is None else checks.check_count("n_episodes", given)
-        return count, Grouping.checked(self.env.batch_layout, count, group_size, options)
+        layout = self.env.batch_layout
+        size = layout.world_size if self._lineup.has_roles else 1
+        count = len(self.env) if given is None else size * checks.check_count("n_episodes", given)
+        return count, Grouping.checked(layout, count, group_size, options, counts_worlds=size > 1)
+
+    @property
+    def _takes_turns(self) -> bool:
+        return self.env.batch_layout.agents is not None and self.env.batch_layout.agents.take_turns
 
     def _cut_at(self, n_ticks: int | None) -> int:
-        default = NO_LIMIT if n_ticks else time_limits.FOR_COLLECTIONS
+        default = NO_LIMIT if n_ticks and not self._takes_turns else time_limits.FOR_COLLECTIONS
         return self.env.batch_core.max_steps(self._max_steps or default)
-
-    def _takes_modes(self, policy: Snapshot) -> bool:
-        if self._deterministic is None or not policy.view.capabilities.has_dist:
-            return protocols.is_deterministic(self.policy)
-        return self._deterministic
 
     def _in_graph(
         self,
         n_episodes: int,
         grouping: Grouping,
         seed: Any,
-        weights: Sequence[Any] | None,
+        weights: Any,
         pathwise: bool,
     ) -> Trajectories:
+        player, manner = self._lineup.firsts[0], self._manner
         if pathwise:
-            check_pathwise(self.env, self._view().at(self.spec, weights), self._actor)
+            check_pathwise(player.env, player.view().at(player.spec), manner.actor)
         if not isinstance(self.env.batch_core.backend, NativeGroup):
             _check_eager()
         self._check_action_space()
@@ -334,8 +324,11 @@ class Collector:
                 else key
             )
             self._n_seeded += 1
-        statistics.check_none_are_lent(self.policy, self.env, self.spec, learn=self._learn)
-        policy = self._view().at(self.spec, weights)
+        statistics.check_none_are_lent(player.policy, self.env, self.spec, learn=manner.learn)
+        policy = player.view().at(self.spec, player.weights_in_place_of(weights))
+        keeps_more = (
+            self._keep_infos or self._info_keywords or player.unnormalized_depth is not None
+        )
         return _in_function.collect(
             self.env,
             policy,
@@ -343,15 +336,14 @@ class Collector:
             n_episodes=n_episodes,
             grouping=grouping,
             max_steps=self._cut_at(None),
-            actor=self._actor,
-            deterministic=self._takes_modes(policy),
-            learn=self._learn,
-            use_action_masks=self._use_action_masks,
-            keeps_infos=bool(self._keep_infos or self._info_keywords)
-            or self._unnormalized_depth is not None,
-            step_infos=self._step_infos,
+            actor=manner.actor,
+            deterministic=player.takes_modes(policy),
+            learn=manner.learn,
+            use_action_masks=manner.use_action_masks,
+            keeps_infos=bool(keeps_more),
+            step_infos=player.step_infos,
             pathwise=pathwise,
-            drift_tolerance=self._drift_tolerance,
+            drift_tolerance=manner.drift_tolerance,
         )
 
     def _open_episodes(self) -> OpenEpisodes:
@@ -359,7 +351,7 @@ class Collector:
         if opened is not None:
             if opened.n_slots != len(self.env):
                 open_episodes.warn_of_loss(opened.n_slots, "the batch is now of another size")
-            elif opened.has_run and core.holder is not opened:
+            elif opened.has_run and core.holder is not opened and not self._takes_turns:
                 open_episodes.warn_of_loss(opened.n_slots, replay.DISTURBED)
             else:
                 return opened
@@ -368,35 +360,61 @@ class Collector:
         self._open = OpenEpisodes(seeding.as_tuple(start[0]), start[1], len(self.env))
         return self._open
 
+    def _segment(self, n_steps: int, weights: Weights) -> dict[str, Acted]:
+        n_steps = checks.check_count("n_steps", n_steps)
+        checks.check_count("steps_per_iteration", n_steps * len(self.env))
+        forks.TENSORFLOW.check()
+        audits, core = self._audits(weights, is_scored=True), self.env.batch_core
+        with core.lock:
+            opened = self._open_episodes()
+            try:
+                with core.collecting(opened), global_random.lent_to_environments():
+                    plan = self._plan(opened.n_slots, opened.seed, opened.first_episode, n_steps)
+                    acted = self._run(audits, plan, opened)
+            except AgentsWaitError:
+                if opened.standing:
+                    open_episodes.warn_of_loss(opened.n_slots, "an agent is the first to join late")
+                core.agents_wait = True
+                self._open = OpenEpisodes(opened.seed, opened.n_used, opened.n_slots)
+                return self._segment(n_steps, weights)
+            if self._seed is not None:
+                self._n_seeded = opened.n_used
+        return acted
+
     def _act(
         self,
-        audit: Audit,
+        weights: Weights,
         n_episodes: int,
         grouping: Grouping,
         seed: Seed | None,
+        *,
+        is_scored: bool,
         **kept: Any,
-    ) -> _Acted:
-        core = self.env.batch_core
+    ) -> dict[str, Acted]:
+        audits, core = self._audits(weights, is_scored=is_scored), self.env.batch_core
+        if kept.get("keep_env_inputs"):
+            check_pathwise(self._lineup.firsts[0].env, audits[0].policy, self._manner.actor)
         goes_on = seed is None and self._seed is not None
         seed = self._seed if seed is None else _tensor_seeds.for_python(seed)
         core.warn_if_ignored(seed)
-        with core.collecting(), self._with_own_statistics():
+        with core.collecting():
             start = core.seeds.draw() if seed is None else seed, self._n_seeded if goes_on else 0
-            plan = self._plan(audit, n_episodes, *start, None)
-            plan = dataclasses.replace(plan, grouping=grouping, **kept)
+            plan = dataclasses.replace(
+                self._plan(n_episodes, *start, None), grouping=grouping, **kept
+            )
             with global_random.lent_to_environments(episodes_end=True):
-                acted = audit.run(lambda: self._try(audit, plan, None))
-            grouping.warn_unless_shared(acted.batch)
+                try:
+                    acted = self._run(audits, plan, None)
+                except AgentsWaitError:
+                    core.agents_wait = True
+                    acted = self._run(self._audits(weights, is_scored=is_scored), plan, None)
+            for each in acted.values():
+                grouping.warn_unless_shared(each.batch)
             if goes_on:
                 self._n_seeded += plan.n_started(self.env.batch_layout)
         return acted
 
-    def _plan(
-        self, audit: Audit, n_episodes: int, seed: Seed, first_episode: int, n_ticks: int | None
-    ) -> Plan:
-        # A callable is only held to masks, so those that no policy could obey are left unread.
-        has_dist = audit.policy.view.capabilities.has_dist
-        reads_masks = has_dist or action_masks.can_be_masked(self.env.action_space)
+    def _plan(self, n_episodes: int, seed: Seed, first_episode: int, n_ticks: int | None) -> Plan:
         return Plan(
             n_episodes,
             len(self.env),
@@ -404,32 +422,39 @@ class Collector:
             seeding.as_tuple(seed),
             n_ticks,
             keep_infos=self._keep_infos,
-            use_action_masks=self._use_action_masks and reads_masks,
             info_keywords=self._info_keywords,
-            watched_keywords=watching.keywords_of(self.env) if self._learn else None,
+            watched_keywords=watching.keywords_of(self.env) if self._manner.learn else None,
             first_episode=first_episode,
-            step_infos=self._step_infos,
-            unnormalized_depth=self._unnormalized_depth,
+            ends_episodes=n_ticks is not None and self._takes_turns,
         )
 
-    def _try(self, audit: Audit, plan: Plan, opened: OpenEpisodes | None) -> _Acted:
-        """Acts once, with the policy as the audit now has it."""
-        env, policy, spread = self.env, audit.policy, None
-        deterministic = self._takes_modes(policy)
-        conversions = policy.view.conversions(self.spec)
+    def _run(
+        self, audits: list[Audit], plan: Plan, opened: OpenEpisodes | None
+    ) -> dict[str, Acted]:
+        lineup = self._lineup
+        if not lineup.is_plain:
+            return until_sound(audits, lambda: lineup.try_once(audits, plan, opened))
+        with lineup.single.with_own_statistics():
+            return {"": until_sound(audits, lambda: self._try_alone(audits[0], plan, opened))}
+
+    def _try_alone(self, audit: Audit, plan: Plan, opened: OpenEpisodes | None) -> Acted:
+        """Acts once, with the one policy as the audit now has it."""
+        env, player, policy, spread = self.env, self._lineup.single, audit.policy, None
+        plan = dataclasses.replace(
+            plan,
+            use_action_masks=player.reads_masks(policy),
+            step_infos=player.step_infos,
+            unnormalized_depth=player.unnormalized_depth,
+        )
         if self._is_spread and audit.is_scored:
-            spread = Spread(env, policy, self._drift_tolerance)
-        chosen = choice.Choice(
-            env,
+            spread = Spread(env, policy, self._manner.drift_tolerance)
+        chosen = player.choosing(
             audit,
-            conversions,
-            deterministic,
-            plan.use_action_masks,
             (opened or plan).shared_generator,
             began_in_python=opened is not None and opened.are_in_graph is False,
-        ).make("xla" if plan.keep_env_inputs else self._actor)
-        # Made now, since the wrappers will have learned from the episodes.
-        pathwise = Pathwise(World.of(env), policy, deterministic) if plan.keep_env_inputs else None
+        ).make("xla" if plan.keep_env_inputs else self._manner.actor)
+        # Read now, since the wrappers will have learned from the episodes.
+        world = World.of(env) if plan.keep_env_inputs else None
         runner, in_graph = None, chosen.actor == "xla"
         if chosen.stays_because is None:
             runner = spread.run if spread else jobs.plain_runner(env)
@@ -439,51 +464,24 @@ class Collector:
                 f'{chosen.stays_because}. Change that, or use scoring="parent".'
             )
         call = jobs.Attempt(
-            env, chosen.make_executor, plan, runner, self._learn, audit.check, in_graph
+            env, chosen.make_executor, plan, runner, self._manner.learn, audit.check, in_graph
         )
         # init_scope hides what TensorFlow does from the caller's tape.
         with contextlib.nullcontext() if chosen.taping else tf.init_scope():
-            batch = opened.run(call) if opened else call.episodes()
-        steps = chosen.taping.take_rows(batch.packed) if chosen.taping else batch.packed
-        extras, converted = steps.extras, conversions.convert_rewards(steps.rewards)
-        steps = dataclasses.replace(steps, rewards=converted, extras={})
-        batch = dataclasses.replace(
-            batch,
-            packed=steps,
-            spec=self.spec,
-            unnormalized_spec=self._unnormalized_spec,
-            deterministic=deterministic,
-            groups=plan.grouping.groups(len(batch)),
+            found = opened.run(call) if opened else call.episodes()
+        batch, rewards = (
+            with_agents(player.completed(found, policy, chosen, plan.grouping), env),
+            None,
         )
-        rewards = None
-        if pathwise is not None:
-            rewards = functools.partial(pathwise.of_record, env, batch, extras["env_inputs"])
-        return _Acted(batch, policy, chosen, spread, rewards)
+        if world is not None:
+            of_record = Pathwise(world, policy, batch.deterministic).of_record
+            rewards = functools.partial(of_record, env, batch, found.packed.extras["env_inputs"])
+        return Acted(batch, player, policy, chosen, spread, rewards)
 
-    def _scored(self, acted: _Acted) -> PackedTrajectories:
-        batch, policy, chosen, spread, _ = acted
-        scores: Any
-        if chosen.taping:
-            scores, narrowness = chosen.taping.packed_scores(), None
-        else:
-            batch, scores, narrowness = (spread.finish if spread else self._score_here)(
-                policy, batch
-            )
-            policy.view.note_check_for(batch)
-        log_probs = (
-            trajectories.warning_of_modes(scores[0])
-            if batch.deterministic
-            else trajectories.guarded(scores[0], narrowness)
-        )
-        return PackedTrajectories(batch, log_probs, scores[1], chosen.actor, chosen.engine)
 
-    def _score_here(
-        self, policy: Snapshot, batch: EpisodeBatch
-    ) -> tuple[EpisodeBatch, scoring.Scores, drift.Narrowness | None]:
-        scores = scoring.score(policy, batch.packed, Spans.of(batch))
-        if found := drift.find(batch, scores, drift.tolerance_of(policy, self._drift_tolerance)):
-            drift.refuse(policy, found)
-        return batch, scores, drift.find_narrowness(scores)
+def _padded(acted: Acted) -> Trajectories:
+    result = acted.scored().padded()
+    return result._replace(rewards=acted.pathwise_rewards()) if acted.pathwise_rewards else result
 
 
 def _check_eager() -> None:

@@ -1,6 +1,7 @@
 """Videos of a policy's episodes, streamed to disk. Importing this does not import TensorFlow."""
 
 import pathlib
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -21,7 +22,7 @@ _USUAL_FPS = 30
 
 def record_episodes(
     env: BatchEnv,
-    policy: "PolicyLike",
+    policy: "PolicyLike | Mapping[str, Any]",
     folder: PathLike,
     *,
     n_episodes: int = 1,
@@ -77,7 +78,8 @@ def record_episodes(
     )
     with filmed.filming():
         # For pixels, the observations would be the video over again.
-        collector.act(n_episodes * env.batch_layout.world_size, seed=seed, keep_observations=False)
+        count = n_episodes * (1 if isinstance(policy, Mapping) else env.batch_layout.world_size)
+        collector.act(count, seed=seed, keep_observations=False)
     return paths
 
 

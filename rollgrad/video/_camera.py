@@ -18,7 +18,7 @@ from rollgrad.wrappers import BatchWrapper, Stage
 class Camera(BatchWrapper):
     """Films the fewest slots that can run by themselves, with one video for each world."""
 
-    keeps_observations = True
+    keeps_observations = takes_whole_worlds = True
     runs_in_workers = False  # The files are open here.
 
     def __init__(self, env: BatchEnv, paths: Sequence[pathlib.Path], fps: float) -> None:
@@ -54,7 +54,7 @@ class _CameraStage(Stage):
     def __init__(self, inner: Stepper, n_slots: int, film: Callable[..., None]) -> None:
         super().__init__(inner)
         self.layout = dataclasses.replace(self.layout, n_slots=n_slots)
-        self._film = film
+        self._film, self.apply = film, getattr(inner, "apply", None)
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -42,14 +42,21 @@ class BatchWrapper(BatchEnv):
 
     runs_in_workers = True
     info_keywords: Sequence[str] = ()
+    takes_whole_worlds = False  # An outermost one then runs once, and not for each role.
     batch_recipe: Recipe  # How a run's folder makes it again.
     batch_arguments: dict[str, str]  # What a resumed run compares.
+
+    _around: Callable[[BatchEnv], BatchEnv]
+    _of_role: dict[str, BatchEnv]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         wrapper = super().__new__(cls)
         others = {name: value for name, value in kwargs.items() if not isinstance(value, BatchEnv)}
         wrapper.batch_recipe = Recipe.of(cls, args[1:], others)
         wrapper.batch_arguments = description.arguments_of(cls, args, kwargs)
+        # In a partial, where no search for its state looks.
+        wrapper._around = functools.partial(_around, cls, args[1:], others)
+        wrapper._of_role = {}
         return wrapper
 
     def __init__(self, env: BatchEnv, observation_space: spaces.Space | None = None) -> None:
@@ -66,6 +73,20 @@ class BatchWrapper(BatchEnv):
     @property
     def batch_wrappers(self) -> tuple["BatchWrapper", ...]:
         return (self, *self.env.batch_wrappers)
+
+    def of_role(self, role: str) -> BatchEnv:
+        """Returns this wrapper made anew for one role, and the same one at each call.
+
+        A wrapper that only watches is left out: it hears of the episodes of all roles.
+        """
+        inner = self.env.of_role(role)
+        if len(self.roles) == 1 and not self.takes_whole_worlds:
+            return self
+        if not self.has_stage or self.takes_whole_worlds:
+            return inner
+        if role not in self._of_role:
+            self._of_role[role] = self._around(inner)
+        return self._of_role[role]
 
     @functools.cached_property
     def keeps_observations(self) -> bool:
@@ -139,3 +160,7 @@ class BatchWrapper(BatchEnv):
         owners = (vars(each).keys() & {"stage_factory", "graph_stage"} for each in cls.__mro__)
         if "graph_stage" not in next(filter(None, owners)):
             cls.graph_stage = BatchWrapper.graph_stage  # type: ignore[method-assign]
+
+
+def _around(kind: Any, args: Sequence[Any], kwargs: dict[str, Any], env: BatchEnv) -> BatchEnv:
+    return kind(env, *args, **kwargs)

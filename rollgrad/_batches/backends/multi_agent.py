@@ -1,4 +1,8 @@
-"""PettingZoo parallel environments: a slot for each agent of each world."""
+"""PettingZoo environments, parallel or turn-based: a slot for each agent of each world.
+
+All live slots of a world step together. One whose agent is not to act, because it is another's turn
+or because it has yet to join, has `WAITING` in its info, and its next action is ignored.
+"""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -7,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from rollgrad._batches import old_api
-from rollgrad._batches.backends import protocol, serial
-from rollgrad._batches.backends.protocol import Infos, Layout, Outcome, Result
+from rollgrad._batches.backends import protocol, serial, world_rules
+from rollgrad._batches.backends.protocol import WAITING, Agents, Infos, Layout, Outcome, Result
 from rollgrad._spaces import spaces
 from rollgrad._support import trees
 from rollgrad._support.trees import Tree
@@ -23,11 +27,22 @@ class WorldGroup(protocol.LocalBackend):
 
     def __init__(self, worlds: Sequence[Any], first_index: int) -> None:
         self._worlds, self._first_index = worlds, first_index
-        self.layout = _check_layout(worlds, first_index)
-        self._agents = list(worlds[0].possible_agents)
-        self._write = spaces.make_writer(self.layout.observation_space, "The observation")
+        self._agents = agents = _agents_of(worlds, first_index)
+        size, whole = len(agents.names), (agents.observations.space, agents.actions.space)
+        self.layout = Layout(
+            len(worlds) * size,
+            *whole,
+            first_index * size,
+            world_size=size,
+            reset_size=size,
+            members_declare_spaces=agents.actions.are_alike,
+            agents=agents,
+        )
+        kind = world_rules.Alternating if agents.take_turns else world_rules.AtOnce
+        self._rules = [kind(each) for each in worlds]
         # An agent may leave without a final observation; it then keeps its latest.
-        self._latest = spaces.zeros(self.layout.observation_space, self.layout.n_slots)
+        self._latest = spaces.example(self.layout.observation_space, self.layout.n_slots)
+        self._writers = [spaces.make_writer(x, "The observation") for x in agents.observations.each]
 
     def reset(
         self, slots: np.ndarray, seeds: Sequence[int | None], options: dict[str, Any] | None
@@ -35,44 +50,33 @@ class WorldGroup(protocol.LocalBackend):
         infos = []
         for world, members in self._by_world(slots):
             with serial.blaming(self._first_index + world, "reset"):
-                seed = seeds[members[0][0]]
-                observations, by_agent = self._worlds[world].reset(seed=seed, options=options)
-            for _, slot, agent in members:
-                if agent not in observations or agent not in self._worlds[world].agents:
-                    raise ValueError(
-                        f"Environment {self._first_index + world}: agent {agent!r} is absent after "
-                        "reset. Agents may leave early, but all possible_agents must start at once."
-                    )
-                self._store(world, slot, agent, observations[agent])
-                infos.append(_info_of(agent, by_agent))
+                news = self._rules[world].reset(seeds[members[0][0]], options)
+            infos += [self._take(world, slot, news.get(name)) for _, slot, name in members]
         return trees.take(self._latest, slots), infos
 
     def step(self, slots: np.ndarray, actions: Tree) -> Outcome:
-        action_rows = trees.rows(actions)
+        agents, size = self._agents, self.layout.world_size
+        by_seat = [agents.actions.part(actions, seat) for seat in range(size)]
         rewards = np.zeros(len(slots))
         terminated, truncated = np.zeros((2, len(slots)), bool)
         infos = []
         for world, members in self._by_world(slots):
-            env = self._worlds[world]
+            given = {name: trees.take(by_seat[slot % size], row) for row, slot, name in members}
             with serial.blaming(self._first_index + world, "step"):
-                result = env.step({agent: action_rows[row] for row, _, agent in members})
-            observations, rewards_by_agent, terminations, truncations, infos_by_agent = result
-            present = set(env.agents)
-            for row, slot, agent in members:
-                if agent in observations:
-                    self._store(world, slot, agent, observations[agent])
-                rewards[row] = self._number(world, agent, "reward", rewards_by_agent)
-                truncated[row] = self._number(world, agent, "truncated flag", truncations)
-                has_left = agent not in present and not truncated[row]
-                is_terminal = self._number(world, agent, "terminated flag", terminations)
-                terminated[row] = is_terminal or has_left
-                infos.append(_info_of(agent, infos_by_agent))
+                news = self._rules[world].step(given)
+            for row, slot, name in members:
+                infos.append(self._take(world, slot, own := news.get(name)))
+                if own is not None:
+                    rewards[row] = self._number(world, name, "reward", own.reward)
+                    terminated[row] = self._number(world, name, "terminated flag", own.terminated)
+                    truncated[row] = self._number(world, name, "truncated flag", own.truncated)
+                    terminated[row] |= own.has_left and not truncated[row]
         observations = trees.take(self._latest, slots)
         return Outcome(observations, rewards, rewards, terminated, truncated, infos)
 
     def apply(self, slots: Sequence[int], function: Callable[[Any], Result]) -> list[Result]:
         """Calls `function` once for each world concerned; its agents share the answer."""
-        worlds = [slot // len(self._agents) for slot in slots]
+        worlds = [slot // self.layout.world_size for slot in slots]
         answers = {world: function(self._worlds[world]) for world in dict.fromkeys(worlds)}
         return [answers[world] for world in worlds]
 
@@ -80,16 +84,13 @@ class WorldGroup(protocol.LocalBackend):
         serial.close_all(self._worlds)
 
     def _by_world(self, slots: np.ndarray) -> list[tuple[int, list[tuple[int, int, Any]]]]:
-        size = len(self._agents)
-        members = [
-            (row, slot, self._agents[slot % size]) for row, slot in enumerate(slots.tolist())
-        ]
+        names, size = self._agents.names, self.layout.world_size
+        members = [(row, slot, names[slot % size]) for row, slot in enumerate(slots.tolist())]
         runs = itertools.groupby(members, key=lambda member: member[1] // size)
         return [(world, list(run)) for world, run in runs]
 
-    def _number(self, world: int, agent: Any, name: str, by_agent: Any) -> float:
+    def _number(self, world: int, agent: Any, name: str, value: Any) -> float:
         """Rewards of shape (1,) are common, and leave no doubt about what is meant."""
-        value = by_agent.get(agent, 0)
         if type(value) in (float, int, bool):
             return value
         try:
@@ -100,39 +101,39 @@ class WorldGroup(protocol.LocalBackend):
                 f"number, got {value!r}."
             ) from None
 
-    def _store(self, world: int, slot: int, agent: Any, observation: Any) -> None:
+    def _take(self, world: int, slot: int, news: world_rules.News | None) -> dict[str, Any]:
+        """Stores an agent's observation, if it has a new one, and returns its info."""
+        if news is None:
+            return {WAITING: True}
+        seat = slot % self.layout.world_size
         try:
-            self._write(self._latest, slot, observation)
+            if news.observation is not None:
+                own = self._agents.observations.part(self._latest, seat)
+                self._writers[seat](own, slot, news.observation)
         except ValueError as error:
-            where = f"Environment {self._first_index + world}, agent {agent!r}"
+            where = f"Environment {self._first_index + world}, agent {self._agents.names[seat]!r}"
             raise ValueError(f"{where}: {error}") from None
+        info = old_api.as_info(news.info)
+        return {**info, WAITING: True} if news.is_waiting else info
 
 
-def _info_of(agent: Any, infos: Any) -> dict[str, Any]:
-    return old_api.as_info(old_api.as_info(infos).get(agent))
+def _agents_of(worlds: Sequence[Any], first_index: int) -> Agents:
+    def of_one(world: Any) -> Agents:
+        names = tuple(getattr(world, "possible_agents", ()))
+        sides = (
+            protocol.SeatSpaces(tuple(getattr(world, f"{kind}_space")(name) for name in names))
+            for kind in ("observation", "action")
+        )
+        return Agents(names, next(sides), next(sides), callable(getattr(world, "agent_iter", None)))
 
-
-def _check_layout(worlds: Sequence[Any], first_index: int) -> Layout:
-    agents = list(getattr(worlds[0], "possible_agents", ()))
+    agents = of_one(worlds[0])
     for index, world in enumerate(worlds, first_index):
-        if callable(getattr(world, "agent_iter", None)):
+        if not agents.names or (world is not worlds[0] and of_one(world) != agents):
             raise ValueError(
-                f"envs[{index}] takes turns (PettingZoo's AEC API), but a batch needs the parallel "
-                "API. Use its parallel_env(), or pettingzoo.utils.aec_to_parallel."
+                f"envs[{index}] must have the same possible_agents as the others, with the same "
+                "spaces."
             )
-        if not agents or list(getattr(world, "possible_agents", ())) != agents:
-            raise ValueError(f"envs[{index}] must have the same possible_agents as the others.")
-        for kind in ("observation", "action"):
-            space_of = getattr(world, f"{kind}_space")
-            expected = getattr(worlds[0], f"{kind}_space")(agents[0])
-            spaces.check_supported(expected, f"The {kind} space")
-            for agent in agents:
-                if space_of(agent) != expected:
-                    raise ValueError(
-                        f"Agent {agent!r} has the {kind} space {space_of(agent)}, but "
-                        f"{agents[0]!r} has {expected}. One shared policy needs equal spaces: wrap "
-                        "the environment in supersuit.pad_observations_v0 and pad_action_space_v0."
-                    )
-    size = len(agents)
-    first = worlds[0].observation_space(agents[0]), worlds[0].action_space(agents[0])
-    return Layout(len(worlds) * size, *first, first_index * size, world_size=size, reset_size=size)
+    for kind, side in (("observation", agents.observations), ("action", agents.actions)):
+        for name, space in zip(agents.names, side.each, strict=True):
+            spaces.check_supported(space, f"The {kind} space of {name!r}")
+    return agents

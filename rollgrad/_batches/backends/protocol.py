@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+import gymnasium as gym
 import numpy as np
 
 from rollgrad._spaces.spaces import Space
@@ -12,6 +13,68 @@ from rollgrad._support.trees import Tree
 
 Result = TypeVar("Result")
 Infos = Sequence[dict[str, Any]]
+
+# The info of an agent that is not to act next has this key.
+WAITING = "is_waiting"
+
+
+@dataclasses.dataclass(frozen=True)
+class SeatSpaces:
+    """The observation spaces of a world's agents, or their action spaces.
+
+    Attributes:
+        each: In the order of the agents.
+    """
+
+    each: tuple[Space, ...]
+
+    @functools.cached_property
+    def _places(self) -> list[int]:
+        firsts = [self.each.index(space) for space in self.each]
+        return list(map(sorted(set(firsts)).index, firsts))
+
+    @functools.cached_property
+    def are_alike(self) -> bool:
+        return not any(self._places)
+
+    @property
+    def space(self) -> Space:
+        """A slot's: the one that all have, or else a Tuple with a part for each that differs."""
+        distinct = dict(zip(self._places, self.each, strict=True)).values()
+        return self.each[0] if self.are_alike else gym.spaces.Tuple(distinct)
+
+    def part(self, values: Tree, seat: int) -> Tree:
+        """Returns the part of values in `space` that counts for that agent."""
+        return values if self.are_alike else values[self._places[seat]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Agents:
+    """The `possible_agents` of a world, with their spaces, and whether they take turns."""
+
+    names: tuple[Any, ...]
+    observations: SeatSpaces
+    actions: SeatSpaces
+    take_turns: bool
+
+    def spaces_of(self, seats: Sequence[int], cure: str) -> tuple[Space, Space]:
+        """Returns the two spaces of these agents, or raises if they differ."""
+        for kind, side in (("observation", self.observations), ("action", self.actions)):
+            for seat in seats:
+                if side.each[seat] != side.each[seats[0]]:
+                    raise ValueError(
+                        f"Agent {self.names[seat]!r} has the {kind} space {side.each[seat]}, but "
+                        f"{self.names[seats[0]]!r} has {side.each[seats[0]]}. {cure}"
+                    )
+        return self.observations.each[seats[0]], self.actions.each[seats[0]]
+
+    def check_are_alike(self) -> None:
+        self.spaces_of(
+            range(len(self.names)),
+            "One shared policy needs equal spaces. Give each role its own, as make_policies(env) "
+            "does; or wrap the environment in supersuit.pad_observations_v0 and "
+            "pad_action_space_v0.",
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +93,9 @@ class Layout:
         by_hand: Whether the caller steps it, and not a collection.
         members_declare_spaces: Whether `apply` reaches environments whose spaces are the slots'.
         has_raw_rewards: False if a `NormalizeReward` scales them where they cannot be reached.
+        agents: Of a PettingZoo environment.
+        role: If the slots are only those of one role.
+        state_space: Of a world's `state()`, if critics get that.
     """
 
     n_slots: int
@@ -43,6 +109,9 @@ class Layout:
     members_declare_spaces: bool = True
     has_raw_rewards: bool = True
     seeds_each_slot: bool = True
+    agents: Agents | None = None
+    role: str | None = None
+    state_space: Space | None = None
 
 
 class Outcome(NamedTuple):

@@ -35,6 +35,8 @@ class RoutedBackend:
                 "The parts of a batch must have equally many agents in a world, and equally many "
                 f"slots that reset together; got these pairs: {sorted(sizes)}. Make two batches."
             )
+        if len({x.agents and x.agents.take_turns for x in layouts} - {None}) > 1:
+            raise ValueError("Only some parts of the batch take turns. Make two batches.")
         self.layout = dataclasses.replace(
             layouts[0],
             n_slots=int(self._starts[-1]),

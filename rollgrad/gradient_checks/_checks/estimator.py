@@ -9,12 +9,11 @@ import numpy as np
 import tensorflow as tf
 import tqdm
 
-from rollgrad import param_utils, trajectory_collector
+from rollgrad import param_utils
 from rollgrad._support import checks, seeding
 from rollgrad._support.seeding import Seed
 from rollgrad._tracing import variables
 from rollgrad.batch_env import BatchEnv
-from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._checks import intervals
 from rollgrad.gradient_checks._checks.comparison_report import ComparisonReport
 from rollgrad.gradient_checks._checks.estimator_report import TOO_FEW_SAMPLES, EstimatorReport
@@ -161,17 +160,10 @@ def _check(
         if env is None:
             n_slots = n_trajectories if gradient_fns else min(n_trajectories, _MAX_SLOTS)
             env = stack.enter_context(task.make_batch_env(n_slots))
-        options: dict[str, Any] = {
-            "env_spec": EnvSpec(task),
-            "max_steps": task.horizon,
-            "actor": actor,
-        }
 
         def of_losses(batch_seed: int) -> list[Any]:
             with tf.GradientTape(persistent=True) as tape:
-                result = trajectory_collector.repeat_collect_trajectories(
-                    env, policy, n_trajectories, seed=batch_seed, **options
-                )
+                result = task.collect(env, policy, n_trajectories, batch_seed, actor)
                 # Each gets arrays of its own, which it may change in place.
                 losses = [sampling.scalar_loss(each, _copy_of(result)) for each in loss_fns]
             return [tape.gradient(loss, own) for loss in losses]

@@ -16,6 +16,7 @@ from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import EnvSpec
 from rollgrad.gradient_checks._gradients import sampling
 from rollgrad.policies import Policy, PolicyLike
+from rollgrad.trajectory_collector import Collector, Trajectories
 
 
 class Task(gym.Env[Any, Any]):
@@ -48,6 +49,13 @@ class Task(gym.Env[Any, Any]):
             )
         copies = [copy.copy(self) for _ in range(checks.check_count("n_envs", n_envs))]
         return BatchEnv(copies)
+
+    def collect(
+        self, env: Any, policy: Any, n_episodes: int, seed: int, actor: str
+    ) -> Trajectories:
+        """Returns what a loss gets in `check_estimator`, under any tape that is open."""
+        collector = Collector(env, policy, EnvSpec(self), max_steps=self.horizon, actor=actor)
+        return collector.episodes(n_episodes, seed=seed)
 
     def expected_return(self, policy: PolicyLike, discount: float = 1.0) -> float:
         """Returns the expectation of `sum_t discount**t * reward[t]`."""
