@@ -17,7 +17,8 @@ import rollgrad
 ROOT = pathlib.Path(__file__).parent.parent
 # What workers, a study's parent and the command's help start from.
 LIGHT_MODULES = (
-    *("_workers.service", "_workers.ray_transport", "_scoring.shelf", "_acting.python_executor"),
+    *("_workers.service", "_workers.ray_transport", "_scoring.shelf", "_acting.teams.executor"),
+    "_acting.teams.casting",
     *("_onnx.onnx_engine", "_tracing.dense", "_cli.cli", "adapters", "batch_env", "datasets"),
     *("studies", "testing", "training", "trajectory_batch_stats", "video", "wrappers"),
 )

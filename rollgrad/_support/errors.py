@@ -1,6 +1,8 @@
 """Errors that come from environments and workers, and the text of any error."""
 
+import contextlib
 import traceback
+from collections.abc import Iterator
 
 
 def message_of(error: BaseException) -> str:
@@ -20,6 +22,19 @@ def one_line(message: str) -> str:
 def summary_of(error: BaseException) -> str:
     """Returns the error's type and its message."""
     return f"{type(error).__name__}: {error}" if str(error).strip() else message_of(error)
+
+
+@contextlib.contextmanager
+def naming_role(role: str, *others: type[Exception]) -> Iterator[None]:
+    """Puts the role, if there is one, before an error about its arguments, or one of `others`."""
+    named: tuple[type[Exception], ...] = (ValueError, TypeError, *others)
+    try:
+        yield
+    except named as error:
+        if not role:
+            raise
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"The role {role!r}: {error}") from error
 
 
 class WorkerError(RuntimeError):

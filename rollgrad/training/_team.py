@@ -1,13 +1,15 @@
 """The policies of a run: which are trained, by which learner, and against whom."""
 
-import contextlib
 import functools
 import pathlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
+
+import tensorflow as tf
 
 from rollgrad._runs import learner_choice, run_folder
 from rollgrad._runs.options import Options
+from rollgrad._support.errors import naming_role
 from rollgrad._tracing import protocols
 from rollgrad.batch_env import BatchEnv
 from rollgrad.env_spec import fitting_spec
@@ -51,7 +53,7 @@ class LearnerPlan:
                     f"{name!r} and {other!r} have the same policy. To share it, make them one role "
                     "with make_batch_env(..., roles=); else give each its own."
                 )
-            with naming(name):
+            with naming_role(name):
                 self.makers[name] = _maker(learner[name], firsts[name], given, taken)
 
 
@@ -91,7 +93,7 @@ class RunTeam:
                     f"{name!r} would share its batch wrappers with another policy that is trained. "
                     "Give it a role of its own, with make_batch_env(..., roles=)."
                 )
-            with naming(name):
+            with naming_role(name, tf.errors.InvalidArgumentError):
                 self.trainees[name] = trainee = Trainee(
                     view,
                     firsts_of(policy)[name],
@@ -154,18 +156,6 @@ def firsts_of(policy: Any) -> dict[str, Any]:
     if not isinstance(policy, Mapping):
         return {SINGLE: policy}
     return {k: x[0] if isinstance(x, list | tuple) and x else x for k, x in policy.items()}
-
-
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Notes on an error which role it is about."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        if name == SINGLE:
-            raise
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"The role {name!r}: {error}") from error
 
 
 def _can_learn(policy: Any) -> bool:

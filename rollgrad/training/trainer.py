@@ -22,7 +22,7 @@ from rollgrad._runs.checkpoints import Checkpoint
 from rollgrad._runs.run_description import Networks, RunDescription, RunTask
 from rollgrad._runs.run_state import LiveRun
 from rollgrad._support import checks, extras, global_random, seeding
-from rollgrad._support.errors import WeightsError
+from rollgrad._support.errors import WeightsError, naming_role
 from rollgrad._support.seeding import Seed
 from rollgrad._tracing import variables as variable_utils
 from rollgrad.batch_env import BatchEnv
@@ -33,7 +33,7 @@ from rollgrad.policies import PolicyLike
 from rollgrad.training import _evaluation_env
 from rollgrad.training._run import Run
 from rollgrad.training._run_writer import RunWriter
-from rollgrad.training._team import SINGLE, LearnerPlan, RunTeam, firsts_of, naming
+from rollgrad.training._team import SINGLE, LearnerPlan, RunTeam, firsts_of
 from rollgrad.training.results import Progress, TrainingResult
 from rollgrad.trajectory_collector import Collector, PackedTrajectories, Trajectories
 
@@ -205,17 +205,15 @@ class Trainer:
         built = {}
         for (name, each), seed in zip(self._trainees.items(), seeds, strict=True):
             earlier = stored.networks.of_role(name) if stored else None
-            with naming(name):
+            with naming_role(name):
                 built[name] = each.build(self.options, earlier, seed, names_discount=names_discount)
         by_role = {name: each.value_activation for name, each in built.items()}
         return built.get(SINGLE) or Networks(value_activation=by_role)
 
     def _with_size(self, options: options_module.Options) -> options_module.Options:
         """The learners must agree on the groups. The first has its say on the rest."""
-        learners, counts_worlds = (
-            [x.learner for x in self._trainees.values()],
-            self._team.counts_worlds,
-        )
+        learners = [each.learner for each in self._trainees.values()]
+        counts_worlds = self._team.counts_worlds
         options = functools.reduce(_with_groups, learners, options)
 
         def can_cut() -> bool:

@@ -48,8 +48,7 @@ class Collector:
             `(action, log_prob, entropy)`, which is taped step by step. It sees no action masks,
             and a choice that one forbids is an error. For a multi-agent batch it may also be a dict
             with a policy, or a list as a pool, for each role or agent. Numbers of episodes then
-            count worlds, and results are dicts; so are `weights`, and may be `env_spec` and
-            `step_infos`.
+            count worlds, and results and `weights` are dicts. `env_spec` and `step_infos` may be.
         env_spec: Converts observations, actions and rewards; `EnvSpec(env)` by default.
         seed: An integer or a tuple of them. Episode `k` takes its reset seed and its action noise
             from `(seed, k)`, and `k` counts on from call to call. Without it, the batch's own

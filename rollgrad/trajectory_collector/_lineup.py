@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from rollgrad._acting.unroll import NO_LIMIT
 from rollgrad._batches import watching
 from rollgrad._records.records import EpisodeBatch
 from rollgrad._spaces.spaces import Space
+from rollgrad._support.errors import naming_role
 from rollgrad.batch_env import BatchEnv
 from rollgrad.trajectory_collector._player import Acted, Manner, Player
 
@@ -60,7 +61,7 @@ class Lineup:
                 distinct = list({id(each): each for each in pool}.values())
                 given = (x.get(name) if isinstance(x, Mapping) else x for x in (spec, step_infos))
                 own_spec, keys = given
-                with _naming(name):
+                with naming_role(name, tf.errors.InvalidArgumentError):
                     if not pool:
                         raise ValueError("its pool is empty. Give it a policy.")
                     view = env.of_role(role)
@@ -235,12 +236,3 @@ def with_agents(batch: EpisodeBatch, env: BatchEnv) -> EpisodeBatch:
         return batch
     names = np.array(list(map(str, agents.names)))
     return dataclasses.replace(batch, agents=names[batch.slots % len(names)])
-
-
-@contextlib.contextmanager
-def _naming(role: str) -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"The role {role!r}: {error}") from None

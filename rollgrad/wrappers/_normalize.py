@@ -132,6 +132,15 @@ class Normalize(BatchWrapper):
     def freeze(self, frozen: bool = True) -> None:
         """Stops updating the statistics; `freeze(False)` goes on again."""
         self._frozen = frozen
+        for each in self._of_role.values():
+            each.freeze(frozen)
+
+    def of_role(self, role: str) -> BatchEnv:
+        """Returns that role's own normaliser, which starts frozen if this one is."""
+        is_new, own = role not in self._of_role, super().of_role(role)
+        if is_new:
+            own.freeze(self._frozen)
+        return own
 
     def follow_discount(self, discount: float, *, must_agree: bool = False) -> None:
         """Sums rewards with a learner's discount, unless it has been given one or is frozen.
@@ -172,6 +181,8 @@ class Normalize(BatchWrapper):
 
     def save_statistics(self, path: PathLike) -> None:
         """Writes the statistics to a `.npz` file."""
+        if self._of_role and not self.n_observations_seen:
+            raise ValueError("Each role has its own statistics. Save them from env.of_role(role).")
         array_files.write(path, "statistics", stored_statistics.VERSION, self.get_state())
 
     def load_statistics(self, path: PathLike) -> None:

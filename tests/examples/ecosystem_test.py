@@ -2,7 +2,14 @@ import numpy as np
 import pytest
 from absl.testing import parameterized
 
-from examples import pistonball, simple_spread, stable_baselines
+from examples import (
+    kuhn_poker,
+    opponent_awareness,
+    pistonball,
+    simple_spread,
+    simple_tag,
+    stable_baselines,
+)
 
 
 @pytest.mark.slow
@@ -22,3 +29,17 @@ class EcosystemExamplesTest(parameterized.TestCase):
         space, metrics = pistonball.train(iterations=2, n_pistons=4, max_steps=4)
         self.assertEqual((space.shape, space.dtype), ((3, 42, 42), np.uint8))
         self.assertEqual([row["env_steps"] for row in metrics], [32, 64])
+
+    def test_simple_tag_reports_both_roles_in_every_pairing(self):
+        report = simple_tag.main(iterations=1, n_worlds=4, backend="serial")
+        self.assertLen(report.results, 4)
+        sizes = {role: len(x.returns) for role, x in report["trained", "untrained"].items()}
+        self.assertEqual(sizes, {"adversary": 12, "agent": 4})
+
+    def test_a_few_hands_of_self_play_halve_what_a_best_response_wins(self):
+        self.assertLess(kuhn_poker.main(n_hands=30_000)[0], 11 / 24)
+
+    def test_only_learners_that_are_aware_of_each_other_come_to_cooperate(self):
+        found = opponent_awareness.main(iterations=30)
+        self.assertLess(found["naive"], -1.9)
+        self.assertGreater(found["aware"], -1.5)

@@ -2,18 +2,29 @@
 
 import json
 import pathlib
+import shutil
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from absl.testing import parameterized
 
-from rollgrad import evaluation, gradient_checks, learners, policies, training, video, wrappers
+from rollgrad import (
+    batch_env,
+    evaluation,
+    gradient_checks,
+    learners,
+    policies,
+    training,
+    video,
+    wrappers,
+)
 from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector
 from tests._exports import runtimes
 from tests.cli.run_commands_test import command
 from tests.training import runs
-from tests.trajectory_collector.roles_test import make, new_team
+from tests.trajectory_collector.roles_test import choosing, make, new_team
 
 pytestmark = [pytest.mark.extras, pytest.mark.slow]
 HUNT = "--env=tests.worlds:Hunt"
@@ -22,6 +33,15 @@ HUNT = "--env=tests.worlds:Hunt"
 def train(env, team=None, **options):
     options = {"iterations": 2, "seed": 0, "show_progress": False} | options
     return training.train(env, new_team(env) if team is None else team, **options)
+
+
+def stored_run(out, iterations):
+    """Made `data/run-v5-roles`, with 2 iterations."""
+    env = wrappers.Normalize(make("Hunt", 4))
+    options = {"segment_steps": 3, "self_play": True, "anneal": False, "resume": True}
+    loss_fn = lambda x: -tf.reduce_mean(x.log_probs * x.rewards)  # noqa: E731
+    team = policies.make_policies(env, layer_arguments={"kernel_initializer": "zeros"})
+    train(env, team, loss_fn=loss_fn, iterations=iterations, out=out, **options)
 
 
 def weights_of(policy):
@@ -83,6 +103,17 @@ class TrainingTest(InFolder):
                 paths = (self.folder / each / "roles" / role / file for each in ("run", "whole"))
                 np.testing.assert_equal(*(weights_of(training.load_policy(x)) for x in paths))
 
+    def test_a_stored_run_with_roles_opens_and_goes_on_as_an_unbroken_one(self):
+        shutil.copytree(pathlib.Path(__file__).parents[1] / "data" / "run-v5-roles", self.out)
+        self.assertCountEqual(
+            training.load_run(self.out, env=make("Hunt")).policy, ["hunter", "prey"]
+        )
+        for out in (self.out, self.folder / "whole"):
+            stored_run(out, iterations=3)
+        found, expected = (runs.metrics_of(x)[2] for x in (self.out, self.folder / "whole"))
+        for name in ("hunter/loss", "prey/entropy", "steps_per_world"):
+            np.testing.assert_allclose(float(found[name]), float(expected[name]), rtol=1e-3)
+
     def test_other_roles_or_learners_do_not_resume_a_run(self):
         train(make("Hunt"), out=self.out)
         with self.assertRaisesRegex(ValueError, "learner=hunter: Reinforce, prey: Reinforce"):
@@ -143,9 +174,9 @@ class TrainingTest(InFolder):
         policy = policies.make_policy(env)
         options = {"n_trajectories": 256, "entropy_weight": 0.1, "learning_rate": 0.05}
         note = [lambda progress: seats.extend(progress.trajectories.batch.agents)]
-        train(env, policy, self_play=True, iterations=200, discount=1, callbacks=note, **options)
+        train(env, policy, self_play=True, iterations=400, discount=1, callbacks=note, **options)
         self.assertLess(game.nash_conv(policy), 0.2)
-        self.assertAlmostEqual(seats.count("player_0") / (200 * 256), 0.75, delta=0.02)
+        self.assertAlmostEqual(seats.count("player_0") / (400 * 256), 0.75, delta=0.02)
 
 
 class SavedTest(InFolder):
@@ -189,6 +220,15 @@ class SavedTest(InFolder):
             for name in ("policy", "value_network"):
                 pair = (weights_of(getattr(each, name)[role]) for each in (first, second))
                 np.testing.assert_allclose(*pair, atol=1e-6)
+
+    def test_a_shared_policys_video_shows_each_turn(self):
+        import imageio_ffmpeg
+
+        env = batch_env.make_batch_env(
+            "pettingzoo.classic:tictactoe_v3", env_kwargs={"render_mode": "rgb_array"}
+        )
+        (path,) = video.record_episodes(env, choosing(0, 9), self.folder)
+        self.assertEqual(imageio_ffmpeg.count_frames_and_secs(path)[0], 8)
 
     def test_a_video_shows_each_move_of_a_world(self):
         import imageio_ffmpeg

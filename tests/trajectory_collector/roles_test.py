@@ -10,7 +10,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 from hypothesis import strategies
 
-from rollgrad import adapters, batch_env, learners, policies, wrappers
+from rollgrad import adapters, batch_env, learners, objectives, policies, wrappers
 from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector, collect_trajectories, score_trajectories
 from tests import tiny
@@ -99,6 +99,14 @@ class RolesTest(parameterized.TestCase):
         seen = batches["hunter"].n_steps + 8
         self.assertAlmostEqual(env.of_role("hunter").n_observations_seen, seen, 2)
         self.assertLess(env.of_role("prey").n_observations_seen, 1)
+
+    def test_freezing_the_batchs_normaliser_freezes_those_of_the_roles(self):
+        env = wrappers.Normalize(make("Hunt"))
+        env.of_role("prey")
+        env.freeze()
+        self.assertEqual([env.of_role(role).frozen for role in env.roles], [True, True])
+        with self.assertRaisesRegex(ValueError, "Each role has its own statistics"):
+            env.save_statistics(self.create_tempfile())
 
     @parameterized.parameters(
         ("Hunt", {"joins_at": 2}, "episodes", None),
@@ -260,6 +268,15 @@ class TurnsTest(parameterized.TestCase):
             )
 
         fragments.assert_close(computed(batch), computed(batch[[1, 4]]), atol=1e-4)
+
+    def test_an_action_answers_for_the_divergence_of_a_later_turn_in_the_same_row(self):
+        env = make("Script", 1, orders=("aab",))
+        masks = Collector(env, policies.make_policy(env)).episodes().masks
+        log_probs = tf.Variable([[1.0, 100], [10, 0]])
+        with tf.GradientTape() as tape:
+            penalty = objectives.KLPenalty(baseline=None, reduction="sum")
+            loss = penalty(log_probs, np.zeros((2, 2)), masks)
+        np.testing.assert_array_equal(tape.gradient(loss, log_probs)[:, 0], [111, 110])
 
     def test_other_trainers_are_told_that_they_cannot_take_turns(self):
         with self.assertRaisesRegex(ValueError, "take turns"):

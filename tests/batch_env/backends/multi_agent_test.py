@@ -46,12 +46,18 @@ class MultiAgentTest(absltest.TestCase):
 
     def test_different_spaces_name_the_padding_wrappers(self):
         with self.assertRaisesRegex(ValueError, "pad_observations_v0"):
-            batch_env.make_batch_env(simple_adversary_v3.parallel_env)
+            policies.make_policy(batch_env.make_batch_env(simple_adversary_v3.parallel_env))
         padded = batch_env.make_batch_env(
             simple_adversary_v3.parallel_env, wrappers=[supersuit.pad_observations_v0]
         )
         self.assertEqual(self.enter_context(padded).reset().shape, (3, 10))
 
-    def test_turn_based_environment_is_refused(self):
-        with self.assertRaisesRegex(ValueError, "parallel_env"):
-            batch_env.make_batch_env(simple_spread_v4.env)
+    def test_the_turn_based_form_of_a_task_pays_what_its_parallel_form_does(self):
+        batches = [
+            batch_env.make_batch_env(x)
+            for x in (simple_spread_v4.env, simple_spread_v4.parallel_env)
+        ]
+        policy = policies.make_policy(batches[0])
+        in_turn, at_once = (collect(env, policy, 6, seed=0).batch for env in batches)
+        np.testing.assert_array_equal(in_turn.actions, at_once.actions)
+        np.testing.assert_allclose(in_turn.rewards, at_once.rewards, rtol=1e-6)

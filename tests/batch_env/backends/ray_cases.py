@@ -22,7 +22,7 @@ from rollgrad.trajectory_collector import Collector
 from tests import envs, own_policies
 from tests.batch_env.backends import contract
 from tests.studies import functions
-from tests.trajectory_collector import parity, spread
+from tests.trajectory_collector import parity, roles_test, spread
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,13 @@ class LocalRayTest(contract.OwnEnvironmentsContract, parameterized.TestCase):
     @parameterized.named_parameters(parity.named_cases("ray"))
     def test_it_equals_the_serial_eager_result(self, *values):
         parity.check(parity.Case(*values), lambda task: self.make(task, parity.N_SLOTS))
+
+    @parameterized.parameters(
+        ("Hunt", {"joins_at": 2}, "segments", "gru"),
+        ("Script", {"orders": ("aab", "a", "babba")}, "episodes", None),
+    )
+    def test_roles_and_turns_give_the_serial_eager_result(self, *case):
+        roles_test.check_backend(functools.partial(roles_test.make, backend="ray"), *case)
 
     def test_errors_deaths_and_hangs_are_named(self):
         for fault, error, message in [
