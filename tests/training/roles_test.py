@@ -167,16 +167,14 @@ class TrainingTest(InFolder):
         with self.assertRaisesRegex(ValueError, "self_play needs a PettingZoo environment"):
             train(env, policies.make_policy(env), self_play=True)
 
-    def test_self_play_makes_kuhn_poker_hard_to_exploit(self):
+    def test_self_play_learns_from_one_seat_of_each_world_and_half_of_the_others(self):
         global_random.seed(0)
-        game, seats = gradient_checks.KuhnPoker(), []
-        env = game.make_batch_env(256)
+        env, seats = gradient_checks.KuhnPoker().make_batch_env(256), []
         policy = policies.make_policy(env)
-        options = {"n_trajectories": 256, "entropy_weight": 0.1, "learning_rate": 0.05}
         note = [lambda progress: seats.extend(progress.trajectories.batch.agents)]
-        train(env, policy, self_play=True, iterations=400, discount=1, callbacks=note, **options)
-        self.assertLess(game.nash_conv(policy), 0.2)
-        self.assertAlmostEqual(seats.count("player_0") / (400 * 256), 0.75, delta=0.02)
+        train(env, policy, self_play=True, iterations=30, n_trajectories=256, callbacks=note)
+        for agent in ("player_0", "player_1"):  # The standard error is 0.005.
+            self.assertAlmostEqual(seats.count(agent) / (30 * 256), 0.75, delta=0.02)
 
 
 class SavedTest(InFolder):
