@@ -91,7 +91,7 @@ class LabelledMasks(Constant):
         return self.copy()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _carrying, (np.asarray(self), *self.labels)
+        return _carrying, (np.asarray(self), self.labels, self.needs_ticks)
 
     def _with_labels(self, result: Any) -> Any:
         if isinstance(result, LabelledMasks):
@@ -110,14 +110,12 @@ def masks_with(
     labels = Labels.of(worlds, groups)
     if not labels:
         return masks.view(Constant)
-    carrying = _carrying(masks, *labels)
-    carrying.needs_ticks = needs_ticks and labels.worlds is not None
-    return carrying
+    return _carrying(masks, labels, needs_ticks and labels.worlds is not None)
 
 
-def _carrying(masks: np.ndarray, *labels: np.ndarray | None) -> LabelledMasks:
+def _carrying(masks: np.ndarray, labels: Labels, needs_ticks: bool) -> LabelledMasks:
     carrying = masks.view(LabelledMasks)
-    carrying.labels = Labels(*labels)
+    carrying.labels, carrying.needs_ticks = labels, needs_ticks
     return carrying
 
 

@@ -1,5 +1,7 @@
 """Games of two players: their exact answers, and the collector's gradients against those."""
 
+import pickle
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -125,8 +127,9 @@ class DiceTest(parameterized.TestCase):
     def test_a_shared_policy_that_takes_turns_must_give_the_ticks(self):
         env = gradient_checks.KuhnPoker().make_batch_env(2)
         rewards, log_probs, masks, _ = Collector(env, policies.make_policy(env)).episodes()
-        with self.assertRaisesRegex(ValueError, "Pass ticks="):
-            objectives.DiCE()(log_probs[:, :2], rewards[:, :2], masks[:, :2])
+        for each in (masks, pickle.loads(pickle.dumps(masks))):
+            with self.assertRaisesRegex(ValueError, "Pass ticks="):
+                objectives.DiCE()(log_probs[:, :2], rewards[:, :2], each[:, :2])
 
     def test_over_a_world_its_value_has_what_came_before_the_first_turn(self):
         game = random_game([0, 1, 0], 1)
