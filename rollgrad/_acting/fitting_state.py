@@ -29,7 +29,7 @@ def check(opened: OpenEpisodes, env: BatchEnv, views: Sequence[PolicyView], seen
     needed: dict[str, Any] = {
         "memory": tuple(map(np.array, tf.nest.flatten([each.initial_state(1) for each in views])))
     }
-    if env.batch_layout.agents is not None and env.batch_layout.agents.take_turns:
+    if env.batch_layout.takes_turns:
         needed = {"counts": (count, count, flag)}
     elif opened.are_in_graph:
         needed |= {"counts": (count, count), "lanes": (..., observations)}

@@ -140,7 +140,7 @@ class GraphExecutor:
             observations=spaces.zeros(self.layout.observation_space, n_lanes),
         )
         if plan.unnormalized_depth is not None:
-            inner = watching.with_stages(actor.env)[plan.unnormalized_depth].env
+            inner = watching.behind_stages(actor.env, plan.unnormalized_depth)
             self._lanes = self._lanes._replace(
                 unnormalized=spaces.zeros(inner.observation_space, n_lanes)
             )

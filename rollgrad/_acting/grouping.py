@@ -75,9 +75,9 @@ class Grouping:
         """The number of episodes from one start."""
         return self.group_size * self.world_size
 
-    def groups(self, n_episodes: int) -> np.ndarray | None:
-        """Returns the record's column."""
-        return np.arange(n_episodes) // self.span if self.group_size > 1 else None
+    def groups_of(self, worlds: np.ndarray) -> np.ndarray | None:
+        """Returns the record's column, given that of its worlds."""
+        return worlds // self.group_size if self.group_size > 1 else None
 
     def warn_unless_shared(self, batch: EpisodeBatch) -> None:
         """Warns if the episodes of a group began differently, where the record shows that."""

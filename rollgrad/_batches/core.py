@@ -78,7 +78,7 @@ class Core:
         self.layout = self._backend.layout
         self._of_role: dict[str, Core] = {}
         self.whole: Core | None = None
-        self.agents_wait = self.layout.agents is not None and self.layout.agents.take_turns
+        self.agents_wait = self.layout.takes_turns
         with contextlib.ExitStack() as on_error:
             on_error.callback(self._backend.close)
             self.seats = roles.seats_of(self.layout.agents, description.roles)

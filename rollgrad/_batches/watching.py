@@ -34,6 +34,11 @@ def with_stages(env: Any) -> list[Any]:
     return [wrapper for wrapper in env.batch_wrappers[::-1] if wrapper.has_stage]
 
 
+def behind_stages(env: Any, depth: int) -> Any:
+    """Returns the batch that has so many of those, and lies just inside the next."""
+    return with_stages(env)[depth].env
+
+
 def keywords_of(env: Any) -> tuple[str, ...] | None:
     """Returns the entries of last infos that a batch's wrappers want; `None` if none watches."""
     watchers = [wrapper for wrapper in env.batch_wrappers if wrapper.watches_episodes]

@@ -193,8 +193,7 @@ def with_default_size(
             count = max(math.ceil(count / span), FEWEST_STARTS) * span
         return dataclasses.replace(own, n_trajectories=count)
     steps = checks.check_count("steps_per_iteration", steps)
-    takes_turns = layout.agents is not None and layout.agents.take_turns
-    n_acting = layout.n_slots // layout.world_size if takes_turns else layout.n_slots
+    n_acting = layout.n_slots // layout.world_size if layout.takes_turns else layout.n_slots
     if getattr(learner, "wants_segments", False) and not are_grouped and can_cut():
         return dataclasses.replace(own, segment_steps=math.ceil(steps / n_acting))
     return dataclasses.replace(own, steps_per_iteration=steps)

@@ -56,10 +56,11 @@ class KLPenalty:
         )
         log_ratios = tf.stop_gradient(log_probs - reference)
         shared = log_ratios if worlds is None else labels.sums_within("worlds", worlds, log_ratios)
-        to_go = log_ratios + tf.cumsum(shared, exclusive=True, reverse=True)
         if getattr(masks, "needs_ticks", False):  # Rows do not say which steps of others are later.
             others = tf.reduce_sum(shared - log_ratios, axis=0)
             to_go = tf.cumsum(log_ratios, reverse=True) + others
+        else:
+            to_go = log_ratios + tf.cumsum(shared, exclusive=True, reverse=True)
         surrogate = self._score_function(log_probs, -to_go, live, worlds=worlds, groups=groups)
         value = reduce_steps(log_ratios, live, self._score_function.reduction)
         return value + (surrogate - tf.stop_gradient(surrogate))

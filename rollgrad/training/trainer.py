@@ -299,11 +299,12 @@ class Trainer:
 
     def _collect_and_learn(self) -> tuple[dict[str, PackedTrajectories], dict[str, Any]]:
         run, trainees = self._run, self._trainees
-        generator = seeding.collection_generator((*self._seed, run.iteration, _OPPONENTS))
         for each in trainees.values():
             each.check_none_added()
-            if each.self_play is not None:
-                each.self_play.begin(run.iteration, generator)
+        if opponents := [each.self_play for each in trainees.values() if each.self_play]:
+            generator = seeding.collection_generator((*self._seed, run.iteration, _OPPONENTS))
+            for own in opponents:
+                own.begin(run.iteration, generator)
         try:
             contexts = self._collect(self._collector)
             collected: dict[str, Any] = {name: x.collected for name, x in contexts.items()}

@@ -293,12 +293,9 @@ class Collector:
         count = len(self.env) if given is None else size * checks.check_count("n_episodes", given)
         return count, Grouping.checked(layout, count, group_size, options, counts_worlds=size > 1)
 
-    @property
-    def _takes_turns(self) -> bool:
-        return self.env.batch_layout.agents is not None and self.env.batch_layout.agents.take_turns
-
     def _cut_at(self, n_ticks: int | None) -> int:
-        default = NO_LIMIT if n_ticks and not self._takes_turns else time_limits.FOR_COLLECTIONS
+        is_cut_up = n_ticks and not self.env.batch_layout.takes_turns
+        default = NO_LIMIT if is_cut_up else time_limits.FOR_COLLECTIONS
         return self.env.batch_core.max_steps(self._max_steps or default)
 
     def _in_graph(
@@ -350,7 +347,7 @@ class Collector:
         if opened is not None:
             if opened.n_slots != len(self.env):
                 open_episodes.warn_of_loss(opened.n_slots, "the batch is now of another size")
-            elif opened.has_run and core.holder is not opened and not self._takes_turns:
+            elif opened.has_run and core.holder is not opened and not core.layout.takes_turns:
                 open_episodes.warn_of_loss(opened.n_slots, replay.DISTURBED)
             else:
                 return opened
@@ -424,7 +421,7 @@ class Collector:
             info_keywords=self._info_keywords,
             watched_keywords=watching.keywords_of(self.env) if self._manner.learn else None,
             first_episode=first_episode,
-            ends_episodes=n_ticks is not None and self._takes_turns,
+            ends_episodes=n_ticks is not None and self.env.batch_layout.takes_turns,
         )
 
     def _run(

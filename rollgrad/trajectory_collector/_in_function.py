@@ -97,7 +97,7 @@ def collect(
         spec=policy.spec,
         deterministic=deterministic,
         alarm=backend.alarm,
-        groups=grouping.groups(n_episodes),
+        groups=grouping.groups_of(np.arange(n_episodes)),
         step_infos={x: masked(live, tf.cast(logs["infos"][x], tf.float32)) for x in step_infos},
     )
     batch.masks.labels = Labels(groups=batch.groups)
@@ -168,8 +168,7 @@ def _inputs(
     """Returns what starts an episode in each lane."""
     n_ticks, policy = loop.n_ticks, loop.policy
     of_reset, of_actions, of_env = noise_of(seed, loop.world.env, n_ticks, n_lanes // grouping.span)
-    if grouping.span > 1:
-        groups = grouping.groups(n_lanes)
+    if (groups := grouping.groups_of(np.arange(n_lanes))) is not None:
         of_reset, of_env = tf.gather(of_reset, groups), tf.gather(of_env, groups, axis=1)
     states = [
         native.reset_from_noise(loop.world.env, of_reset[rows], options)

@@ -81,7 +81,7 @@ class Lineup:
 
     def _add(self, seats: tuple[int, ...], players: list[Player], pool: list[int]) -> None:
         first, depth = players[0], players[0].unnormalized_depth
-        inner = None if depth is None else watching.with_stages(first.env)[depth].env
+        inner = None if depth is None else watching.behind_stages(first.env, depth)
         self._sides.append(
             teams.Side(
                 seats,

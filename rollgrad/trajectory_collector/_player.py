@@ -142,7 +142,7 @@ class Player:
             spec=self.spec,
             unnormalized_spec=self._unnormalized_spec,
             deterministic=self.takes_modes(policy),
-            groups=batch.worlds // grouping.group_size if grouping.group_size > 1 else None,
+            groups=grouping.groups_of(batch.worlds),
         )
 
     def score(

@@ -24,5 +24,5 @@ def spec_at(depth: int | None, env: BatchEnv, spec: EnvSpec) -> EnvSpec:
             f"Observations from before Normalize cannot pass a {type(spec).__name__}, which was "
             "made for normalised ones. Convert in the policy's get_dist, or leave Normalize out."
         )
-    inner = watching.with_stages(env)[depth].env
+    inner = watching.behind_stages(env, depth)
     return agents.naming_parts(inner, EnvSpec(inner))

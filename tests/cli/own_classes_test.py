@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from rollgrad import batch_env, wrappers
 from rollgrad._support.recipes import Recipe
-from tests.cli.run_commands_test import command
+from tests.cli.run_commands_test import InFolder, command
 from tests.training import runs
 from tests.training.trainer_test import train
 
@@ -55,17 +55,12 @@ FLAGS = (
 )
 
 
-class OwnClassesTest(parameterized.TestCase):
+class OwnClassesTest(InFolder):
     def setUp(self):
         super().setUp()
-        self.enter_context(contextlib.chdir(self.create_tempdir()))
+        self.enter_context(contextlib.chdir(self.folder))
         pathlib.Path("mine.py").write_text(MINE)
         pathlib.Path("my_envs.py").write_text(MY_ENVS)
-
-    def succeed(self, *arguments):
-        status, printed = command(*arguments)
-        self.assertEqual(status, 0, printed)
-        return printed
 
     @pytest.mark.slow
     def test_each_command_takes_a_run_of_own_classes(self):

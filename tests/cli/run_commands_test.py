@@ -31,7 +31,7 @@ def command(*arguments):
         return cli.main(list(map(str, arguments))), printed.getvalue()
 
 
-class CommandsTest(parameterized.TestCase):
+class InFolder(parameterized.TestCase):
     def setUp(self):
         super().setUp()
         self.folder = pathlib.Path(self.create_tempdir())
@@ -42,6 +42,8 @@ class CommandsTest(parameterized.TestCase):
         self.assertEqual(status, 0, printed)
         return printed
 
+
+class CommandsTest(InFolder):
     @pytest.mark.slow
     def test_the_defaults_solve_cartpole_for_plain_gymnasium_and_keras(self):
         self.assertIn("100%", self.succeed("train", "--env=CartPole-v1", f"--out={self.out}"))

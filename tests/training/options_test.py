@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import pathlib
 from typing import TYPE_CHECKING, Literal
 
 import gymnasium as gym
@@ -14,7 +13,7 @@ from absl.testing import parameterized
 
 from rollgrad import batch_env, learners, training, trajectory_collector
 from tests import envs, tiny
-from tests.cli.run_commands_test import command
+from tests.cli.run_commands_test import InFolder, command
 from tests.training import runs
 from tests.training.trainer_test import train
 
@@ -86,17 +85,7 @@ def column(folder, name):
     return [float(row[name]) for row in runs.metrics_of(folder)]
 
 
-class OwnFlagsTest(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.root = pathlib.Path(self.create_tempdir())
-        self.out = self.root / "run"
-
-    def succeed(self, *arguments):
-        status, printed = command(*arguments)
-        self.assertEqual(status, 0, printed)
-        return printed
-
+class OwnFlagsTest(InFolder):
     def test_the_fields_of_a_class_are_keywords(self):
         options = {"heat": 4, "final_heat": 0, "nRounds": 5, "extras": [20], "iterations": 2}
         rows = train(tiny.pay(1), learner=Echo, n_trajectories=1, **options).metrics
@@ -110,8 +99,8 @@ class OwnFlagsTest(parameterized.TestCase):
             "train", own("Echo(extras=[20])"), *flags, "--iterations=1", f"--out={self.out}"
         )
         self.assertIn("--nRounds=5\n", (self.out / "settings.flags").read_text())
-        self.succeed("train", f"--flagfile={self.out}/settings.flags", f"--out={self.root}/again")
-        self.assertEqual(runs.metrics_of(self.root / "again"), runs.metrics_of(self.out))
+        self.succeed("train", f"--flagfile={self.out}/settings.flags", f"--out={self.folder}/again")
+        self.assertEqual(runs.metrics_of(self.folder / "again"), runs.metrics_of(self.out))
 
         resume = "train", "--resume", f"--out={self.out}", "--iterations=2"
         self.assertRegex(command(*resume, "--nRounds=6")[1], "nRounds=5, so it cannot be resumed")
@@ -163,8 +152,8 @@ class OwnFlagsTest(parameterized.TestCase):
     def test_a_subclass_of_ppo_runs_as_ppo_does(self):
         flags = "train", *SMALL.split(), "--iterations=1", "--epochs=1"
         self.succeed(*flags, own("Gentle"), f"--out={self.out}")
-        self.succeed(*flags, "--algorithm=ppo", "--clip=0.1", f"--out={self.root}/ppo")
-        runs.assert_same_run(self.out, self.root / "ppo")
+        self.succeed(*flags, "--algorithm=ppo", "--clip=0.1", f"--out={self.folder}/ppo")
+        runs.assert_same_run(self.out, self.folder / "ppo")
 
 
 class CuresTest(parameterized.TestCase):

@@ -22,7 +22,7 @@ from rollgrad import (
 from rollgrad._support import global_random
 from rollgrad.trajectory_collector import Collector
 from tests._exports import runtimes
-from tests.cli.run_commands_test import command
+from tests.cli.run_commands_test import InFolder, command
 from tests.training import runs
 from tests.trajectory_collector.roles_test import choosing, make, new_team
 
@@ -46,18 +46,6 @@ def stored_run(out, iterations):
 
 def weights_of(policy):
     return np.concatenate([np.ravel(each) for each in policy.get_weights()])
-
-
-class InFolder(parameterized.TestCase):
-    def setUp(self):
-        super().setUp()
-        self.folder = pathlib.Path(self.create_tempdir())
-        self.out = self.folder / "run"
-
-    def succeed(self, *arguments):
-        status, printed = command(*arguments)
-        self.assertEqual(status, 0, printed)
-        return printed
 
 
 class TrainingTest(InFolder):

@@ -113,6 +113,10 @@ class Layout:
     role: str | None = None
     state_space: Space | None = None
 
+    @property
+    def takes_turns(self) -> bool:
+        return self.agents is not None and self.agents.take_turns
+
 
 class Outcome(NamedTuple):
     """What a step gave, one row for each slot stepped. No later call may change the arrays.
